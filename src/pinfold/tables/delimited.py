@@ -1,0 +1,108 @@
+"""CSV and TSV, in whichever dialect they were saved."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import IO, TextIO
+
+from pinfold.errors import UsageError
+from pinfold.tables import grid, limits
+from pinfold.tables.rows import Record
+from pinfold.tables.text import decoded, lines
+
+_SEPARATORS = ",;\t|"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    spaced: bool = False
+    """A space follows each separator, and is no part of the cell."""
+    quoted: bool = True
+
+
+def records(
+    file: IO[bytes], name: str, needs: Collection[str], *, usual: str = ","
+) -> Iterator[Record]:
+    # The module has one limit for the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW))
+    with decoded(file, name) as text:
+        dialect = _dialect(text, name, needs, usual)
+        yield from grid.records(_parse(text, name, dialect), name, needs)
+
+
+def _dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:
+    """The dialect that makes most sense of the header.
+
+    `csv.Sniffer` goes by how often characters occur, which prose in the cells defeats.
+    """
+    hint = _EXCEL_HINT.fullmatch(text.readline(16))
+    separators = hint[1] if hint else dict.fromkeys(usual + _SEPARATORS)
+    fits = {separator: _fit(text, name, separator, needs) for separator in separators}
+    separator = max(fits, key=lambda separator: fits[separator][0])
+    header = fits[separator][1]
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    dialect = _Dialect(separator, spaced)
+    if separator == "\t" and _quotes_are_text(text, name, dialect):
+        return replace(dialect, quoted=False)
+    return dialect
+
+
+def _fit(
+    text: TextIO, name: str, separator: str, needs: Collection[str]
+) -> tuple[tuple[bool, bool, int, int], list[str]]:
+    """How well a separator explains the top of the file, and the header that it gives."""
+    top: list[grid.Line] = []
+    # A fault is reported later, once the dialect is known to be the right one.
+    with suppress(UsageError):
+        for line in islice(_parse(text, name, _Dialect(separator)), limits.HEADER_ROWS):
+            top.append(line)
+    if not top:
+        return (False, False, 0, 0), []
+    start = grid.find_header(top, needs)
+    header = top[start]
+    even = sum(len(line.cells) == len(header.cells) for line in top[start:])
+    return (header.names(needs), len(header.cells) > 1, even, header.filled), header.cells
+
+
+def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
+    """Spreadsheets quote the cells of a TSV file; databases and scripts mostly do not."""
+    try:
+        for _ in _parse(text, name, dialect):
+            pass
+    except UsageError:
+        bare = _parse(text, name, replace(dialect, quoted=False))
+        return len({len(line.cells) for line in bare}) == 1
+    return False
+
+
+def _parse(text: TextIO, name: str, dialect: _Dialect) -> Iterator[grid.Line]:
+    source = (
+        "" if index == 0 and _EXCEL_HINT.fullmatch(line) else line
+        for index, line in enumerate(lines(text, name))
+    )
+    reader = csv.reader(
+        source,
+        delimiter=dialect.separator,
+        skipinitialspace=dialect.spaced,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    number = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield grid.Line(number, cells)
+            number = reader.line_num + 1
+    except csv.Error as error:
+        fault = (
+            f"a cell has over {limits.MAX_ROW:,} characters; shorten it, or close its quote"
+            if "field limit" in str(error)
+            else "a quoted cell is never closed, or goes on after its closing quote; "
+            'put quotes around the whole cell, and write "" for each quote inside it'
+        )
+        raise UsageError(f"{name}:{number}: {fault}") from None

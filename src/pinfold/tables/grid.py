@@ -1,0 +1,103 @@
+"""Cells under a header: what text tables and sheets have in common."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice, pairwise
+from typing import NamedTuple
+
+from pinfold.errors import UsageError
+from pinfold.tables import limits
+from pinfold.tables.columns import column_name, missing
+from pinfold.tables.rows import Record
+
+
+class Line(NamedTuple):
+    """A row that is not empty."""
+
+    number: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def names(self, needs: Collection[str]) -> bool:
+        """Whether it could be the header of a table with these columns."""
+        return set(map(column_name, needs)) <= {column_name(cell[:1000]) for cell in self.cells}
+
+
+def records(
+    lines: Iterator[Line], name: str, needs: Collection[str], *, sparse: bool = False
+) -> Iterator[Record]:
+    """The rows below the header. In a `sparse` grid a row may stop at its last filled cell."""
+    top = list(islice(lines, limits.HEADER_ROWS))
+    if not top:
+        return
+    start = find_header(top, needs)
+    header = top[start]
+    columns = _columns(header, needs, f"{name}:{header.number}")
+    width = max(columns.values(), default=0) + 1
+    named = set(columns.values())
+    for line, cells in chain(top[start + 1 :], lines):
+        if sparse:
+            cells = cells + [""] * (width - len(cells))
+        elif len(cells) < width or any(cell.strip() for cell in cells[len(header.cells) :]):
+            raise UsageError(
+                f"{name}:{line}: the row has {len(cells)} cell{'s' * (len(cells) != 1)} but the "
+                f"header on line {header.number} has {width}; give it one for each column, and "
+                'put "quotes" around a cell that holds a separator or a line break'
+            )
+        if width > 1 and cells == header.cells:
+            raise UsageError(f"{name}:{line}: the header is repeated here; remove this row")
+        if len(cells) > len(named):
+            _check_unnamed(cells, named, f"{name}:{line}")
+        yield line, {column: cells[index] for column, index in columns.items()}
+
+
+def find_header(top: Sequence[Line], needs: Collection[str]) -> int:
+    """Which of the first rows is the header. Those above it are titles and notes."""
+    # Only narrower rows are passed over, or a cell that reads "text" could pass for a header.
+    widest = 0
+    for index, line in enumerate(top):
+        if needs and line.filled > widest and line.names(needs):
+            return index
+        widest = max(widest, line.filled)
+    return _below_titles(top)
+
+
+def _below_titles(top: Sequence[Line]) -> int:
+    """With no names to go by: the first row that is wider than all above, if set apart."""
+    widest = 0
+    for index, (above, line) in enumerate(pairwise(top), 1):
+        widest = max(widest, above.filled)
+        if above.names(["id"]):
+            break
+        if line.filled <= widest:
+            continue
+        gap = line.number > above.number + 1 + sum(cell.count("\n") for cell in above.cells)
+        # One cell above two may be a table of one column whose text has a comma in it.
+        padded = len(above.cells) == len(line.cells) and bool(above.cells[0])
+        titled = widest == 1 and (padded or line.names(["id"]) or top[0].cells[0][:1] == "#")
+        if titled or (gap and (widest == 1 or line.names(["id"]))):
+            return index
+    return 0
+
+
+def _columns(header: Line, needs: Collection[str], where: str) -> dict[str, int]:
+    names = [column_name(cell) for cell in header.cells]
+    for need in needs:
+        if column_name(need) not in names:
+            raise missing(need, [name for name in names if name], where)
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UsageError(f'{where}: {count} columns are called "{name}"; keep the name for one')
+    return {name: index for index, name in enumerate(names) if name}
+
+
+def _check_unnamed(cells: list[str], named: set[int], where: str) -> None:
+    for index, cell in enumerate(cells):
+        # pandas and R save their row numbers in a first column with no name.
+        if index not in named and cell.strip() and not (index == 0 and cell.isdigit()):
+            raise UsageError(
+                f"{where}: column {index + 1} has a value but no header; name it, or empty it"
+            )

@@ -1,0 +1,67 @@
+"""Rows, and the ids that tell them apart."""
+
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from pinfold.errors import UsageError
+from pinfold.tables.columns import respelt
+
+Record = tuple[int, dict[str, JsonValue]]
+"""What the reader of a format gives: a line, and the fields that begin on it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str
+    """The `id` column as text, or the row's number from 1 where there is no such column."""
+    fields: dict[str, JsonValue]
+    line: int
+    """Its line or row in the file, for messages."""
+
+
+def identified(records: Iterable[Record], name: str, needs: Collection[str]) -> Iterator[Row]:
+    """The records as rows, each with the needed columns and an id of its own."""
+    # A nameless database spills to disk, so memory stays flat however many ids there are.
+    # A generator may be advanced from several threads, though never from two at once.
+    with closing(sqlite3.connect("", check_same_thread=False)) as seen:
+        seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+        has_ids = None
+        for number, (line, found) in enumerate(records, 1):
+            where = f"{name}:{line}"
+            fields = respelt(found, needs, where)
+            if has_ids is None:
+                has_ids = "id" in fields
+            if has_ids != ("id" in fields):
+                raise UsageError(
+                    f"{where}: this row has {'no' if has_ids else 'an'} id, unlike the first; "
+                    "give every row an id, or none"
+                )
+            row = Row(_id(fields["id"], where) if has_ids else str(number), fields, line)
+            if has_ids:
+                _claim(seen, row, where)
+            yield row
+
+
+def _id(value: JsonValue, where: str) -> str:
+    # One missing id makes pandas turn the whole column into floats.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, bool | float | list | dict):
+        raise UsageError(f"{where}: the id must be text or a whole number; make it text")
+    if value is None or not (text := str(value).strip()):
+        raise UsageError(f"{where}: the id is empty; give the row an id, or remove the row")
+    return text
+
+
+def _claim(seen: sqlite3.Connection, row: Row, where: str) -> None:
+    try:
+        seen.execute("INSERT INTO ids VALUES (?, ?)", (row.id, row.line))
+    except sqlite3.IntegrityError:
+        (first,) = seen.execute("SELECT line FROM ids WHERE id = ?", (row.id,)).fetchone()
+        raise UsageError(
+            f'{where}: the id "{row.id[:80]}" is already on line {first}; give each row its own'
+        ) from None

@@ -1,0 +1,118 @@
+"""Excel workbooks. Cells come back as text, so a sheet reads like the CSV saved from it."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from datetime import date, datetime, time
+from itertools import islice
+from typing import IO, Any
+
+from pinfold.errors import UsageError, require
+from pinfold.tables import grid, limits
+from pinfold.tables.packing import check_expansion, size
+from pinfold.tables.rows import Record
+
+_LAST_ROW = 1_048_576
+"""Excel's own limit."""
+
+
+def records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
+    openpyxl = require("openpyxl", extra="xlsx", purpose="An Excel workbook")
+    if not (packed := size(file)):
+        return
+    with _reading(name):
+        with zipfile.ZipFile(file) as archive:
+            check_expansion(packed, sum(part.file_size for part in archive.infolist()), name)
+        # openpyxl shows a formula or its result, never both, and a lost result looks empty.
+        results = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
+    with closing(results), closing(formulas):
+        tops = {
+            sheet.title: list(islice(_lines(sheet, formulas, name), limits.HEADER_ROWS))
+            for sheet in results.worksheets
+            if sheet.sheet_state == "visible"
+        }
+        if title := _choose(tops, needs, name):
+            yield from grid.records(
+                _lines(results[title], formulas, name), name, needs, sparse=True
+            )
+
+
+def _choose(tops: dict[str, list[grid.Line]], needs: Collection[str], name: str) -> str | None:
+    """The one sheet that holds the table."""
+    filled = [title for title, top in tops.items() if top]
+    fitting = [
+        title for title in filled if tops[title][grid.find_header(tops[title], needs)].names(needs)
+    ]
+    if len(fitting) > 1:
+        raise UsageError(
+            f'{name}: the table could be on sheet "{fitting[0]}" or "{fitting[1]}"; '
+            "hide or delete the sheets that are not meant"
+        )
+    return next(iter(fitting or filled), None)
+
+
+def _lines(sheet: Any, formulas: Any, name: str) -> Iterator[grid.Line]:
+    twin = formulas[sheet.title]
+    # The size that a sheet declares is often wrong, and openpyxl would cut it off there.
+    sheet.reset_dimensions()
+    twin.reset_dimensions()
+    rows = enumerate(zip(sheet.iter_rows(), twin.iter_rows(), strict=True), 1)
+    while True:
+        with _reading(name):
+            batch = list(islice(rows, limits.HEADER_ROWS))
+        if not batch:
+            return
+        for number, (results, sources) in batch:
+            if number > _LAST_ROW:
+                raise UsageError(f"{name}: has over {_LAST_ROW:,} rows; save it as CSV")
+            cells = [
+                _text(*pair, f"{name}:{number}") for pair in zip(results, sources, strict=True)
+            ]
+            if any(cell.strip() for cell in cells):
+                yield grid.Line(number, cells)
+
+
+def _text(cell: Any, source: Any, where: str) -> str:
+    match value := cell.value:
+        case None if source.data_type == "f" and cell.data_type == "n":
+            raise UsageError(
+                f"{where}: the formula in {source.coordinate} has no saved result; "
+                "open the workbook in a spreadsheet program and save it"
+            )
+        case None:
+            return ""
+        case str() if len(value) > limits.MAX_ROW:
+            raise UsageError(f"{where}: a cell has over {limits.MAX_ROW:,} characters; shorten it")
+        case str():
+            # Workbooks escape a carriage return, and openpyxl leaves it so.
+            return re.sub(r"(_x000D_|\r)+\n?", "\n", value)
+        case bool():
+            return str(value).upper()
+        case int() | float():
+            digits = str(value) if isinstance(value, int) else f"{value:.15g}"
+            # 007 is stored as the number 7 with the format 000.
+            padded = re.fullmatch("0+", cell.number_format)
+            return digits.zfill(len(padded[0])) if padded else digits
+        case datetime() if value.time() == time() and "h" not in cell.number_format.lower():
+            return value.date().isoformat()
+        case date() | time():
+            return value.isoformat()
+    return str(value)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        # Its warnings are about styles and extensions, which no value depends on.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            yield
+    except UsageError:
+        raise
+    except Exception as error:  # openpyxl has no error of its own for a damaged file
+        raise UsageError(
+            f"{name}: is not an Excel workbook, or is damaged or has a password; "
+            "save it again as .xlsx or CSV"
+        ) from error

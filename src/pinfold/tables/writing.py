@@ -1,0 +1,140 @@
+"""Results as JSON Lines, CSV or Parquet. The same rows always give the same bytes."""
+
+import csv
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from pinfold.errors import UsageError
+from pinfold.files import replacing
+from pinfold.tables import parquet
+
+Rows = Iterable[dict[str, JsonValue]]
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write(path: Path, rows: Rows) -> None:
+    """Write the rows in the format that the ending names, whole or not at all."""
+    check_writable(path)
+    with replacing(path) as draft:
+        _WRITERS[path.suffix.lower()](draft, rows)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now what `write` would refuse after the work is done. Creates nothing."""
+    try:
+        is_folder = path.is_dir()
+        home = next(folder for folder in path.absolute().parents if folder.exists())
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be written ({error.strerror}); choose another") from None
+    except StopIteration:
+        is_folder = True
+    if is_folder:
+        raise UsageError(f"{path}: is a folder; name a file, such as {path / 'results.jsonl'}")
+    if path.suffix.lower() not in _WRITERS:
+        raise UsageError(
+            f"{path}: the ending names no format that can be written; "
+            f"use one of {', '.join(_WRITERS)}"
+        )
+    if not home.is_dir():
+        raise UsageError(f"{path}: {home} is a file, not a folder; choose another place")
+    if not os.access(home, os.W_OK | os.X_OK):
+        raise UsageError(f"{path}: no permission to write in {home}; choose another place")
+    if path.suffix.lower() == ".parquet":
+        parquet.library()
+
+
+def _write_lines(path: Path, rows: Rows) -> None:
+    with path.open("wb") as file:
+        file.writelines(map(_line, rows))
+
+
+def _write_csv(path: Path, rows: Rows) -> None:
+    with (
+        _surveyed(rows) as (columns, again),
+        path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        if columns:
+            writer.writerow(map(_csv_cell, columns))
+        writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in again)
+
+
+def _csv_cell(value: JsonValue) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else _json(value)
+    # A spreadsheet would run it, and a model's output is not to be trusted with that.
+    runs = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if runs else value
+
+
+def _write_parquet(path: Path, rows: Rows) -> None:
+    with _surveyed(rows) as (found, again):
+        plain = {column: _plain_type(kinds) for column, kinds in found.items()}
+        parquet.write(
+            path,
+            {column: kind or str for column, kind in plain.items()},
+            (
+                {key: _parquet_cell(value, plain[key]) for key, value in row.items()}
+                for row in again
+            ),
+        )
+
+
+def _plain_type(kinds: set[type]) -> type | None:
+    """The one type that holds a column's values, or None where only JSON text can."""
+    if kinds == {int, float}:
+        return float
+    return next((kind for kind in (str, bool, int, float) if kinds <= {kind}), None)
+
+
+def _parquet_cell(value: JsonValue, kind: type | None) -> JsonValue:
+    if value is not None and kind is None:
+        value = _json(value)
+    return _utf8(value).decode() if isinstance(value, str) else value
+
+
+@contextmanager
+def _surveyed(rows: Rows) -> Iterator[tuple[dict[str, set[type]], Rows]]:
+    """Every column with the kinds of value in it, and the rows again.
+
+    A header comes first but the last row may add to it, so the rows wait on disk.
+    """
+    columns: dict[str, set[type]] = {}
+    with tempfile.TemporaryFile() as spool:
+        for row in rows:
+            spool.write(_line(row))
+            for column, value in row.items():
+                kinds = columns.setdefault(column, set())
+                if value is not None:
+                    kinds.add(_kind(value))
+        spool.seek(0)
+        yield columns, map(json.loads, spool)
+
+
+def _kind(value: JsonValue) -> type:
+    if isinstance(value, int) and abs(value) > 2**53:
+        return object  # It might share its column with floats, which would round it.
+    return next((kind for kind in (str, bool, int, float) if isinstance(value, kind)), object)
+
+
+def _line(row: dict[str, JsonValue]) -> bytes:
+    return _utf8(_json(row) + "\n")
+
+
+def _json(value: JsonValue) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _utf8(text: str) -> bytes:
+    # Half an emoji from a model must not cost a run its results. In JSON the escape is exact.
+    return text.encode(errors="backslashreplace")
+
+
+_WRITERS = {".jsonl": _write_lines, ".csv": _write_csv, ".parquet": _write_parquet}
