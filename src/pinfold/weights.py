@@ -1,12 +1,12 @@
 """A model's files, from a folder or from Hugging Face, checked against the hash that pins them."""
 
 import hashlib
-import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from logging import CRITICAL
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
@@ -92,15 +92,15 @@ def _snapshot(weights: Weights, names: Sequence[str]) -> Path:
 def _quiet() -> Iterator[None]:
     """No telemetry, retry logs or advice about tokens. The bar shows on a terminal alone."""
     from huggingface_hub import constants
+    from huggingface_hub.utils import logging
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    level = logging.get_verbosity()
+    logging.set_verbosity(CRITICAL)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logging.set_verbosity(level)
 
 
 @contextmanager
