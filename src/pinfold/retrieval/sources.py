@@ -1,0 +1,134 @@
+"""The documents of a table or a folder, and the fingerprint of the bytes that they came from."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NoReturn
+
+from pydantic import JsonValue
+
+from pinfold import handwritten, tables
+from pinfold.errors import UsageError
+from pinfold.specs import IndexSpec
+
+_ENDINGS = (".md", ".txt")
+_NOT_PROSE = re.compile(r"\A---\n.*?^---$|^(```|~~~).*?^\1", re.DOTALL | re.MULTILINE)
+_HEADING = re.compile(r"^ {0,3}#{1,6}[ \t]+(\S.*)$|^(\S.*)\n=+[ \t]*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    text: str
+    fields: Mapping[str, JsonValue]
+
+
+@dataclass(frozen=True)
+class Source:
+    documents: Sequence[Document]
+    columns: Sequence[str]
+    """Every field that some document has."""
+    fingerprint: str
+    """Of exactly the bytes that the documents were read from."""
+
+
+def fingerprint(spec: IndexSpec, root: Path) -> str:
+    """The SHA-256 of a spec and its sources as they are now. An index with another is stale."""
+    with _readable(spec):
+        return _fingerprint(spec, _files(spec, root))
+
+
+def read(spec: IndexSpec, root: Path) -> Source:
+    with _readable(spec), tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
+        # Hash and parse a copy, since someone may save the source between the two.
+        copies = {name: Path(folder, name) for name in _files(spec, root)}
+        for name, copy in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(root / name, copy)
+        if spec.source in copies:
+            documents = list(_rows(spec, copies[spec.source]))
+            columns = list(dict.fromkeys(key for row in documents for key in row.fields))
+        else:
+            documents, columns = list(_pages(spec, copies)), ["title"]
+        return Source(documents, columns, _fingerprint(spec, copies))
+
+
+def _files(spec: IndexSpec, root: Path) -> dict[str, Path]:
+    """The source's files in a fixed order, by their paths in the project."""
+    source = root / spec.source
+    if source.is_file():
+        return {spec.source: source}
+    if not source.is_dir():
+        raise UsageError(
+            f'{spec.source}: no such file or folder; correct the index\'s "source", '
+            f"or run dvc pull if DVC keeps it"
+        )
+    paths: list[Path] = []
+    for folder, folders, names in os.walk(source, onerror=_fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths += [
+            Path(folder, name)
+            for name in names
+            if not name.startswith(".") and name.lower().endswith(_ENDINGS)
+        ]
+    return dict(sorted((path.relative_to(root).as_posix(), path) for path in paths))
+
+
+def _fingerprint(spec: IndexSpec, files: Mapping[str, Path]) -> str:
+    hashes = {}
+    for name, path in files.items():
+        with path.open("rb") as stream:
+            hashes[name] = hashlib.file_digest(stream, "sha256").hexdigest()
+    # Without the defaults, a key that a later version adds makes no index stale.
+    content = [spec.model_dump(mode="json", exclude_defaults=True), hashes]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _rows(spec: IndexSpec, table: Path) -> Iterator[Document]:
+    for row in tables.read(table, name=spec.source, needs=[spec.text]):
+        text = row.fields[spec.text]
+        if not isinstance(text, str | None):
+            raise UsageError(
+                f'{spec.source}:{row.line}: "{spec.text}" must be text; put it in quotes, '
+                f'or name another column in the index\'s "text"'
+            )
+        others = {key: value for key, value in row.fields.items() if key not in ("id", spec.text)}
+        yield Document(row.id, text or "", others)
+
+
+def _pages(spec: IndexSpec, files: Mapping[str, Path]) -> Iterator[Document]:
+    owners: dict[str, str] = {}
+    for name, path in files.items():
+        page = str(PurePosixPath(name).relative_to(spec.source).with_suffix(""))
+        if owners.setdefault(page, name) != name:
+            raise UsageError(f'{owners[page]} and {name} both have the id "{page}"; rename one')
+        text = handwritten.read_text(path, name)
+        yield Document(page, text, {"title": _title(text) or path.stem})
+
+
+def _title(text: str) -> str | None:
+    # A comment in front matter or in a code block looks like a heading.
+    heading = _HEADING.search(_NOT_PROSE.sub("", text))
+    return heading and re.sub(r"\s#+$", "", (heading[1] or heading[2]).strip()).strip()
+
+
+def _fail(error: OSError) -> NoReturn:
+    raise error
+
+
+@contextmanager
+def _readable(spec: IndexSpec) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename or spec.source}: {error.strerror or error}; "
+            f"mend it, or move it out of the index's source"
+        ) from error

@@ -1,0 +1,100 @@
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pinfold import tables
+from pinfold.errors import UsageError
+from pinfold.retrieval import Index, fingerprint
+from pinfold.specs import Chunking, IndexSpec
+
+IndexOf = Callable[..., Index]
+
+
+def test_a_folder_gives_a_titled_document_for_each_visible_text_file(index_of: IndexOf) -> None:
+    files = {
+        "help/z.md": "---\n# not this\n---\n```\n# nor this\n```\n## Using C# ##\nBody",
+        "help/billing/v1.2.txt": "No heading",
+        "help/old.MD": "Underlined\n===\n",
+        "help/.draft.md": "hidden",
+        "help/.git/x.md": "hidden",
+        "help/logo.png": "not text",
+    }
+    assert list(index_of(files, source="help").documents()) == [
+        {"id": "billing/v1.2", "text": "No heading", "title": "v1.2"},
+        {"id": "old", "text": files["help/old.MD"], "title": "Underlined"},
+        {"id": "z", "text": files["help/z.md"], "title": "Using C#"},
+    ]
+
+
+def test_a_column_with_a_name_that_hits_need_is_kept_under_another(index_of: IndexOf) -> None:
+    table = "id,body,text,chunk,score,source_score\na,refund,t,c,s,ss\n"
+    (hit,) = index_of({"t.csv": table}, text="body").search("refund", 1)
+    assert hit == {
+        "id": "a",
+        "chunk": 0,
+        "text": "refund",
+        "score": 0.115073,
+        "source_text": "t",
+        "source_chunk": "c",
+        "source_source_score": "s",
+        "source_score": "ss",
+    }
+
+
+def test_every_hit_has_every_field_with_its_json_type(index_of: IndexOf) -> None:
+    index = index_of({"t.jsonl": '{"text": "x", "n": 1}\n{"text": "x", "tags": ["a"]}\n'})
+    hits = index.search("x", 2)
+    assert index.fields == ("id", "chunk", "text", "score", "n", "tags")
+    assert [tuple(hit) for hit in hits] == [index.fields] * 2
+    assert [(hit["n"], hit["tags"]) for hit in hits] == [(1, None), (None, ["a"])]
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "message"),
+    [
+        ({}, "gone.csv", r"^gone\.csv: no such file or folder"),
+        ({"t.csv": "id,body\n1,x\n"}, "t.csv", r'^t\.csv.*"text"'),
+        ({"t.jsonl": '{"text": "x"}\n{"text": [1]}\n'}, "t.jsonl", r"^t\.jsonl:2: .* be text"),
+        ({"d/a.md": "x", "d/a.txt": "y"}, "d", r'^d/a\.md and d/a\.txt both have the id "a"'),
+    ],
+)
+def test_a_bad_source_is_named_and_leaves_no_index(
+    index_of: IndexOf, tmp_path: Path, files: dict[str, str], source: str, message: str
+) -> None:
+    with pytest.raises(UsageError, match=message):
+        index_of(files, source=source)
+    assert not (tmp_path / "index.zip").exists()
+
+
+def test_the_fingerprint_follows_the_spec_and_the_sources_alone(
+    index_of: IndexOf, tmp_path: Path
+) -> None:
+    spec = IndexSpec(source="d")
+    built = index_of({"d/a.md": "x"}, source="d").fingerprint
+    (tmp_path / "d/.hidden.md").write_text("x")
+    assert fingerprint(spec, tmp_path) == built
+
+    others = [fingerprint(IndexSpec(source="d", chunk=Chunking(size=9)), tmp_path)]
+    (tmp_path / "d/a.md").rename(tmp_path / "d/b.md")
+    others.append(fingerprint(spec, tmp_path))
+    (tmp_path / "d/b.md").write_text("y")
+    others.append(fingerprint(spec, tmp_path))
+    assert len({built, *others}) == 4
+
+
+def test_a_source_saved_during_a_build_leaves_an_index_that_shows_as_stale(
+    index_of: IndexOf, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    before = index_of({"t.csv": "text\nold\n"}).fingerprint
+    read = tables.read
+
+    def read_after_an_edit(path: Path, **options: Any) -> Iterator[tables.Row]:
+        (tmp_path / "t.csv").write_text("text\nnew\n")
+        return read(path, **options)
+
+    monkeypatch.setattr(tables, "read", read_after_an_edit)
+    index = index_of({}, source="t.csv")
+    assert [document["text"] for document in index.documents()] == ["old"]
+    assert index.fingerprint == before != fingerprint(IndexSpec(source="t.csv"), tmp_path)
