@@ -158,7 +158,7 @@ class _Composer:
     """Builds nodes from the parser's events, so that a limit is met before the harm is done."""
 
     def __init__(self, text: str) -> None:
-        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self._events = _events(text)
         self._anchors: dict[str, _Node] = {}
         self._size = 0
 
@@ -242,6 +242,17 @@ class _Composer:
                 self._count_again(child, depth + 1, line)
 
 
+def _events(text: str) -> Iterator[Any]:
+    line = 1
+    try:
+        for event in YAML(typ="safe", pure=True).parse(text):
+            line = event.end_mark.line + 1
+            yield event
+    except (AssertionError, OverflowError, ValueError):
+        # The parser has no error of its own for an unknown version or an escape beyond Unicode.
+        raise _Refusal(line, r"not valid YAML; check any %YAML line or \U escape here") from None
+
+
 def _scalar(text: str) -> str | int | float | bool | None:
     """YAML 1.2's core schema, except that 007 and what JSON has no number for stay text."""
     if text in _WORDS:
@@ -269,6 +280,10 @@ def _syntax_fault(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     line = lines[index]
     if r"'\t'" in problem or re.match(r" *\t", line):
         fault = "a tab is used here, where YAML takes only spaces; replace it"
+    elif re.search(r"(^ *|[:-])\xa0", line):
+        fault = "a no-break space is used here, as in text from a web page; type a plain space"
+    elif line.startswith("```"):
+        fault = "this is a Markdown fence; remove it"
     elif re.search(r"(^\s*|[:-]\s+)\{[{%#]", line):
         fault = _QUOTE_TEMPLATE
     elif re.match(r"\s*(<{7}|={7}|>{7})", line):
@@ -408,10 +423,8 @@ def _explain(mistakes: Sequence[_Mistake], base: Keys) -> Iterator[tuple[Keys, s
             at, member = mistake.forks[0]
             inside = replace(mistake, forks=mistake.forks[1:])
             unions.setdefault(at, {}).setdefault(member, []).append(inside)
-    meant = {(*m.keys[:-1], _meant(m)) for m in mistakes if m.kind in _UNKNOWN and not m.forks}
-    for mistake in mistakes:
-        if not mistake.forks and not (mistake.kind == "missing" and mistake.keys in meant):
-            yield mistake.keys, _sentence(mistake, base + mistake.keys)
+    for mistake in _without_echoes([mistake for mistake in mistakes if not mistake.forks]):
+        yield mistake.keys, _sentence(mistake, base + mistake.keys)
     for at, members in unions.items():
         near = [tried for tried in members.values() if tried[0].keys != at or not tried[0].shape]
         if near:
@@ -421,15 +434,28 @@ def _explain(mistakes: Sequence[_Mistake], base: Keys) -> Iterator[tuple[Keys, s
             yield at, f"{_subject(base + at)} must be {' or '.join(shapes)}"
 
 
-def _meant(unknown: _Mistake) -> str | None:
-    close = difflib.get_close_matches(str(unknown.keys[-1]).lower(), unknown.known, n=1)
-    return close[0] if close else None
+def _without_echoes(mistakes: Sequence[_Mistake]) -> Iterator[_Mistake]:
+    """A misspelt required key is both unknown and missing, but there is one thing to mend."""
+    missing = {mistake.keys: mistake for mistake in mistakes if mistake.kind == "missing"}
+    for mistake in mistakes:
+        if mistake.kind in _UNKNOWN:
+            parent, key = mistake.keys[:-1], str(mistake.keys[-1])
+            lacking = [known for known in mistake.known if (*parent, known) in missing]
+            if meant := difflib.get_close_matches(key.lower(), lacking, n=1):
+                del missing[(*parent, *meant)]
+                mistake = replace(mistake, known=tuple(meant))
+        if mistake.kind != "missing":
+            yield mistake
+    yield from missing.values()
 
 
 def _sentence(mistake: _Mistake, keys: Keys) -> str:
     subject, context = _subject(keys), mistake.details.get("ctx", {})
     if mistake.kind in _UNKNOWN:
-        return f'unknown key "{keys[-1]}"; {suggest(_meant(mistake) or "", mistake.known)}'
+        key, colon, _ = str(keys[-1]).partition(":")
+        if colon:  # In {key:value} the value, which may be a secret, has become part of the key.
+            return f'put a space after "{key}:"'
+        return f'unknown key "{key}"; {suggest(key.lower(), mistake.known)}'
     if mistake.kind == "missing":
         return f"{subject} is missing; add it"
     if mistake.details["loc"][-1:] == ("[key]",):
@@ -438,10 +464,11 @@ def _sentence(mistake: _Mistake, keys: Keys) -> str:
         empty = mistake.details["input"] is None
         return f"{subject} {'has no value; it ' if empty else ''}must be {mistake.shape}"
     if rule := _RULES.get(mistake.kind):
-        plain = {key: f"{v:g}" if isinstance(v, float) else v for key, v in context.items()}
-        text = rule.format_map(plain)
-        return f"{subject} {text.replace(chr(39), chr(34)) if 'tag' in mistake.kind else text}"
-    if mistake.kind in ("value_error", "assertion_error"):
+        bounds = {term: f"{n:g}" for term, n in context.items() if isinstance(n, float)}
+        text = rule.format_map(context | bounds)
+        if mistake.kind.startswith("union_tag"):
+            text = text.replace("'", '"')
+    elif mistake.kind in ("value_error", "assertion_error"):
         text = str(context["error"])
     else:
         # What follows the comma is the parser's account, which may quote the value.

@@ -42,9 +42,10 @@ def _dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Di
     """
     hint = _EXCEL_HINT.fullmatch(text.readline(16))
     separators = hint[1] if hint else dict.fromkeys(usual + _SEPARATORS)
-    fits = {separator: _fit(text, name, separator, needs) for separator in separators}
-    separator = max(fits, key=lambda separator: fits[separator][0])
-    header = fits[separator][1]
+    tops = {separator: _top(text, name, separator) for separator in separators}
+    separator = max(tops, key=lambda separator: _fit(tops[separator], needs))
+    top = tops[separator]
+    header = top[grid.find_header(top, needs)].cells if top else []
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     dialect = _Dialect(separator, spaced)
     if separator == "\t" and _quotes_are_text(text, name, dialect):
@@ -52,21 +53,26 @@ def _dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Di
     return dialect
 
 
-def _fit(
-    text: TextIO, name: str, separator: str, needs: Collection[str]
-) -> tuple[tuple[bool, bool, int, int], list[str]]:
-    """How well a separator explains the top of the file, and the header that it gives."""
+def _top(text: TextIO, name: str, separator: str) -> list[grid.Line]:
     top: list[grid.Line] = []
     # A fault is reported later, once the dialect is known to be the right one.
     with suppress(UsageError):
         for line in islice(_parse(text, name, _Dialect(separator)), limits.HEADER_ROWS):
             top.append(line)
+    return top
+
+
+def _fit(top: list[grid.Line], needs: Collection[str]) -> tuple[int, ...]:
+    """How well a separator explains the top of the file, weightiest evidence first."""
     if not top:
-        return (False, False, 0, 0), []
-    start = grid.find_header(top, needs)
-    header = top[start]
-    even = sum(len(line.cells) == len(header.cells) for line in top[start:])
-    return (header.names(needs), len(header.cells) > 1, even, header.filled), header.cells
+        return ()
+    header, *body = top[grid.find_header(top, needs) :]
+    widths = [len(line.cells) for line in body]
+    confirmed = bool(needs) and header.names(needs)
+    # Any file reads as one column under a separator that it lacks, which would hide its faults.
+    splits_body = not confirmed and len(set(widths)) == 1 and widths[0] > 1
+    even = widths.count(len(header.cells))
+    return confirmed, len(header.cells) > 1, splits_body, even, header.filled
 
 
 def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:

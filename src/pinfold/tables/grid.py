@@ -42,11 +42,7 @@ def records(
         if sparse:
             cells = cells + [""] * (width - len(cells))
         elif len(cells) < width or any(cell.strip() for cell in cells[len(header.cells) :]):
-            raise UsageError(
-                f"{name}:{line}: the row has {len(cells)} cell{'s' * (len(cells) != 1)} but the "
-                f"header on line {header.number} has {width}; give it one for each column, and "
-                'put "quotes" around a cell that holds a separator or a line break'
-            )
+            raise _ragged(len(cells), width, header, f"{name}:{line}")
         if width > 1 and cells == header.cells:
             raise UsageError(f"{name}:{line}: the header is repeated here; remove this row")
         if len(cells) > len(named):
@@ -92,6 +88,18 @@ def _columns(header: Line, needs: Collection[str], where: str) -> dict[str, int]
         if name and count > 1:
             raise UsageError(f'{where}: {count} columns are called "{name}"; keep the name for one')
     return {name: index for index, name in enumerate(names) if name}
+
+
+def _ragged(count: int, width: int, header: Line, where: str) -> UsageError:
+    fix = 'put "quotes" around a cell that holds a separator or a line break'
+    if count < width:
+        fix = f"add the missing cells or remove the row, and {fix}"
+    elif width == 1:
+        fix += f", or remove line {header.number} if it is a title"
+    return UsageError(
+        f"{where}: the row has {count} cell{'s' * (count != 1)} but the header on line "
+        f"{header.number} has {width}; {fix}"
+    )
 
 
 def _check_unnamed(cells: list[str], named: set[int], where: str) -> None:

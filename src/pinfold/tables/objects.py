@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import IO, TextIO
 
+from pydantic import JsonValue
+
 from pinfold.errors import UsageError
 from pinfold.tables import limits
 from pinfold.tables.rows import Record
@@ -18,16 +20,13 @@ _SPACE = re.compile(r"\s*")
 
 def line_records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
     with decoded(file, name) as text:
+        cursor = _Cursor(text, name)
+        if cursor.take("["):
+            yield from _elements(cursor)
+            return
         for number, line in enumerate(lines(text, name), 1):
-            if line := line.strip():
-                where = f"{name}:{number}"
-                try:
-                    value, end = _decode(line, 0, where)
-                except json.JSONDecodeError as error:
-                    raise _invalid(error, where, "put one whole object on each line") from None
-                if end < len(line):
-                    raise UsageError(f"{where}: more follows the object; put one on each line")
-                yield number, json_fields(value, where)
+            if line.strip():
+                yield number, _line(line.strip(), f"{name}:{number}")
 
 
 def list_records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
@@ -46,6 +45,16 @@ def list_records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator
             yield first
             while cursor.peek():
                 yield cursor.record()
+
+
+def _line(line: str, where: str) -> dict[str, JsonValue]:
+    try:
+        value, end = _decode(line, 0, where)
+    except json.JSONDecodeError as error:
+        raise _invalid(error, where, "put one whole object on each line, and no more") from None
+    if end < len(line):
+        raise UsageError(f"{where}: more follows the object; put one on each line, and no more")
+    return json_fields(value, where)
 
 
 def _elements(cursor: "_Cursor") -> Iterator[Record]:

@@ -62,8 +62,8 @@ def _encoding(file: IO[bytes], name: str) -> str:
             return encoding
         faults.append(line)
     raise UsageError(
-        f"{name}:{max(faults)}: this is not text in UTF-8, UTF-16 or Windows-1252, or it mixes "
-        "them; save the file as UTF-8"
+        f"{name}:{max(faults)}: this line holds a NUL, or is not in the UTF-8, UTF-16 or "
+        "Windows-1252 that the file seems to use; save the file as plain text in UTF-8"
     )
 
 
