@@ -66,12 +66,12 @@ def _start(pointer: Pointer) -> Endpoint:
     # A batch cannot be interrupted, so its size is how long an exit may have to wait.
     params.n_batch = params.n_ubatch = 128
     params.warmup = params.fit_params = False
-    # Flash attention rounds by the shape of the batch, so a reply would depend on how much of its
-    # prompt was cached, and on what ran beside it.
-    params.flash_attn_type = runtime.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    # Sums round by the shape of the batch, so a reply would depend on what ran beside it and on
+    # how much of its prompt was cached. A request may still ask for `cache_prompt`; without flash
+    # attention, that shows only in a batch of one token, as when a prompt is repeated whole.
     params.n_parallel = 1
-    # Room to keep the prompts of a few agents that take turns. The default is 8 GiB.
-    params.cache_ram_mib = 256
+    params.cache_prompt, params.cache_ram_mib = False, 0
+    params.flash_attn_type = runtime.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
 
     try:
         server = runtime.Server(params)
