@@ -1,9 +1,15 @@
 """This machine's own folder for downloads, conversions and the files of runs in progress."""
 
 import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
+import psutil
 
 
 def folder(*names: str) -> Path:
@@ -13,3 +19,17 @@ def folder(*names: str) -> Path:
     path = root.absolute().joinpath(*names)
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A private folder for the length of the block. Those of killed processes are cleared too."""
+    root = folder("scratch", socket.gethostname())
+    for left in root.iterdir():
+        if (pid := left.name.partition("-")[0]).isdigit() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(left, ignore_errors=True)
+    path = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=root)).resolve()
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)

@@ -66,6 +66,13 @@ class Weights(Spec):
     """The hash of the weights file. Other bytes are refused."""
 
 
+class Price(Spec):
+    """US dollars for a million tokens."""
+
+    input: Annotated[float, Field(ge=0)]
+    output: Annotated[float, Field(ge=0)]
+
+
 class Pointer(Weights):
     """artifacts/models/NAME.yaml: which model answers."""
 
@@ -80,7 +87,9 @@ class Pointer(Weights):
     settings: dict[str, JsonValue] = {}
     """Pydantic AI model settings, such as `temperature` and `max_tokens`."""
     output_mode: Literal["tool", "native", "prompted"] | None = None
-    """How the schema reaches the model. The default is `native` for `local`, else `tool`."""
+    """How the schema reaches the model. The default is what Pydantic AI prefers for it."""
+    price: Price | None = None
+    """For a model that genai-prices does not know."""
     stream: bool = False
     """Receive replies as streams, which keeps a slow connection alive."""
 
@@ -137,3 +146,134 @@ class IndexSpec(Spec):
         if self.search != "lexical" and self.embedder is None:
             raise ValueError(f'"search: {self.search}" needs an "embedder"')
         return self
+
+
+class Exchange(Spec):
+    """How a retrieved document `doc` is shown as an earlier turn of the conversation."""
+
+    user: str
+    assistant: str
+
+
+class Retrieve(Spec):
+    index: Name
+    query: str
+    """A template."""
+    k: Annotated[int, Field(ge=0, le=1000)] = 5
+    as_turns: Exchange | None = None
+    """Show each document as a question already answered, the nearest one last."""
+
+
+class Lookup(Spec):
+    """A tool that the spec calls before the model does."""
+
+    tool: Reference
+    arguments: dict[str, JsonValue] = {}
+    """Texts are templates. One that is a single `{{ expression }}` keeps its value's type."""
+
+
+class AgentSpec(Spec):
+    """artifacts/agents/NAME.yaml: what an agent is given, and what it must give back."""
+
+    model: Name = "default"
+    instructions: Name
+    """The prompt in artifacts/prompts."""
+    message: str | None = None
+    """The user message, a template. The default is the one field seen, or all of them as JSON."""
+    policy: Name | None = None
+    sees: list[str]
+    """The input fields and earlier agents' outputs that reach this agent. No others do."""
+    retrieve: Retrieve | None = None
+    lookups: dict[Name, Lookup] = {}
+    """Their results are `tools.NAME` in templates and rules."""
+    tools: list[Reference] = []
+    """Tools and actions that the model may ask for."""
+    output: Reference
+    """A Pydantic model."""
+    choices: dict[str, str] = {}
+    """For an output field, a `{{ expression }}` that lists the values allowed for this item."""
+
+
+class Limits(Spec):
+    """The most that one agent may use on one item."""
+
+    model_calls: PositiveInt = 10
+    tool_calls: Annotated[int, Field(ge=0)] = 20
+    tokens: PositiveInt | None = None
+    seconds: PositiveFloat = 300
+    output_bytes: PositiveInt = 100_000
+
+
+class Budget(Spec):
+    """What the run may have spent before this policy's agents make no further call."""
+
+    tokens: PositiveInt | None = None
+    usd: PositiveFloat | None = None
+
+
+class Rule(Spec):
+    require: str
+    """A CEL expression that must be true."""
+    message: str | None = None
+    """What the model is told when it is not."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expression_alone(cls, value: object) -> object:
+        return {"require": value} if isinstance(value, str) else value
+
+
+class Check(Spec):
+    use: Reference
+    """A function of the draft output and these options."""
+    options: dict[str, JsonValue] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _function_alone(cls, value: object) -> object:
+        return {"use": value} if isinstance(value, str) else value
+
+
+class Allowance(Spec):
+    max_per_run: Annotated[int, Field(ge=0)]
+
+
+class Policy(Spec):
+    """artifacts/policies/NAME.yaml: what an agent may use, emit and set off."""
+
+    limits: Limits = Limits()
+    budget: Budget = Budget()
+    tools: list[Name] = []
+    """The tools allowed, by function name."""
+    tool_rules: dict[Name, dict[Name, Rule]] = {}
+    """For a tool, named rules on its `arguments`, checked before it runs."""
+    checks: dict[Name, Check] = {}
+    rules: dict[Name, Rule] = {}
+    repairs: Annotated[int, Field(ge=0, le=10)] = 1
+    """How often the model may try again after being told what was wrong."""
+    actions: dict[Name, Allowance] = {}
+    """The actions that this agent's accepted outputs may set off."""
+    max_not_accepted: Share = 0.2
+    """The run fails where a greater share of this agent's items is rejected or errored."""
+
+
+class RunSettings(Spec):
+    """How a run is carried out. Recorded with it, and no part of its bundle."""
+
+    input: str | None = None
+    output: str | None = None
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Items in progress at once."""
+    rate_limit: PositiveFloat | None = None
+    """Model requests a minute."""
+    timeout: PositiveFloat = 120
+    """Seconds that one model request may take."""
+    retries: Annotated[int, Field(ge=0, le=20)] = 3
+    """How often a model request is sent again after a failure that may pass."""
+
+
+class FlowSection(Spec):
+    """A flow's part of params.yaml."""
+
+    params: dict[str, JsonValue] = {}
+    run: RunSettings = RunSettings()

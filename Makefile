@@ -1,0 +1,41 @@
+# Each target needs only Python 3.11 or later, git and make, and fetches the rest into .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: run test lint lock
+
+run: .venv/.run
+	@$(BIN)/pinfold run
+	@echo
+	@echo "For these commands, first: . .venv/bin/activate"
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+lock: | $(BIN)/uv
+	$(COMPILE) --extra local --extra anthropic pyproject.toml -o requirements.lock
+	$(COMPILE) --all-extras --group dev -c requirements.lock pyproject.toml -o requirements-dev.lock
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later; name one with: make PYTHON=python3.12")'
+	@echo "Making .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --quiet --disable-pip-version-check uv
+
+.venv/.run: requirements.lock pyproject.toml | $(BIN)/uv
+	@echo "Installing packages"
+	@$(INSTALL) -r requirements.lock -e .
+	@touch $@
+
+.venv/.dev: requirements-dev.lock pyproject.toml | $(BIN)/uv
+	@echo "Installing packages"
+	@$(INSTALL) -r requirements-dev.lock -e .
+	@touch $@ .venv/.run

@@ -1,0 +1,6 @@
+limits: {model_calls: 2, tool_calls: 0, tokens: 4000, seconds: 600}
+tools: [look_up_customer]
+repairs: 1
+actions:
+  route_ticket: {max_per_run: 1000}
+max_not_accepted: 0.2

@@ -1,0 +1,34 @@
+stages:
+  index:
+    cmd: pinfold build indexes
+    deps:
+      - artifacts/indexes
+      - data/articles
+      - data/examples.csv
+    outs:
+      - build/indexes
+
+  # A bundle is what this stage depends on.
+  bundle:
+    cmd: pinfold build bundle
+    deps:
+      - artifacts
+      - build/indexes
+      - data/customers.csv
+      - flows
+      - requirements.lock
+      - tasks
+    params:
+      - triage.params
+    outs:
+      - build/bundle
+
+  run:
+    cmd: pinfold run triage --reuse --out build/results.jsonl --metrics build/metrics.json
+    deps:
+      - build/bundle
+      - ${triage.run.input}
+    outs:
+      - build/results.jsonl
+    metrics:
+      - build/metrics.json

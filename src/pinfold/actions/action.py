@@ -1,0 +1,58 @@
+"""An effect with a business key, and what it says about undoing and repeating itself."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pinfold.errors import UsageError
+from pinfold.recording.tools import Function
+
+
+class Action(Function):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        key: Callable[..., object],
+        undo: Callable[..., object] | None,
+        irreversible: bool,
+        check: Callable[..., bool] | None,
+        idempotent: bool,
+    ) -> None:
+        super().__init__(function)
+        if (undo is None) != irreversible:
+            raise UsageError(f"the action {self.name} needs either undo=… or irreversible=True")
+        self.reference = f"{function.__module__}:{self.name}"
+        self.reversible, self.checkable, self.idempotent = bool(undo), bool(check), idempotent
+        self._key, self._undo, self._check = key, undo, check
+
+    def key(self, arguments: Mapping[str, Any]) -> str:
+        key = self._apply(self._key, arguments)
+        if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
+            raise ValueError(f"its key must be a text or a whole number, not {type(key).__name__}")
+        return str(key)
+
+    def effect(self, arguments: Mapping[str, Any]) -> object:
+        return self._apply(self.function, arguments)
+
+    def happened(self, arguments: Mapping[str, Any]) -> bool:
+        assert self._check
+        answer = self._apply(self._check, arguments)
+        if not isinstance(answer, bool):
+            raise ValueError("its check must return True or False")
+        return answer
+
+    def undo(self, arguments: Mapping[str, Any], receipt: object) -> None:
+        assert self._undo
+        wanted = "receipt" in inspect.signature(self._undo).parameters
+        self._apply(self._undo, arguments, **({"receipt": receipt} if wanted else {}))
+
+    def _apply(
+        self, function: Callable[..., Any], arguments: Mapping[str, Any], **extra: object
+    ) -> Any:
+        # By position where possible, so that `key=lambda t: t.id` may name its parameter freely.
+        bound = self.signature.bind(**arguments)
+        bound.apply_defaults()
+        result = function(*bound.args, **bound.kwargs, **extra)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result

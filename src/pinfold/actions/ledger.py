@@ -1,0 +1,75 @@
+"""The history of each business key. Whoever creates its next entry has the key to themselves."""
+
+import secrets
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from pinfold import hashes
+from pinfold.records.encoding import now
+from pinfold.records.ledger import Entry, State
+from pinfold.store import Store, runs
+
+
+def requests_prefix(run_id: str) -> str:
+    return f"runs/{run_id}/actions/"
+
+
+@dataclass
+class Page:
+    """One key's place in the ledger, as last read or written."""
+
+    store: Store
+    prefix: str
+    during: tuple[str, int] | None
+    number: int = 0
+    last: Entry | None = None
+
+    @classmethod
+    def of(
+        cls, store: Store, action: str, key: str, during: tuple[str, int] | None = None
+    ) -> "Page":
+        return cls(store, f"ledger/{action}/{hashes.digest(key)}/", during).refresh()
+
+    def refresh(self) -> "Page":
+        if key := max(self.store.keys(self.prefix), default=None):
+            self.number = int(key.removeprefix(self.prefix).removesuffix(".json"))
+            self.last = self.store.read(key, Entry)
+        return self
+
+    def append(
+        self, state: State, request: str, receipt: JsonValue = None, *, at_work: bool = True
+    ) -> bool:
+        """False where someone else wrote first. The page then shows what they wrote."""
+        entry = Entry(
+            state=state,
+            run_id=request.split("/")[1],
+            request=request,
+            receipt=receipt,
+            at=now(),
+            by=runs.this_process() if at_work else None,
+            during=self.during,
+            writer=secrets.token_hex(8),
+        )
+        if not self.store.create(f"{self.prefix}{self.number + 1:06d}.json", entry):
+            self.refresh()
+            return False
+        self.number, self.last = self.number + 1, entry
+        return True
+
+    @property
+    def unsettled(self) -> bool:
+        return self.last is not None and self.last.state in ("intended", "undoing")
+
+    @property
+    def busy(self) -> bool:
+        """Whether someone may still be carrying out the last entry."""
+        entry = self.last
+        if not (entry and self.unsettled and entry.by) or runs.is_gone(entry.by):
+            return False
+        if entry.during is None:
+            return now() - entry.at < runs.SILENCE_OF_A_CRASH
+        run_id, attempt = entry.during
+        if runs.RunFolder(self.store, run_id).attempts() != attempt:
+            return False
+        return runs.load(self.store, run_id).status == "running"

@@ -1,0 +1,77 @@
+"""The live models of a run, with its rate limit and the only retries that there are."""
+
+import asyncio
+import random
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from pinfold.agents import pointers
+from pinfold.agents.conversation import History, Setup
+from pinfold.errors import ServiceError
+from pinfold.records.recording import Reply
+from pinfold.specs import Pointer, RunSettings
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
+_FIRST_WAIT = 0.5
+_LONGEST_WAIT = 30.0
+_OUTAGE_AFTER = 20
+"""After this many requests in a row have failed for good, each gets one try until one succeeds."""
+
+
+class Models:
+    """Its coroutines must all run on one event loop, which the clients' connections belong to."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings = settings
+        self._connected: dict[str, Model] = {}
+        self._connecting = threading.Lock()
+        self._not_before = 0.0
+        self._failed_in_a_row = 0
+
+    def connect(self, pointer: Pointer, where: str) -> None:
+        """Check the key, or load the weights. It blocks, so it comes before the first item."""
+        from pinfold.agents import providers
+
+        pointers.api_key(pointer, where)
+        with self._connecting:
+            if (key := pointer.model_dump_json()) not in self._connected:
+                self._connected[key] = providers.connect(pointer, where)
+
+    async def send(self, setup: Setup, history: History) -> Reply:
+        from pinfold.agents import providers
+
+        model = self._connected[setup.pointer.model_dump_json()]
+        retries = 0 if self._failed_in_a_row >= _OUTAGE_AFTER else self._settings.retries
+        tries = 0
+        while True:
+            await self._turn()
+            tries += 1
+            try:
+                reply = await providers.request(model, setup, history, self._settings.timeout)
+            except providers.Transient as error:
+                if tries > retries:
+                    self._failed_in_a_row += 1
+                    raise ServiceError(
+                        f"{error} (tried {tries} times)" if retries else error
+                    ) from None
+                await self._back_off(tries, error.retry_after)
+            else:
+                self._failed_in_a_row = 0
+                return reply
+
+    async def _back_off(self, tries: int, asked: float | None) -> None:
+        if asked is None:
+            longest = min(_FIRST_WAIT * 2 ** (tries - 1), _LONGEST_WAIT)
+            await asyncio.sleep(random.SystemRandom().uniform(longest / 2, longest))
+        else:
+            # The provider's limit is on the key, so every item waits, not just this one.
+            self._not_before = max(self._not_before, time.monotonic() + asked)
+
+    async def _turn(self) -> None:
+        while (wait := self._not_before - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+        if self._settings.rate_limit:
+            self._not_before = time.monotonic() + 60 / self._settings.rate_limit

@@ -1,0 +1,1 @@
+"""Reading the artifacts that people edit: specs, policies, pointers and prompts."""

@@ -1,0 +1,68 @@
+"""Importing a bundle's code. Two versions of a project's code cannot share a process."""
+
+import importlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pinfold.errors import PinfoldError, UsageError, suggest
+
+_root: Path | None = None
+
+
+def adopt(root: Path) -> None:
+    """Make `root` the place where this process finds the project's modules and relative paths."""
+    global _root
+    working_tree = {os.getcwd(), os.environ.get("PINFOLD_PROJECT"), "", "."}  # noqa: PTH109
+    sys.path[:] = [str(root), *(entry for entry in sys.path if entry not in working_tree)]
+    sys.dont_write_bytecode = True
+    os.chdir(root)
+    _root = root
+
+
+def adopted() -> Path | None:
+    return _root
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line, led by the last place in the project's own code that it passed."""
+    if isinstance(error, SyntaxError) and error.filename:
+        frames, text = [(error.filename, error.lineno)], error.msg
+    else:
+        frames = [
+            (each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)
+        ]
+        text = str(error)
+    what = text if isinstance(error, PinfoldError) else f"{type(error).__name__}: {text}"
+    what = what.removesuffix(": ")
+    if _root:
+        what = what.replace(f"{_root}/", "")
+        for filename, line in reversed(frames):
+            if Path(filename).is_relative_to(_root):
+                return f"{Path(filename).relative_to(_root)}:{line}: {what}"
+    return what
+
+
+def module(name: str, where: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        advice = "install it, or add its folder to the deps of the bundle stage in dvc.yaml"
+        if f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(f'{where}: there is no module "{name}"; {advice}') from None
+        raise UsageError(f"{describe(error)}; {advice}") from None
+    except (Exception, SystemExit) as error:
+        raise UsageError(describe(error)) from None
+
+
+def resolve(reference: str, where: str) -> Any:
+    """The object that `package.module:name` means."""
+    module_name, _, name = reference.partition(":")
+    found = module(module_name, where)
+    if not hasattr(found, name):
+        known = [each for each in vars(found) if not each.startswith("_")]
+        raise UsageError(f'{where}: {module_name} has no "{name}"; {suggest(name, known)}')
+    return getattr(found, name)

@@ -1,0 +1,69 @@
+"""Prompts and the other templates in a spec. Only a bundle's own text is ever compiled."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import JsonValue
+from pydantic_core import to_jsonable_python
+
+from pinfold.records.encoding import dumps
+
+_LONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # A column named "items" or "values" is the column, not the method.
+        if isinstance(obj, dict) and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+class Templates:
+    def __init__(self, prompts: Mapping[str, str]) -> None:
+        self.prompts = prompts
+        self.environment = _Environment(
+            loader=jinja2.FunctionLoader(lambda name: prompts.get(name.removesuffix(".md"))),
+            undefined=jinja2.StrictUndefined,
+            keep_trailing_newline=True,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        # What a template renders must follow from its context, or a replay could not match it.
+        del self.environment.filters["random"], self.environment.globals["lipsum"]
+        # Jinja's own `tojson` escapes for HTML, which a model would read as noise.
+        self.environment.filters["tojson"] = lambda value: dumps(_settled(value))
+        self._template = cache(self.environment.from_string)
+        self._expression: Callable[[str], Callable[..., Any]] = cache(
+            lambda source: self.environment.compile_expression(source, undefined_to_none=False)
+        )
+
+    def prompt(self, name: str, context: Mapping[str, Any]) -> str:
+        return self.environment.get_template(name).render(context)
+
+    def text(self, source: str, context: Mapping[str, Any]) -> str:
+        return self._template(source).render(context)
+
+    def value(self, source: JsonValue, context: Mapping[str, Any]) -> JsonValue:
+        """`source` with every text in it rendered. A lone `{{ expression }}` keeps its type."""
+        match source:
+            case dict():
+                return {key: self.value(each, context) for key, each in source.items()}
+            case list():
+                return [self.value(each, context) for each in source]
+            case str() if lone := _LONE_EXPRESSION.fullmatch(source):
+                return _settled(self._expression(lone[1].strip("-"))(context))
+            case str():
+                return self.text(source, context)
+        return source
+
+
+def _settled(value: object) -> JsonValue:
+    """Plain JSON, with generators run out. An undefined value raises as it is turned to text."""
+    settled: JsonValue = to_jsonable_python(value, fallback=str, inf_nan_mode="null")
+    return settled

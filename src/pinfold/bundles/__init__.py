@@ -1,0 +1,1 @@
+"""Building, pinning and materialising bundles. The only home of DVC and git."""

@@ -1,0 +1,203 @@
+"""The project's DVC pipeline: reading what its stages depend on, and running DVC's commands."""
+
+import logging
+import os
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, JsonValue
+
+from pinfold import handwritten
+from pinfold.bundles import git
+from pinfold.bundles.project import PARAMS, Project
+from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.records.bundles import BUNDLE_FOLDER
+
+ERROR_MARK = "error: "
+_BOOKKEEPING = (".dvc", ".gitignore", ".dvcignore")
+
+
+def inside_stage() -> bool:
+    return "DVC_STAGE" in os.environ
+
+
+class Graph(BaseModel):
+    """The `bundle` stage and all that is upstream of it. Paths are relative to the project."""
+
+    deps: list[str]
+    """What the `bundle` stage depends on."""
+    files: list[str]
+    """The files there that belong in a bundle."""
+    params: list[str]
+    sources: list[str]
+    """The deps of this and earlier stages that no stage makes, and the files that define them."""
+    source_files: list[str]
+    added: dict[str, str]
+    """For each path kept with `dvc add`, its .dvc file."""
+    made: dict[str, str]
+    """For each output of a stage, that stage."""
+
+
+@contextmanager
+def _repository(project: Project) -> Iterator[Any]:
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
+
+    handwritten.load(project.root / "dvc.yaml", "dvc.yaml")
+    if (project.root / PARAMS).exists():
+        handwritten.load(project.root / PARAMS, PARAMS)
+    logging.getLogger("dvc").setLevel(logging.CRITICAL)
+    try:
+        with Repo(str(project.dvc_folder.parent)) as repository:
+            yield repository
+    except DvcException as error:
+        raise UsageError(f"DVC cannot read the pipeline: {error}") from None
+
+
+def read(project: Project) -> Graph:
+    def relative(path: str) -> str:
+        return Path(os.path.relpath(path, project.root)).as_posix()
+
+    def files(paths: list[str]) -> list[str]:
+        found = set()
+        for path in (project.root / each for each in paths):
+            if path.is_dir():
+                found.update(repository.dvcignore.find(repository.fs, str(path)))
+            elif path.exists():
+                found.add(str(path))
+        return sorted(relative(each) for each in found if not each.endswith(_BOOKKEEPING))
+
+    def paths(stage: Any) -> list[str]:
+        return [
+            relative(dep.fs_path)
+            for dep in stage.deps
+            if dep not in stage.params and dep.is_in_repo
+        ]
+
+    with _repository(project) as repository:
+        folder = str(project.root / BUNDLE_FOLDER)
+        makers = [
+            stage
+            for stage in repository.index.stages
+            if any(out.fs_path == folder for out in stage.outs)
+        ]
+        if not makers:
+            raise UsageError(
+                f"dvc.yaml: no stage has the output {BUNDLE_FOLDER}; add the stage `bundle` with "
+                "the command: pinfold build bundle"
+            )
+        bundle = makers[0]
+        stages = [bundle]
+        for stage in stages:
+            stages += [each for each in repository.index.graph[stage] if each not in stages]
+        outputs = [(relative(out.fs_path), stage) for stage in stages for out in stage.outs]
+        made = {path: getattr(stage, "name", "") for path, stage in outputs if stage.cmd}
+        added = {path: relative(stage.path) for path, stage in outputs if not stage.cmd}
+        sources = sorted(
+            {path for stage in stages for path in paths(stage) if not under(path, made)}
+            | {relative(stage.path) for stage in stages}
+        )
+        for dep in bundle.params:
+            if relative(dep.fs_path) != PARAMS or not dep.params:
+                raise UsageError(
+                    f"dvc.yaml: list the params of the bundle stage by their keys in {PARAMS}, "
+                    "such as triage.params; another file belongs in its deps"
+                )
+        return Graph(
+            deps=paths(bundle),
+            files=files(paths(bundle)),
+            params=sorted(key for dep in bundle.params for key in dep.params),
+            sources=sources,
+            source_files=files(sources),
+            added=added,
+            made=made,
+        )
+
+
+def under(path: str, folders: dict[str, str] | list[str]) -> str | None:
+    """The one of `folders` that is or holds `path`."""
+    return next((each for each in folders if f"{path}/".startswith(f"{each}/")), None)
+
+
+def pick(document: handwritten.Document, keys: list[str]) -> dict[str, JsonValue]:
+    """The values of dotted keys in params.yaml."""
+    picked = {}
+    for key in keys:
+        value = document.data
+        for part in key.split("."):
+            if not isinstance(value, dict) or part not in value:
+                raise UsageError(f'{PARAMS} has no "{key}", which the bundle stage lists; add it')
+            value = value[part]
+        picked[key] = value
+    return picked
+
+
+def bundled_params(project: Project, keys: list[str]) -> dict[str, JsonValue]:
+    return pick(handwritten.load(project.root / PARAMS, PARAMS), keys) if keys else {}
+
+
+def locked_md5(project: Project, output: Path) -> str | None:
+    """The hash that dvc.lock gives for an output."""
+    if not (project.root / "dvc.lock").exists():
+        return None
+    lock: Any = handwritten.load(project.root / "dvc.lock", "dvc.lock").data
+    for stage in lock.get("stages", {}).values():
+        for out in stage.get("outs", []):
+            if (project.root / out["path"]).resolve() == output.resolve():
+                return str(out.get("md5"))
+    return None
+
+
+def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -> None:
+    """Run a DVC command, showing only what Pinfold's own stages have to say."""
+    search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments],
+        cwd=root,
+        # DVC runs stages in $SHELL, whose start-up files could put another Pinfold first.
+        env=os.environ | {"PATH": search_path, "SHELL": "/bin/sh", "DVC_NO_ANALYTICS": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        complaint: list[str] = []
+        for line in process.stderr or ():
+            if complaint or line.startswith((ERROR_MARK, "ERROR: ")):
+                complaint.append(line)
+            elif line.strip() and not line.startswith("WARNING: "):
+                print(line, end="", file=sys.stderr)
+    if process.returncode:
+        raise _explained("".join(complaint).strip(), arguments[0], failure)
+
+
+def _explained(complaint: str, command: str, failure: type[PinfoldError]) -> PinfoldError:
+    ours, _, theirs = f"\n{complaint}".partition("\nERROR: ")
+    if ours:
+        kind = ServiceError if f"exited with {ServiceError.exit_status}" in theirs else UsageError
+        return kind(ours.strip().removeprefix(ERROR_MARK))
+    return failure(f"dvc {command} failed: {theirs}")
+
+
+def init_repository(root: Path, remote: str | None = None, endpoint_url: str | None = None) -> None:
+    from dvc.config import Config
+
+    top = git.top(root)
+    if top is None or git.ask(root, "check-ignore", ".") is not None:
+        git.run(root, "init", "-q")
+        top = root
+    if not (root / ".dvc").exists():
+        dvc(root, "init", "-q", *([] if top.samefile(root) else ["--subdir"]))
+    with Config(str(root / ".dvc")).edit() as config:
+        config["core"] |= {"analytics": False, "check_update": False}
+        if remote:
+            config["core"]["remote"] = "storage"
+            config["remote"]["storage"] = {"url": remote}
+        if endpoint_url:
+            config["remote"]["storage"]["endpointurl"] = endpoint_url

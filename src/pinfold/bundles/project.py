@@ -1,0 +1,84 @@
+"""A Pinfold project on disk: its root, its params, its DVC remote and its store."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pinfold import handwritten
+from pinfold.errors import UsageError
+from pinfold.specs import FlowSection
+from pinfold.store import Address
+
+PARAMS = "params.yaml"
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+
+    @classmethod
+    def around(cls, folder: Path | None = None) -> "Project | None":
+        start = (folder or Path.cwd()).resolve()
+        for root in (start, *start.parents):
+            if (root / "dvc.yaml").is_file():
+                return cls(root)
+        return None
+
+    @classmethod
+    def find(cls, folder: Path | None = None) -> "Project":
+        if project := cls.around(folder):
+            return project
+        raise UsageError(
+            f"there is no dvc.yaml in or above {folder or Path.cwd()}; go to a project, or make "
+            "one: pinfold init DIR"
+        )
+
+    @cached_property
+    def dvc_folder(self) -> Path:
+        for folder in (self.root, *self.root.parents):
+            if (folder / ".dvc").is_dir():
+                return folder / ".dvc"
+        raise UsageError(f"{self.root} is not in a DVC repository; run: dvc init")
+
+    @cached_property
+    def dvc_config(self) -> dict[str, Any]:
+        from dvc.config import Config, ConfigError
+
+        try:
+            return dict(Config(str(self.dvc_folder)))
+        except ConfigError as error:
+            raise UsageError(f".dvc/config: {error}") from None
+
+    @property
+    def remote(self) -> Address | None:
+        """The default DVC remote."""
+        name, remotes = self.dvc_config["core"].get("remote"), self.dvc_config["remote"]
+        if name is None:
+            return None
+        if name not in remotes:
+            raise UsageError(
+                f'.dvc/config: the default remote "{name}" is not defined; add it: '
+                f"dvc remote add {name} URL"
+            )
+        options = dict(remotes[name])
+        return Address(str(options.pop("url")).rstrip("/"), options)
+
+    def section(self, flow: str) -> FlowSection:
+        if not (self.root / PARAMS).exists():
+            return FlowSection()
+        return handwritten.load(self.root / PARAMS, PARAMS).validate(FlowSection, flow)
+
+
+def store_address(project: Project | None) -> Address:
+    """`PINFOLD_STORE`, else `pinfold/` in the default remote, else `.pinfold/store`."""
+    if url := os.environ.get("PINFOLD_STORE"):
+        if "://" not in url:
+            return Address(str(Path(url).expanduser().absolute()))
+        remote = project.remote if project else None
+        return Address(url.rstrip("/"), remote.options if remote else {})
+    project = project or Project.find()
+    if remote := project.remote:
+        return Address(f"{remote.url}/pinfold", remote.options)
+    return Address(str(project.root / ".pinfold" / "store"))

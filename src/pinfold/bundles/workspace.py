@@ -1,0 +1,212 @@
+"""From a working tree or a commit to a private copy of its bundle, building only what is stale."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+from pydantic import BaseModel, ValidationError
+
+from pinfold import files, handwritten, hashes, progress, retrieval
+from pinfold.artifacts.catalog import INDEXES, index_specs, path_of
+from pinfold.bundles import git, pipeline
+from pinfold.bundles.copies import Bundle
+from pinfold.bundles.pipeline import Graph
+from pinfold.bundles.project import PARAMS, Project
+from pinfold.errors import DamageError, ServiceError, UsageError
+from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN
+from pinfold.records.encoding import dumps
+
+_SMALL_BYTES = 4 << 20
+"""Up to this size a source is known by its content. DVC goes by size and time, and can be wrong."""
+_BUILDS = 3
+
+
+class Origin(NamedTuple):
+    commit: str | None
+    dirty: bool
+
+
+class _Stamp(BaseModel):
+    """The last build, so that a run with nothing stale need not start DVC at all."""
+
+    graph: Graph
+    fingerprint: str
+    pushed_to: str | None = None
+
+
+def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, Origin]:
+    """Bring the project's bundle up to date, push it to the DVC remote, and copy it to `target`."""
+    if pipeline.inside_stage():
+        return _pin_as_built(project, target)
+    with _turn(project):
+        stamp = _stamp(project)
+        bundle = _private_copy(project, target) if stamp else None
+        if stamp is None or bundle is None:
+            stamp, bundle = _build(project, target)
+        origin = _origin(project, stamp.graph, bundle)
+        remote = project.remote
+        if push and remote and stamp.pushed_to != remote.url:
+            progress.note(f"Pushing to {remote.url}")
+            stages = sorted(set(stamp.graph.made.values()))
+            pipeline.dvc(project.root, "push", "--with-deps", *stages, failure=ServiceError)
+            _save(project, stamp.model_copy(update={"pushed_to": remote.url}))
+        return bundle, origin
+
+
+def export(project: Project, revision: str, folder: Path) -> tuple[Project, str]:
+    """The project as of a commit, in `folder`, with the working tree's DVC cache and remote."""
+    commit = git.commit_of(project.root, revision)
+    if commit is None:
+        raise UsageError(
+            f'"{revision}" is no commit or tag here; in a shallow clone, git fetch it first'
+        )
+    past = Project(git.export(project.root, commit, folder))
+    if not (past.root / "dvc.yaml").exists():
+        raise UsageError(f"{revision} has no dvc.yaml, so it has no bundle; name a later commit")
+    _share_config(project, past)
+    if (past.root / "dvc.lock").exists() or any(past.root.rglob("?*.dvc")):
+        # What cannot be fetched is built instead, and that says so if something is missing.
+        with suppress(UsageError):
+            pipeline.dvc(past.root, "pull" if project.remote else "checkout", "--allow-missing")
+    return past, commit
+
+
+def _share_config(project: Project, past: Project) -> None:
+    from dvc.config import Config
+
+    with Config(str(past.dvc_folder)).edit("local") as local:
+        own_cache = project.dvc_folder / "cache"
+        local["cache"] = {"dir": str(project.dvc_config["cache"].get("dir", own_cache))}
+        local["core"] = {"site_cache_dir": str(past.dvc_folder / "tmp" / "site")}
+        if remote := project.remote:
+            local["core"]["remote"] = "current"
+            local["remote"] = {"current": {"url": remote.url, **remote.options}}
+
+
+@contextmanager
+def _turn(project: Project) -> Iterator[None]:
+    lock = filelock.FileLock(project.dvc_folder / "tmp" / "pinfold.lock")
+    try:
+        lock.acquire(timeout=2)
+    except filelock.Timeout:
+        progress.note("Waiting for another build in this checkout")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _pin_as_built(project: Project, target: Path) -> tuple[Bundle, Origin]:
+    """Inside a stage DVC has just built the bundle, and is too busy to be asked again."""
+    graph = pipeline.read(project)
+    bundle = _private_copy(project, target)
+    if bundle is None or _stale_stage(project, graph, bundle):
+        raise UsageError(
+            f"{BUNDLE_FOLDER} does not match its sources, though DVC saw no change; "
+            "rebuild it: dvc repro --force bundle"
+        )
+    return bundle, _origin(project, graph, bundle)
+
+
+def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
+    progress.note("Building the bundle")
+    graph = pipeline.read(project)
+    if absent := [file for path, file in graph.added.items() if not (project.root / path).exists()]:
+        pipeline.dvc(project.root, "pull" if project.remote else "checkout", *absent)
+    command = ["repro", graph.made[BUNDLE_FOLDER]]
+    for _ in range(_BUILDS):
+        pipeline.dvc(project.root, *command)
+        # Taken first, so that an edit from here on leaves the stamp out of date, never wrong.
+        fingerprint = _fingerprint(project, graph)
+        graph, before = pipeline.read(project), graph
+        bundle = _private_copy(project, target)
+        stale = _stale_stage(project, graph, bundle) if bundle else graph.made[BUNDLE_FOLDER]
+        if bundle and not stale:
+            stamp = _Stamp(graph=graph, fingerprint=fingerprint)
+            if graph.sources == before.sources:
+                _save(project, stamp)
+            return stamp, bundle
+        command = ["repro", "--force", "--single-item", *{stale: 0, graph.made[BUNDLE_FOLDER]: 0}]
+    raise UsageError("the sources kept changing while the bundle was built; try again")
+
+
+def _private_copy(project: Project, target: Path) -> Bundle | None:
+    try:
+        return Bundle.open(project.root / BUNDLE_FOLDER).copy(target)
+    except (FileNotFoundError, DamageError):
+        return None
+
+
+def _stale_stage(project: Project, graph: Graph, bundle: Bundle) -> str:
+    """The stage whose output does not follow from the sources' bytes, whatever DVC says."""
+    if INDEXES in graph.made:
+        for name, spec in index_specs(project.root).items():
+            built = project.root / path_of("index", name)
+            wanted = retrieval.fingerprint(spec, project.root)
+            if not built.exists() or retrieval.Index(built).fingerprint != wanted:
+                return graph.made[INDEXES]
+    copied = {
+        file.path: file.sha256
+        for file in bundle.manifest.files
+        if not file.path.startswith(f"{FROZEN}/")
+    }
+    current = {path: hashes.sha256_of(hashes.chunks(project.root / path)) for path in graph.files}
+    params = pipeline.bundled_params(project, graph.params)
+    fresh = copied == current and dumps(params) == dumps(bundle.manifest.params)
+    return "" if fresh else graph.made[BUNDLE_FOLDER]
+
+
+def _fingerprint(project: Project, graph: Graph) -> str:
+    def mark(file: Path) -> str:
+        stat = file.stat()
+        if stat.st_size <= _SMALL_BYTES:
+            return hashes.sha256(file.read_bytes())
+        return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+    marks = {}
+    for path in [*graph.sources, *graph.made, PARAMS, ".dvcignore", "dvc.lock"]:
+        start = project.root / path
+        for file in start.rglob("*") if start.is_dir() else [start]:
+            if file.is_file() and "__pycache__" not in file.parts:
+                marks[os.path.relpath(file, project.root)] = mark(file)
+    return hashes.digest(marks)
+
+
+def _stamp_path(project: Project) -> Path:
+    place = hashes.digest(os.path.relpath(project.root, project.dvc_folder))
+    return project.dvc_folder / "tmp" / f"pinfold-{place}.json"
+
+
+def _stamp(project: Project) -> _Stamp | None:
+    try:
+        stamp = _Stamp.model_validate_json(_stamp_path(project).read_bytes())
+        return stamp if stamp.fingerprint == _fingerprint(project, stamp.graph) else None
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+def _save(project: Project, stamp: _Stamp) -> None:
+    with files.replacing(_stamp_path(project)) as draft:
+        draft.write_text(stamp.model_dump_json())
+
+
+def _origin(project: Project, graph: Graph, bundle: Bundle) -> Origin:
+    commit = git.commit_of(project.root)
+    if commit is None or git.changed(project.root, graph.sources):
+        return Origin(commit, dirty=True)
+    # A source that git ignores is in no commit either, unless DVC keeps it.
+    in_git = git.tracked(project.root, graph.sources)
+    if any(
+        path not in in_git and not pipeline.under(path, graph.added) for path in graph.source_files
+    ):
+        return Origin(commit, dirty=True)
+    try:
+        committed = handwritten.parse(git.text_at(project.root, commit, PARAMS) or "", PARAMS)
+        params = pipeline.pick(committed, graph.params)
+    except UsageError:
+        return Origin(commit, dirty=True)
+    return Origin(commit, dirty=dumps(params) != dumps(bundle.manifest.params))

@@ -1,0 +1,90 @@
+"""Commands that only read the store."""
+
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pinfold.cli.frame import Answer, RunName, command, the_store
+from pinfold.errors import DamageError, UsageError
+
+if TYPE_CHECKING:
+    from pinfold.cli.screen import Screen
+    from pinfold.store.runs import Run
+
+
+@command("runs")
+def list_runs(
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20,
+) -> Answer:
+    """List runs, newest first."""
+    from pinfold import progress
+    from pinfold.cli import run_views
+    from pinfold.cli.screen import when
+    from pinfold.store import objects, runs
+
+    store = the_store()
+
+    def load(run_id: str) -> "Run | None":
+        try:
+            return runs.load(store, run_id)
+        except DamageError as error:
+            progress.warn(f"{error}; see: pinfold verify {run_id}")
+            return None
+
+    newest = islice(runs.newest(store, page=limit), limit)
+    found = [run for run in objects.in_parallel(load, newest) if run]
+
+    def show(screen: "Screen") -> None:
+        if not found:
+            screen.line("There is no run yet. Start one: pinfold run")
+        screen.table(
+            ["run", "started", "flow", "status", "accepted", "bundle", ""],
+            (
+                [
+                    run.id,
+                    when(run.start.started_at),
+                    run.plan.flow,
+                    run.status,
+                    f"{run.end.counts.accepted if run.end else '?'}/{run.plan.input.items}",
+                    run.plan.bundle_id[:12],
+                    " ".join(_remarks(run)),
+                ]
+                for run in found
+            ),
+        )
+
+    return Answer({"runs": [run_views.header(run) for run in found]}, show)
+
+
+def _remarks(run: "Run") -> list[str]:
+    plan = run.plan
+    kind = plan.purpose if plan.purpose != "run" else None if plan.actions else "dry-run"
+    return list(filter(None, [plan.channel, "dirty" if plan.dirty else None, kind]))
+
+
+@command()
+def show(
+    run: RunName,
+    item: Annotated[str | None, typer.Option(metavar="ID", help="One item's steps.")] = None,
+) -> Answer:
+    """Show what exactly a run used and did."""
+    from pinfold.cli import run_views
+    from pinfold.recording.archive import Archive
+    from pinfold.store import runs
+
+    store = the_store()
+    found = runs.find(store, run)
+    manifest = store.manifest(found.plan.bundle_id)
+    document = run_views.document(found, manifest)
+    if item is None:
+        return Answer(document, lambda screen: run_views.details(screen, found, manifest))
+    if not (story := Archive.of(found).story(item)):
+        raise UsageError(f'run {found.id} recorded nothing about an item "{item}"; check its id')
+    document["item"] = {"id": item, "steps": run_views.story_document(story)}
+
+    def tell(screen: "Screen") -> None:
+        screen.line(f"Item {item} of run {found.id}")
+        run_views.story(screen, story)
+
+    return Answer(document, tell)

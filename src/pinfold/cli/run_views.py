@@ -1,0 +1,188 @@
+"""A run as a JSON document, and as a person reads it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from pinfold.cli.screen import Screen, brief, money, spent, when
+from pinfold.records.bundles import Manifest
+from pinfold.records.encoding import dumps
+from pinfold.records.recording import Call, Outcome, Reply
+from pinfold.records.runs import Counts
+from pinfold.store.runs import Run
+
+PREVIEW_ITEMS = 10
+
+
+def header(run: Run) -> dict[str, Any]:
+    plan, end = run.plan, run.end
+    return {
+        **plan.model_dump(mode="json"),
+        "status": run.status,
+        "reason": end.reason if end else None,
+        "counts": (end.counts if end else Counts()).model_dump(),
+        "live_calls": end.live_calls if end else 0,
+        "usage": end.usage.model_dump() if end else None,
+        "started_at": run.start.started_at.isoformat(),
+        "ended_at": end.ended_at.isoformat() if end else None,
+    }
+
+
+def document(run: Run, manifest: Manifest) -> dict[str, Any]:
+    start = run.start
+    return header(run) | {
+        "attempt": start.attempt,
+        "started_by": f"{start.started_by.user}@{start.started_by.host}",
+        "prefect_run_id": start.prefect_run_id,
+        "params": manifest.flow_params(run.plan.flow),
+        "settings": start.settings,
+        "steps": [step.model_dump() for step in run.end.steps] if run.end else [],
+        "artifacts": [
+            file.model_dump(include={"kind", "name", "md5", "sha256"}) | {"path": file.project_path}
+            for file in manifest.artifacts
+        ],
+        "environment": {
+            "platform": start.environment.platform,
+            "python": start.environment.python,
+            "distributions": {
+                name: each.version for name, each in start.environment.distributions.items()
+            },
+        },
+    }
+
+
+def origin(run: Run) -> str:
+    plan = run.plan
+    commit = f"commit {plan.commit[:12]}" if plan.commit else "no commit"
+    channel = f", from the channel {plan.channel}" if plan.channel else ""
+    return f"{plan.bundle_id[:12]}, {commit}{', dirty' if plan.dirty else ''}{channel}"
+
+
+def verdict(screen: Screen, run: Run) -> None:
+    end = run.end
+    counts = f": {end.counts}" if end and end.results else ""
+    screen.line(f"Run {run.id} ", run.status, counts)
+    if end and end.reason:
+        screen.block(end.reason)
+
+
+def fate(result: dict[str, Any]) -> str:
+    """A line of a results file, without its id and status."""
+    if result["error"]:
+        return brief(result["error"])
+    if result["violations"]:
+        return "\n".join(
+            f"{each['rule']}: {brief(each['message'])}" for each in result["violations"]
+        )
+    outputs = [*result["earlier"].values(), result["output"] or {}]
+    return "\n".join(f"{key}: {brief(value)}" for each in outputs for key, value in each.items())
+
+
+def results(screen: Screen, shown: list[dict[str, Any]], total: int) -> None:
+    screen.table(["item", "status", "output"], ([r["id"], r["status"], fate(r)] for r in shown))
+    if total > len(shown):
+        screen.line(f"… and {total - len(shown):,} more")
+
+
+def details(screen: Screen, run: Run, manifest: Manifest) -> None:
+    plan, start, end = run.plan, run.start, run.end
+    verdict(screen, run)
+    screen.line()
+    around = start.environment
+    facts = {
+        "flow": plan.flow + ("" if plan.actions else ", with actions off"),
+        "bundle": origin(run),
+        plan.purpose + " of": plan.parent,
+        "input": f"{plan.input.source}, {plan.input.items:,} items, {plan.input.sha256[:12]}",
+        "started": f"{when(start.started_at)} by {start.started_by.user}@{start.started_by.host}"
+        + (f", attempt {start.attempt}" if start.attempt > 1 else ""),
+        "took": f"{(end.ended_at - start.started_at).total_seconds():.1f} s" if end else None,
+        "used": spent(end.usage) if end else None,
+        "ran on": f"Python {around.python} with {len(around.distributions)} packages, "
+        + around.platform,
+        "prefect": start.prefect_run_id,
+    }
+    screen.table(None, (pair for pair in facts.items() if pair[1]))
+    if end and end.steps:
+        screen.heading("Steps")
+        screen.table(
+            ["step", "accepted", "rejected", "errored", "cost", "asked", "answered"],
+            (
+                [
+                    step.name,
+                    *step.counts.model_dump().values(),
+                    money(step.usage.cost) if step.asked else "",
+                    step.asked,
+                    ", ".join(step.answered_by),
+                ]
+                for step in end.steps
+            ),
+        )
+    screen.heading("Artifacts")
+    screen.table(
+        ["kind", "name", "md5", "sha256"],
+        ([file.kind, file.name, file.md5, file.sha256[:12]] for file in manifest.artifacts),
+    )
+
+
+Story = Iterable[tuple[str, Outcome | None, list[Call]]]
+
+
+def story_document(story: Story) -> list[dict[str, Any]]:
+    return [
+        {"step": step, "status": None}
+        | (outcome.model_dump(exclude={"entry", "item"}) if outcome else {})
+        | {"calls": [each.model_dump(exclude={"entry", "step", "item"}) for each in calls]}
+        for step, outcome, calls in story
+    ]
+
+
+def story(screen: Screen, steps: Story) -> None:
+    for step, outcome, calls in steps:
+        screen.heading(f"Step {step}")
+        for call in calls:
+            screen.line(f"  {call.kind} {call.name} ({call.seconds:.2f} s)")
+            _call(screen, call)
+        if outcome is None:
+            screen.line("  The run stopped before this step did.")
+            continue
+        for refusal in outcome.refusals:
+            screen.block(f"refused: {brief(refusal.text)}")
+            for each in refusal.violations:
+                screen.block(f"{each.rule}: {each.message}", 4)
+        for fix in outcome.corrections:
+            change = f"{dumps(fix.claimed)} to {dumps(fix.derived)}"
+            screen.block(f"{fix.check} corrected {fix.field} from {change}")
+        reasons = ", ".join(dict.fromkeys(each.rule for each in outcome.violations))
+        said = outcome.failure.message if outcome.failure else reasons or dumps(outcome.output)
+        screen.line("  ", outcome.status, "" if said == "null" else f": {said}")
+
+
+def _call(screen: Screen, call: Call) -> None:
+    def labelled(label: str, text: str) -> None:
+        first, _, rest = text.strip().partition("\n")
+        screen.block(f"{label:>9} | {first}", 2)
+        screen.block("\n".join(f"{'':>9} | {line}" for line in rest.splitlines()), 2)
+
+    request: Any = call.request
+    response: Any = call.response
+    if call.kind == "model":
+        if request.get("instructions"):
+            labelled("system", request["instructions"])
+        for message in request.get("messages", ()):
+            labelled(message["role"], message["text"])
+    elif call.kind == "retrieval":
+        labelled("query", request["query"])
+    elif request:
+        labelled("arguments", brief(json.dumps(request, ensure_ascii=False)))
+    if call.failure:
+        labelled("failed", call.failure.message)
+    elif call.kind == "model":
+        reply = Reply.model_validate(response)
+        asked = [f"{each.name}({each.arguments})" for each in reply.tool_calls]
+        labelled("reply", "\n".join([reply.text, *asked]))
+    elif call.kind == "retrieval":
+        for hit in response:
+            labelled(f"{hit['score']:.3f}", f"{hit['id']}: {brief(hit['text'], 90)}")
+    else:
+        labelled("result", brief(response))

@@ -1,0 +1,121 @@
+"""`pinfold doctor`: try each thing that a run depends on, and say how to mend what fails."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal, NamedTuple
+
+from pinfold import cache, errors, handwritten
+from pinfold.agents import pointers
+from pinfold.artifacts.catalog import LOCK, Catalog
+from pinfold.bundles import git, pipeline, workspace
+from pinfold.bundles.project import Project, store_address
+from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.orchestration import environment, server
+from pinfold.progress import counted
+from pinfold.store import Store
+
+_ROOM_BYTES = 2 << 30
+
+
+class Finding(NamedTuple):
+    subject: str
+    state: Literal["ok", "warning", "failed"]
+    detail: str
+    exit_status: int = 0
+
+
+class _Caution(Exception):
+    """A run would work, but not as well as it should."""
+
+
+def examine(project: Project) -> Iterator[Finding]:
+    checks: dict[str, Callable[[], str]] = {
+        "git": partial(_git, project),
+        "dvc": partial(_dvc, project),
+        "bundle": partial(_bundle, project),
+        "store": partial(_store, project),
+        "prefect": _prefect,
+        "packages": partial(_packages, project),
+        "cache": _cache,
+    }
+    try:
+        catalog = Catalog.read(project.root)
+        checks |= {f"model {name}": partial(_model, catalog, name) for name in catalog.pointers}
+    except UsageError:
+        pass  # The bundle's check reports it.
+    for subject, check in checks.items():
+        try:
+            yield Finding(subject, "ok", check())
+        except _Caution as caution:
+            yield Finding(subject, "warning", str(caution))
+        except PinfoldError as error:
+            yield Finding(subject, "failed", str(error), error.exit_status)
+
+
+def _git(project: Project) -> str:
+    if commit := git.commit_of(project.root):
+        return f"at {commit[:12]}"
+    raise _Caution("there is no commit yet, so every run is marked dirty; commit the project")
+
+
+def _dvc(project: Project) -> str:
+    stages = ", ".join(sorted(set(pipeline.read(project).made.values())))
+    if (remote := project.remote) is None:
+        return f"stages {stages}; no remote, so all stays on this machine"
+    if remote.url == store_address(project).url:
+        raise UsageError(
+            "the DVC remote is the store itself, so `dvc gc --cloud` would delete what past runs "
+            "used; give PINFOLD_STORE a place of its own"
+        )
+    return f"stages {stages}; remote {remote.url}"
+
+
+def _bundle(project: Project) -> str:
+    with cache.scratch() as scratch:
+        bundle, origin = workspace.pin(project, scratch, push=False)
+    artifacts = counted(len(bundle.manifest.artifacts), "artifact")
+    return f"{bundle.id[:12]}, {artifacts}{', with uncommitted edits' if origin.dirty else ''}"
+
+
+def _store(project: Project) -> str:
+    store = Store(store_address(project))
+    store.probe()
+    return f"{store.backend.url} honours conditional writes"
+
+
+def _prefect() -> str:
+    if not server.configured():
+        return "PREFECT_API_URL is not set, so each run uses a temporary server"
+    if trouble := server.trouble():
+        raise ServiceError(trouble)
+    return "the server answers"
+
+
+def _packages(project: Project) -> str:
+    lock = handwritten.read_text(project.root / LOCK, LOCK)
+    if misfits := environment.misfits(lock, absent_too=True):
+        raise _Caution(f"{environment.in_brief(misfits)}; run: pip install -r {LOCK}")
+    return f"as in {LOCK}"
+
+
+def _cache() -> str:
+    free = shutil.disk_usage(cache.folder()).free
+    room = f"{cache.folder()} has {free / 1e9:.1f} GB free"
+    if free < _ROOM_BYTES:
+        raise _Caution(f"{room}; make room, or set PINFOLD_CACHE to another folder")
+    return room
+
+
+def _model(catalog: Catalog, name: str) -> str:
+    """No request is sent, since one would be paid for."""
+    pointer, where = catalog.pointers[name], catalog.pointers.documents[name].where
+    if pointer.provider == "local":
+        errors.require("xllamacpp", extra="local", purpose="A local model")
+    else:
+        from pinfold.agents import providers
+
+        providers.connect(pointer, where("api_key_env"))
+    if warning := pointers.drift_warning(pointer):
+        raise _Caution(f"{where('name')}: {warning}")
+    return f"{pointers.title(pointer)} is set up (it was not called)"

@@ -1,0 +1,1 @@
+"""The deterministic checks that an output must pass before anything sees it."""

@@ -1,0 +1,37 @@
+"""What a check is given."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import JsonValue
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An output that has the right shape, beside all that the agent was given and found."""
+
+    output: dict[str, Any]
+    item: dict[str, Any] = field(default_factory=dict)
+    """What the agent sees of the item."""
+    retrieved: list[dict[str, Any]] = field(default_factory=list)
+    tools: dict[str, Any] = field(default_factory=dict)
+    """The results of the spec's lookups, by name."""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    """The tools that the model called: each one's `tool`, `arguments` and `result`."""
+    params: dict[str, Any] = field(default_factory=dict)
+    _derived: dict[str, JsonValue] = field(default_factory=dict, repr=False)
+
+    def correct(self, name: str, value: JsonValue) -> None:
+        """Put a derived value in the place of the output field `name`. The record shows both."""
+        if name not in self.output:
+            raise KeyError(name)
+        if value != self.output[name]:
+            self._derived[name] = value
+
+    def _private(self, output: dict[str, Any]) -> "Draft":
+        """A copy for one check, which can then change the output only through `correct`."""
+        return copy.deepcopy(Draft(output, *(getattr(self, name) for name in CONTEXT)))
+
+
+CONTEXT = ("item", "retrieved", "tools", "calls", "params")

@@ -1,0 +1,78 @@
+"""Conditions written in CEL, compiled and checked for unknown names before any item meets them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import cel
+from cel.stdlib import STDLIB_FUNCTIONS
+
+from pinfold.artifacts.variables import Shape
+from pinfold.errors import UsageError, suggest
+
+_BUILT_IN = {
+    *("bytes", "contains", "double", "duration", "dyn", "endsWith", "int", "matches", "size"),
+    *("startsWith", "string", "timestamp", "type", "uint", "getDate", "getDayOfMonth"),
+    *("getDayOfWeek", "getDayOfYear", "getFullYear", "getHours", "getMinutes", "getMonth"),
+    *("getSeconds", "getMilliseconds"),
+}
+_TYPES = {"bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"}
+_EXTENSIONS = {name.rpartition(".")[2] for name in STDLIB_FUNCTIONS}
+_NAMESPACES = {name.partition(".")[0] for name in STDLIB_FUNCTIONS if "." in name}
+_TEXT = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1""", re.DOTALL)
+_LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)")
+_PATH = re.compile(r"(?<![\w.])(?<!has\()[A-Za-z_]\w*(?:\.[A-Za-z_]\w*\b(?!\s*\())+")
+
+
+class Unanswerable(Exception):
+    """The expression gave neither true nor false. Whoever asked must take that as a no."""
+
+
+class Condition:
+    def __init__(self, source: str, where: str) -> None:
+        self.source, self._where = source, where
+        try:
+            self._program = cel.compile(source)
+        except ValueError as error:
+            found = re.search(r"<input>:\d+:(\d+): (.*?)(?: expecting .*)?$", str(error), re.M)
+            detail = f"column {found[1]}: {found[2]}" if found else str(error)
+            raise UsageError(f"{where}: this is not valid CEL ({detail})") from None
+        self.variables = set(self._program.variables())
+        called = set(self._program.functions())
+        self._functions: dict[str, Any] = {
+            name: function
+            for name, function in STDLIB_FUNCTIONS.items()
+            if name.rpartition(".")[2] in called
+        }
+        for name in called - _BUILT_IN - _EXTENSIONS:
+            if name[0].isalpha():
+                known = _BUILT_IN | _EXTENSIONS
+                raise UsageError(f'{where}: CEL has no function "{name}"; {suggest(name, known)}')
+
+    def check_names(self, scope: Mapping[str, Shape]) -> None:
+        code = _TEXT.sub('""', self.source)
+        looped = set(_LOOP_VARIABLE.findall(code))
+        for name in sorted(self.variables - looped - _TYPES - _NAMESPACES - set(scope)):
+            if not name.startswith("@"):
+                raise UsageError(f'{self._where}: "{name}" is undefined; {suggest(name, scope)}')
+        for path in _PATH.findall(code):
+            first, *rest = path.split(".")
+            shape = None if first in looped else scope.get(first)
+            for key in rest:
+                if not isinstance(shape, Mapping):
+                    break
+                if key not in shape:
+                    raise UsageError(f'{self._where}: there is no "{path}"; {suggest(key, shape)}')
+                shape = shape[key]
+
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        used = {name: values[name] for name in self.variables if name in values}
+        try:
+            answer = self._program.execute(cel.Context(variables=used, functions=self._functions))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # A panic in the Rust evaluator is no `Exception`.
+            raise Unanswerable(type(error).__name__) from None
+        if not isinstance(answer, bool):
+            raise Unanswerable("it gives neither true nor false")
+        return answer

@@ -1,0 +1,149 @@
+"""Shape, then facts, then rules. Whatever cannot be decided is a no."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, JsonValue
+
+from pinfold.artifacts import code
+from pinfold.artifacts.variables import Shape
+from pinfold.errors import UsageError
+from pinfold.gate import shape
+from pinfold.gate.draft import CONTEXT, Draft
+from pinfold.gate.expressions import Condition, Unanswerable
+from pinfold.records.encoding import dumps
+from pinfold.records.recording import Correction, Violation
+from pinfold.specs import Check, Policy, Rule
+
+Where = Callable[..., str]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    output: dict[str, Any] | None = None
+    violations: list[Violation] = field(default_factory=list)
+    corrections: list[Correction] = field(default_factory=list)
+
+
+class _Rules:
+    def __init__(self, rules: Mapping[str, Rule], where: Where, *keys: str) -> None:
+        self._rules = rules
+        self.conditions = {
+            name: Condition(rule.require, where(*keys, name)) for name, rule in rules.items()
+        }
+
+    def broken(self, values: Mapping[str, Any]) -> list[Violation]:
+        violations = []
+        for name, condition in self.conditions.items():
+            try:
+                if condition.holds(values):
+                    continue
+                message = self._rules[name].message or f"this must hold: {condition.source}"
+            except Unanswerable as error:
+                message = f"this could not be worked out ({error}): {condition.source}"
+            violations.append(Violation(rule=name, message=message))
+        return violations
+
+
+class Gate:
+    """`outages` are the exceptions that say nothing about an output, and so pass through."""
+
+    def __init__(
+        self,
+        model: type[BaseModel],
+        policy: Policy,
+        where: Where,
+        outages: tuple[type[Exception], ...] = (),
+    ) -> None:
+        self._model, self._policy, self._outages = model, policy, outages
+        self._rules = _Rules(policy.rules, where, "rules")
+        self._tool_rules = {
+            tool: _Rules(rules, where, "tool_rules", tool)
+            for tool, rules in policy.tool_rules.items()
+        }
+        self._checks = {
+            name: _bound(check, where("checks", name)) for name, check in policy.checks.items()
+        }
+
+    def check_names(
+        self, scope: Mapping[str, Shape], output: Shape, tools: Mapping[str, Shape]
+    ) -> None:
+        for condition in self._rules.conditions.values():
+            condition.check_names({**scope, "output": output})
+        for tool, arguments in tools.items():
+            for condition in (
+                self._tool_rules[tool].conditions.values() if tool in self._tool_rules else ()
+            ):
+                condition.check_names({**scope, "arguments": arguments})
+
+    def judge_call(self, tool: str, arguments: JsonValue, given: Draft) -> list[Violation]:
+        rules = self._tool_rules.get(tool)
+        return rules.broken(_values(given) | {"arguments": arguments}) if rules else []
+
+    def judge(
+        self, text: str, given: Draft, choices: Mapping[str, Sequence[JsonValue]] | None = None
+    ) -> Verdict:
+        try:
+            output = self._conform(text)
+            violations, corrections = self._run_checks(output, given)
+            if corrections and not violations:
+                # The earlier checks passed an output that is no longer the output.
+                output = self._conform(dumps(output))
+                violations, again = self._run_checks(output, given)
+                violations += [
+                    Violation(rule=each.check, message=f"{each.field} has no settled value")
+                    for each in again
+                ]
+        except shape.Misshapen as error:
+            return Verdict(violations=error.violations)
+        violations += [
+            Violation(rule="choices", message=f"{name} must be one of {dumps(allowed)}")
+            for name, allowed in (choices or {}).items()
+            if output[name] not in allowed
+        ]
+        violations += self._rules.broken(_values(given) | {"output": output})
+        return Verdict(violations=violations) if violations else Verdict(output, [], corrections)
+
+    def _conform(self, text: str) -> dict[str, Any]:
+        return shape.conform(text, self._model, self._policy.limits.output_bytes)
+
+    def _run_checks(
+        self, output: dict[str, Any], given: Draft
+    ) -> tuple[list[Violation], list[Correction]]:
+        violations, corrections = [], []
+        for name, check in self._checks.items():
+            draft = given._private(output)
+            try:
+                complaint = check(draft)
+                dumps(draft._derived).encode()
+            except self._outages:
+                raise
+            except (Exception, SystemExit) as error:
+                complaint = f"the check raised {type(error).__name__}"
+            if complaint is not None and complaint is not True:
+                message = complaint if isinstance(complaint, str) else ""
+                violations.append(Violation(rule=name, message=message or "the check failed"))
+                continue
+            for key, value in draft._derived.items():
+                corrections.append(
+                    Correction(check=name, field=key, claimed=output[key], derived=value)
+                )
+                output[key] = value
+        return violations, corrections
+
+
+def _values(given: Draft) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in CONTEXT}
+
+
+def _bound(check: Check, where: str) -> Callable[[Draft], object]:
+    function = code.resolve(check.use, where)
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise UsageError(f"{where}: {check.use} must be a plain function of a pinfold.Draft")
+    try:
+        inspect.signature(function).bind(None, **check.options)
+    except TypeError as error:
+        raise UsageError(f'{where}: the "options" do not fit {check.use}: {error}') from None
+    return lambda draft: function(draft, **check.options)

@@ -1,0 +1,182 @@
+"""One attempt at a run, from its start record to its end record. A replay writes neither."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import TerminationSignal
+from pydantic_core import to_jsonable_python
+
+from pinfold import hashes
+from pinfold.artifacts import code
+from pinfold.bundles import copies
+from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.items import Row
+from pinfold.orchestration import environment
+from pinfold.orchestration.course import Course
+from pinfold.orchestration.job import Finish, Job
+from pinfold.orchestration.session import Session
+from pinfold.orchestration.streams import Items, Results
+from pinfold.orchestration.tally import Complaint
+from pinfold.recording import journal
+from pinfold.recording.archive import segment_names
+from pinfold.recording.tape import CallFailed, Diverged
+from pinfold.records.bundles import Blob
+from pinfold.records.encoding import dumps, now
+from pinfold.records.recording import FLOW, Outcome
+from pinfold.records.runs import Counts, End, Ending, ResultsFile, Start
+from pinfold.store import runs
+
+FlowFunction = Callable[..., Results]
+
+INTERRUPTED = 130
+_INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
+
+
+def attempt(job: Job, function: FlowFunction) -> Finish:
+    """Every ending but a crash is recorded. An interruption is then raised again."""
+    folder = runs.RunFolder(job.store, job.plan.run_id)
+    number = folder.attempts() if job.replay else begin(job)
+    course = Course(Session(job, number))
+    try:
+        results = _follow(course, function)
+    except Diverged as diverged:
+        course.session.cancel()
+        complaint = Complaint(str(diverged), diverged.exit_status)
+        return Finish(_end(course, "failed", complaint), diverged.divergence)
+    except BaseException as error:
+        course.session.cancel()
+        if isinstance(error, Exception) and not isinstance(error, _INTERRUPTIONS):
+            return Finish(_end(course, "failed", _complaint(course, error)))
+        with suppress(ServiceError):
+            if isinstance(error, _INTERRUPTIONS):
+                _end(course, "interrupted", Complaint("it was interrupted", INTERRUPTED))
+            else:
+                _end(course, "failed", _complaint(course, error))
+        raise
+    complaints = filter(None, (tally.complaint for tally in course.tallies))
+    first = next(complaints, None)
+    return Finish(_end(course, "failed" if first else "succeeded", first, results))
+
+
+def begin(job: Job) -> int:
+    """Store all that the run will need, and then the start record that refers to it."""
+    store, folder = job.store, runs.RunFolder(job.store, job.plan.run_id)
+    if earlier := folder.attempts():
+        journal.rescue(folder)
+    wheel_path = job.scratch / "pinfold.whl"
+    wheel_path.write_bytes(environment.own_wheel())
+    wheel = Blob(**hashes.of_file(wheel_path)._asdict())
+    context = FlowRunContext.get()
+    with store.claiming([*copies.keys(job.bundle.manifest), wheel.key]):
+        store.upload(job.bundle.blobs, neighbour=job.neighbour)
+        store.add_manifest(job.bundle.manifest)
+        store.upload({wheel: wheel_path})
+        if not earlier:
+            store.backend.create(folder.input_key, job.input)
+        folder.begin(
+            Start(
+                plan=job.plan,
+                attempt=earlier + 1,
+                started_at=now(),
+                started_by=runs.this_process(),
+                prefect_run_id=str(context.flow_run.id) if context and context.flow_run else None,
+                settings=job.settings.model_dump(),
+                environment=environment.current(wheel),
+            )
+        )
+    return earlier + 1
+
+
+def _follow(course: Course, function: FlowFunction) -> Results:
+    session, job = course.session, course.session.job
+    tape = session.tape(FLOW, "", caller=_calling_task(TaskRunContext.get()))
+    params = job.bundle.manifest.flow_params(job.plan.flow)
+    taken = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    arguments = {name: value for name, value in params.items() if takes_any or name in taken}
+    failure: Exception | None = None
+    with course.under_way(), session.recording(tape):
+        try:
+            results = function(Items(job.input, job.plan.input.items), **arguments)
+        except Diverged:
+            raise
+        except Exception as error:
+            # Held until the flow's own calls are on record, so that the failure replays too.
+            failure = error
+    course.note(session.done(tape, Outcome(step=FLOW, item="", status="accepted")))
+    if failure:
+        raise failure
+    if not isinstance(results, Results):
+        raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
+    return results
+
+
+def _calling_task(outer: TaskRunContext | None) -> Callable[[], str | None]:
+    """Tells apart the equal calls of plain tasks that run side by side, in whatever order."""
+
+    def caller() -> str | None:
+        if (context := TaskRunContext.get()) is None or context is outer:
+            return None
+        parameters = to_jsonable_python(
+            context.parameters, fallback=lambda value: type(value).__name__, bytes_mode="hex"
+        )
+        return hashes.digest([context.task.name, parameters])
+
+    return caller
+
+
+def _complaint(course: Course, error: BaseException) -> Complaint:
+    status = error.exit_status if isinstance(error, PinfoldError) else PinfoldError.exit_status
+    if isinstance(error, CallFailed) and error.failure.kind == "service":
+        status = ServiceError.exit_status
+    timed_out = isinstance(error, asyncio.CancelledError)
+    reason = "the flow timed out or was cancelled" if timed_out else code.describe(error)
+    return Complaint(course.session.secrets.clean(reason), status)
+
+
+def _end(
+    course: Course, status: Ending, complaint: Complaint | None, results: Results | None = None
+) -> End:
+    session, job, folder = course.session, course.session.job, course.session.folder
+    counts, written = (
+        _write_results(job, results._rows()) if results is not None else (Counts(), None)
+    )
+    stored: dict[str, Any] = {"earlier": {}, "segments": []}
+    if session.journal:
+        session.journal.close()
+        if written:
+            job.store.backend.create(folder.results_key(session.attempt), job.results)
+        stored["segments"] = segment_names(folder)
+        stored["earlier"] = {
+            name: hashes.sha256(job.store.get(folder.prefix + name)) for name in folder.records()
+        }
+    end = End(
+        run_id=job.plan.run_id,
+        attempt=session.attempt,
+        ended_at=now(),
+        status=status,
+        reason=complaint.reason if complaint else None,
+        exit_status=complaint.exit_status if complaint else 0,
+        counts=counts,
+        steps=[tally.step for tally in course.tallies],
+        live_calls=course.live_calls,
+        results=written,
+        **stored,
+    )
+    if session.journal:
+        folder.finish(job.plan, end)
+    return end
+
+
+def _write_results(job: Job, rows: Iterator[Row]) -> tuple[Counts, ResultsFile]:
+    counts = Counts()
+    with job.results.open("wb") as file:
+        for row in rows:
+            counts = counts.plus(row.status)
+            file.write(dumps(row.result()).encode() + b"\n")
+    md5, sha256, _ = hashes.of_file(job.results)
+    return counts, ResultsFile(md5=md5, sha256=sha256)

@@ -1,0 +1,63 @@
+"""Executing a job in this process, as a Prefect flow run, from the bundle's own code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pinfold.artifacts import code
+from pinfold.bundles.copies import Bundle
+from pinfold.errors import PinfoldError, ServiceError
+from pinfold.orchestration import flows
+from pinfold.orchestration.job import Finish, Job
+from pinfold.orchestration.session import compile_agent
+
+
+@contextmanager
+def inside(bundle: Bundle) -> Iterator[None]:
+    """The bundle's folder is the working directory, and its modules are the project's."""
+    before = Path.cwd()
+    code.adopt(bundle.root)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def declared_flow(job: Job) -> Any:
+    entrypoint = job.bundle.manifest.flows[job.plan.flow].entrypoint
+    return code.resolve(entrypoint, f"the flow {job.plan.flow}")
+
+
+def make_ready(job: Job) -> None:
+    """Find a missing key or model now, while that is a message and not yet a failed run."""
+    for name in job.bundle.manifest.flows[job.plan.flow].agents:
+        compile_agent(job, name)
+
+
+def launch(job: Job) -> Finish:
+    """Call it `inside` the job's bundle, with a connection to a Prefect server."""
+    flow = declared_flow(job)
+    if job.replay:
+        flow = _without_side_effects(flow)
+    with flows.assigned(job) as assignment:
+        try:
+            state = flow(return_state=True)
+        except Exception as error:
+            if assignment.finish is None:
+                raise ServiceError(
+                    f"Prefect could not run the flow: {code.describe(error)}"
+                ) from error
+    if assignment.finish:
+        return assignment.finish
+    failure = state.result(raise_on_failure=False)
+    raise failure if isinstance(failure, PinfoldError) else PinfoldError(state.message)
+
+
+def _without_side_effects(flow: Any) -> Any:
+    """A flow's hooks may page someone, and a replay must do nothing."""
+    quiet = flow.with_options(retries=0, flow_run_name="replay")
+    for event in ("completion", "failure", "cancellation", "crashed", "running"):
+        setattr(quiet, f"on_{event}_hooks", [])
+    return quiet

@@ -1,0 +1,49 @@
+"""Handing a run's results and metrics to where the user wants them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pinfold import files, tables
+from pinfold.errors import ServiceError
+from pinfold.records.runs import End
+from pinfold.store import Address, Store
+
+
+def lines(results: Path) -> Iterator[dict[str, Any]]:
+    with results.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def check(destination: str, scratch: Path) -> None:
+    remote = destination.startswith("s3://")
+    tables.check_writable(scratch / Path(destination).name if remote else Path(destination))
+
+
+def deliver(results: Path, destination: str, store: Store) -> None:
+    if destination.startswith("s3://"):
+        folder, _, name = destination.rpartition("/")
+        converted = results.parent / "delivery" / name
+        tables.write(converted, lines(results))
+        Address(folder, store.address.options).backend().overwrite(name, converted)
+        return
+    try:
+        tables.write(Path(destination), lines(results))
+    except OSError as error:
+        raise ServiceError(
+            f"cannot write {destination}: {error.strerror}; the results are safe in the store"
+        ) from None
+
+
+def write_metrics(end: End, path: Path) -> None:
+    """Only what a replay gives again, so that rebuilding a run leaves its metrics as they are."""
+    counts, usage = end.counts, end.usage
+    metrics = {
+        "items": counts.total,
+        **counts.model_dump(),
+        "pass_rate": round(counts.accepted / counts.total, 4) if counts.total else None,
+        **usage.model_dump(),
+    }
+    with files.replacing(path) as draft:
+        draft.write_text(json.dumps(metrics, indent=2) + "\n")

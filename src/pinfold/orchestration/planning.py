@@ -1,0 +1,117 @@
+"""From what the user asked for to a job: which bundle, which flow, which input."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pinfold.bundles import copies, pipeline, workspace
+from pinfold.bundles.copies import Bundle
+from pinfold.bundles.project import Project
+from pinfold.bundles.workspace import Origin
+from pinfold.errors import UsageError, suggest
+from pinfold.orchestration import inputs
+from pinfold.orchestration.job import Job
+from pinfold.records.runs import Plan
+from pinfold.specs import RunSettings
+from pinfold.store import Store, runs
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A private copy of a bundle, and where it came from."""
+
+    bundle: Bundle
+    origin: Origin
+    project: Project | None
+    """Where run settings, input paths and eval suites are looked up."""
+    neighbour: str | None = None
+    channel: str | None = None
+
+
+def pin(project: Project, revision: str | None, scratch: Path) -> Pinned:
+    """The working tree's bundle, or a commit's."""
+    if revision is None:
+        bundle, origin = workspace.pin(project, scratch / "bundle")
+        pushed = project.remote if not pipeline.inside_stage() else None
+        return Pinned(bundle, origin, project, pushed.url if pushed else None)
+    past, commit = workspace.export(project, revision, scratch / "tree")
+    bundle, _ = workspace.pin(past, scratch / "bundle", push=False)
+    return Pinned(bundle, Origin(commit, dirty=False), past)
+
+
+def choose_flow(name: str | None, flows: Mapping[str, object]) -> str:
+    if name is None and len(flows) == 1:
+        return next(iter(flows))
+    if name is None:
+        raise UsageError(f"say which flow: {', '.join(flows)}")
+    if name not in flows:
+        raise UsageError(f'there is no flow "{name}"; {suggest(name, flows)}')
+    return name
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunSettings:
+    """Recorded settings that this version no longer has are dropped."""
+    known = {name: value for name, value in settings.items() if name in RunSettings.model_fields}
+    given = {name: value for name, value in overrides.items() if value is not None}
+    try:
+        return RunSettings.model_validate(known | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f'the run setting "{first["loc"][0]}": {first["msg"]}') from None
+
+
+def new_job(
+    store: Store,
+    pinned: Pinned,
+    flow: str | None,
+    overrides: Mapping[str, Any],
+    scratch: Path,
+    *,
+    actions: bool,
+) -> Job:
+    """An input given in `overrides` is a path from here; one in params.yaml, from the project."""
+    manifest, project = pinned.bundle.manifest, pinned.project
+    flow = choose_flow(flow, manifest.flows)
+    settings = overridden(project.section(flow).run.model_dump() if project else {}, overrides)
+    if settings.input is None:
+        raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
+    base = project.root if project and not overrides.get("input") else Path.cwd()
+    rows = inputs.rows(settings.input, base, store, scratch, manifest.flows[flow].needs)
+    plan = Plan(
+        run_id=runs.new_id(),
+        flow=flow,
+        bundle_id=manifest.id,
+        commit=pinned.origin.commit,
+        dirty=pinned.origin.dirty,
+        input=inputs.snapshot(settings.input, rows, scratch / "input.jsonl"),
+        actions=actions,
+        channel=pinned.channel,
+    )
+    return Job(
+        store,
+        plan,
+        pinned.bundle,
+        scratch / "input.jsonl",
+        settings,
+        scratch,
+        neighbour=pinned.neighbour,
+    )
+
+
+def past_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
+    """The job of a stored run, from the store alone. As it stands, it resumes that run."""
+    store = run.folder.store
+    bundle = copies.materialise(store, run.plan.bundle_id, scratch / "bundle")
+    run.download_input(scratch / "input.jsonl")
+    settings = overridden(run.start.settings, overrides)
+    return Job(store, run.plan, bundle, scratch / "input.jsonl", settings, scratch)
+
+
+def offspring(job: Job, **changes: Any) -> Job:
+    """A new run whose parent is the job's, with these parts of its plan changed."""
+    fresh = {"run_id": runs.new_id(), "parent": job.plan.run_id, "channel": None}
+    return dataclasses.replace(job, plan=job.plan.model_copy(update=fresh | changes))

@@ -1,0 +1,147 @@
+"""The steps that a flow is written in: `pinfold.agent` and `pinfold.action`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from pinfold.actions.action import Action
+from pinfold.agents import pointers
+from pinfold.agents.answering import answer
+from pinfold.errors import UsageError, suggest
+from pinfold.items import Item, Row
+from pinfold.orchestration import mapping
+from pinfold.orchestration.course import Course
+from pinfold.orchestration.session import Session
+from pinfold.orchestration.streams import Items, Results
+from pinfold.orchestration.tally import Tally
+from pinfold.recording.tape import CallFailed, Tape
+from pinfold.records.recording import Outcome
+
+Where = Callable[[Item], bool]
+
+
+def _every(item: Item) -> bool:
+    return True
+
+
+class AgentStep:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def map(self, items: Items, *, where: Where = _every) -> Results:
+        """Run the agent on each accepted item. One that `where` leaves out goes on unchanged."""
+        course = Course.current(f'agent("{self.name}").map')
+        if not isinstance(items, Items):
+            raise UsageError("an agent maps over the flow's Items or an earlier step's Results")
+        found = course.session.agent(self.name)
+        for item in filter(where, items):
+            known = {"id", *item.fields, *item.outputs}
+            for name in (name for name in found.spec.sees if name not in known):
+                raise UsageError(
+                    f'{found.where("sees")}: the item {item.id} has no "{name}" by the time it '
+                    f"reaches {self.name}; {suggest(name, known)}"
+                )
+        tally = Tally(
+            course.step_name(self.name),
+            "agent",
+            found.policy.max_not_accepted,
+            pointers.title(found.pointer),
+        )
+        return mapping.apply(course, _Asking(self.name), tally, items, where)
+
+
+class _Asking:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def seconds(self, session: Session) -> float:
+        return session.agent(self.name).policy.limits.seconds
+
+    async def work(self, session: Session, item: Item, tape: Tape) -> Outcome:
+        return await answer(session.agent(self.name), item, tape, session.services)
+
+    def passed(self, row: Row, outcome: Outcome) -> Row:
+        earlier = {name: output for name, output in row.outputs.items() if name != self.name}
+        return row.model_copy(update={"outputs": earlier | {self.name: outcome.output}})
+
+
+def agent(name: str) -> AgentStep:
+    """The agent in `artifacts/agents/NAME.yaml`, as the running bundle has it."""
+    return AgentStep(name)
+
+
+class ActionStep(Action):
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError(
+            f"the action {self.name} cannot be called directly, which would go round the gate and "
+            f"the ledger; use {self.name}.map(results)"
+        )
+
+    def map(self, results: Results, *, where: Where = _every) -> Results:
+        """Take the action for each accepted item. In what comes back, its failures are errored."""
+        course = Course.current(f"{self.name}.map")
+        if not isinstance(results, Results):
+            raise UsageError(f"the action {self.name} takes only the Results of an agent")
+
+        def wanted(item: Item) -> bool:
+            return bool(item.outputs) and where(item)
+
+        for name in {[*item.outputs][-1] for item in filter(wanted, results)}:
+            source = course.session.agent(name)
+            if self.name not in source.policy.actions:
+                raise UsageError(
+                    f"{source.policy_where('actions')}: the policy of {name} does not allow the "
+                    f'action {self.name}; add to its "actions": {self.name}: {{max_per_run: 100}}'
+                )
+        tally = Tally(course.step_name(self.name), "action", tolerance=0)
+        return mapping.apply(course, _Acting(self), tally, results, wanted)
+
+
+class _Acting:
+    def __init__(self, taken: Action) -> None:
+        self.name, self._action = taken.name, taken
+
+    def seconds(self, session: Session) -> None:
+        return None
+
+    async def work(self, session: Session, item: Item, tape: Tape) -> Outcome:
+        cap = session.agent([*item.outputs][-1]).policy.actions[self.name].max_per_run
+        arguments = {next(iter(self._action.signature.parameters)): item}
+        try:
+            await session.services.performer.take(tape, self._action, arguments, cap)
+        except CallFailed as error:
+            return Outcome(step=tape.step, item=item.id, status="errored", failure=error.failure)
+        return Outcome(step=tape.step, item=item.id, status="accepted")
+
+    def passed(self, row: Row, outcome: Outcome) -> Row:
+        return row
+
+
+def action(
+    *,
+    key: Callable[..., str | int],
+    undo: Callable[..., object] | None = None,
+    irreversible: bool = False,
+    check: Callable[..., bool] | None = None,
+    idempotent: bool = False,
+) -> Callable[[Callable[..., Any]], ActionStep]:
+    """Declare an effect on the outside world, which takes place once for each business key.
+
+    `key`, `undo` and `check` are called with the action's own arguments. `undo` also gets what
+    the action returned, if it has a parameter `receipt`. After a crash in mid-action, `check`
+    says whether the effect is there; an `idempotent` action or undo is repeated instead.
+    """
+
+    def declare(function: Callable[..., Any]) -> ActionStep:
+        declared = ActionStep(
+            function,
+            key=key,
+            undo=undo,
+            irreversible=irreversible,
+            check=check,
+            idempotent=idempotent,
+        )
+        functools.update_wrapper(declared, function)
+        return declared
+
+    return declare

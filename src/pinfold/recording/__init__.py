@@ -1,0 +1,1 @@
+"""All that a run gets from outside passes through here, to be written down or served again."""

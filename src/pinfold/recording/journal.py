@@ -1,0 +1,112 @@
+"""Writing a recording: each line to this machine's disk at once, and to the store in segments."""
+
+import gzip
+import secrets
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pinfold import cache
+from pinfold.errors import ServiceError
+from pinfold.records.encoding import Record, encode
+from pinfold.records.recording import Call, Outcome
+from pinfold.store.runs import RunFolder
+
+UPLOAD_SECONDS = 2.0
+"""At most this much of a recording is lost with the machine that made it."""
+HEARTBEAT_SECONDS = 20.0
+_SEGMENT_BYTES = 4 << 20
+
+
+def spool(run_id: str) -> Path:
+    return cache.folder("journals") / run_id
+
+
+def rescue(folder: RunFolder) -> None:
+    """Upload what a killed process on this machine had recorded and not yet sent."""
+    for file in sorted(spool(folder.run_id).glob("*.jsonl")):
+        with suppress(FileNotFoundError):
+            _ship(folder, file)
+    shutil.rmtree(spool(folder.run_id), ignore_errors=True)
+
+
+def _ship(folder: RunFolder, file: Path) -> None:
+    written = file.read_bytes()
+    whole_lines = written[: written.rfind(b"\n") + 1]
+    header = encode(Record()) + b"\n"
+    folder.add_segment(file.stem, gzip.compress(header + whole_lines, compresslevel=5, mtime=0))
+    file.unlink(missing_ok=True)
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, attempt: int) -> None:
+        self._folder = folder
+        self._spool = spool(folder.run_id)
+        self._stem = f"{attempt:04d}-{secrets.token_hex(4)}"
+        self._number = 0
+        self._written = 0
+        self._full: list[Path] = []
+        self._writing = threading.Lock()
+        self._shipping = threading.Lock()
+        self._closed = threading.Event()
+        self._shipped_at = time.monotonic()
+        threading.Thread(target=self._keep_shipping, daemon=True).start()
+
+    def append(self, entry: Call | Outcome) -> None:
+        line = entry.model_dump_json().encode() + b"\n"
+        with self._writing:
+            if self._closed.is_set():
+                raise ServiceError(f"run {self._folder.run_id} has ended")
+            self._write(line)
+            if self._written >= _SEGMENT_BYTES:
+                self._turn_page()
+
+    def flush(self) -> None:
+        with self._shipping:
+            with self._writing:
+                silent = time.monotonic() - self._shipped_at > HEARTBEAT_SECONDS
+                if self._written or (silent and not self._full and not self._closed.is_set()):
+                    self._write(b"")
+                    self._turn_page()
+            while self._full:
+                _ship(self._folder, self._full[0])
+                del self._full[0]
+                self._shipped_at = time.monotonic()
+
+    def close(self) -> None:
+        with self._writing:
+            self._closed.set()
+        self.flush()
+        with suppress(OSError):
+            self._spool.rmdir()
+
+    def _page(self) -> Path:
+        return self._spool / f"{self._stem}-{self._number:06d}.jsonl"
+
+    def _write(self, line: bytes) -> None:
+        try:
+            if not self._written:
+                self._spool.mkdir(parents=True, exist_ok=True)
+            with self._page().open("ab") as file:
+                file.write(line)
+        except OSError as error:
+            if self._page().exists():
+                # Half a line may be there, so nothing more can follow it in this file.
+                self._turn_page()
+            raise ServiceError(
+                f"cannot write the recording to {self._spool}: {error.strerror}"
+            ) from error
+        self._written += len(line)
+
+    def _turn_page(self) -> None:
+        self._full.append(self._page())
+        self._number += 1
+        self._written = 0
+
+    def _keep_shipping(self) -> None:
+        while not self._closed.wait(UPLOAD_SECONDS):
+            # The files wait on disk for a store that is down; `close` reports it if it stays so.
+            with suppress(ServiceError, OSError):
+                self.flush()

@@ -1,0 +1,128 @@
+"""How a project's own code reads from outside: tools, the time, and random numbers."""
+
+import asyncio
+import functools
+import inspect
+import random as _random
+import typing
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any, ParamSpec, TypeVar
+
+from pydantic import JsonValue, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from pinfold.errors import UsageError
+from pinfold.recording import tape as tapes
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Function:
+    """A project's function that is called with JSON arguments, by a spec or by a model."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name: str = function.__name__
+        self.signature = inspect.signature(function)
+
+    @functools.cached_property
+    def hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.function, include_extras=True)
+
+    @functools.cached_property
+    def _binder(self) -> TypeAdapter[dict[str, Any]]:
+        """Validates arguments as a call would, without making one."""
+        parameters = self.signature.parameters.values()
+        if any(
+            each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters
+        ):
+            raise UsageError(f"{self.name} must take only parameters that can be given by name")
+
+        def bind(**arguments: Any) -> dict[str, Any]:
+            return arguments
+
+        by_name = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+        vars(bind)["__signature__"] = inspect.Signature(by_name)
+        bind.__annotations__ = {name: hint for name, hint in self.hints.items() if name != "return"}
+        return TypeAdapter(bind)  # type: ignore[arg-type]
+
+    def schema(self) -> dict[str, JsonValue]:
+        return {
+            "name": self.name,
+            "description": inspect.getdoc(self.function) or "",
+            "parameters": self._binder.json_schema(),
+        }
+
+    def bind(self, arguments: Mapping[str, JsonValue]) -> dict[str, Any]:
+        """Typed arguments from JSON ones. Raises Pydantic's `ValidationError`."""
+        return self._binder.validate_python(arguments)
+
+
+class Tool(Function):
+    async def invoke(self, tape: tapes.Tape, arguments: Mapping[str, Any]) -> JsonValue:
+        async def produce() -> object:
+            if inspect.iscoroutinefunction(self.function):
+                return await self.function(**arguments)
+            return await asyncio.wrap_future(tapes.in_thread(lambda: self.function(**arguments)))
+
+        return await tape.acall("tool", self.name, as_json(arguments), produce)
+
+    def named(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def typed(self, result: JsonValue) -> Any:
+        return self._returns.validate_python(result)
+
+    @functools.cached_property
+    def _returns(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.hints.get("return", Any))
+
+
+def as_json(value: object) -> Any:
+    return to_jsonable_python(value, inf_nan_mode="null")
+
+
+def tool(function: Callable[P, T]) -> Callable[P, T]:
+    """Record what a function reads from outside, so that a replay need not call it.
+
+    Its arguments and result must convert to JSON, and the result comes back as the return
+    annotation says. Within a run, any exception reaches the caller as `CallFailed`. Outside one,
+    it is a plain function.
+    """
+    described = Tool(function)
+
+    @functools.wraps(function)
+    def recorded(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if (tape := tapes.current()) is None:
+            return function(*args, **kwargs)
+        request = as_json(described.named(*args, **kwargs))
+        result = tape.call("tool", described.name, request, lambda: function(*args, **kwargs))
+        return described.typed(result)
+
+    @functools.wraps(function)
+    async def awaited(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if (tape := tapes.current()) is None:
+            return await function(*args, **kwargs)  # type: ignore[misc]
+        return described.typed(await described.invoke(tape, described.named(*args, **kwargs)))
+
+    wrapper = awaited if inspect.iscoroutinefunction(function) else recorded
+    return typing.cast(Callable[P, T], wrapper)
+
+
+def now() -> datetime:
+    """The time in UTC. A replay gets the time that the run got."""
+    if (tape := tapes.current()) is None:
+        return datetime.now(UTC)
+    return datetime.fromisoformat(str(tape.call("now", "now", None, lambda: datetime.now(UTC))))
+
+
+def random() -> float:
+    """A number from 0 up to 1. A replay gets the number that the run got."""
+    draw = _random.SystemRandom().random
+    if (tape := tapes.current()) is None:
+        return draw()
+    return typing.cast(float, tape.call("random", "random", None, draw))

@@ -1,0 +1,1 @@
+"""Every stored format, as Pydantic models. docs/store.md is their specification."""

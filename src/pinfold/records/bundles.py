@@ -1,0 +1,97 @@
+"""A bundle's manifest. Its SHA-256 is the bundle's id, so all of it is content."""
+
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Literal, Self
+
+from pydantic import JsonValue, field_validator
+
+from pinfold import hashes
+from pinfold.records.encoding import Md5, Part, Record, Sha256, encode
+
+BUNDLE_FOLDER = "build/bundle"
+FROZEN = "_frozen"
+"""The folder, inside a bundle, of what the build derived from the sources."""
+MANIFEST = f"{FROZEN}/manifest.json"
+
+Kind = Literal[
+    "agent",
+    "prompt",
+    "policy",
+    "model",
+    "index",
+    "index-spec",
+    "tool",
+    "output",
+    "code",
+    "lock",
+    "data",
+]
+
+
+class Blob(Part):
+    """An object in the store: where it is, and the proof that it is right."""
+
+    md5: Md5
+    sha256: Sha256
+    size: int
+
+    @property
+    def key(self) -> str:
+        return f"files/md5/{self.md5[:2]}/{self.md5[2:]}"
+
+
+class File(Blob):
+    path: str
+    kind: Kind
+    name: str
+
+    @field_validator("path")
+    @classmethod
+    def _stays_inside(cls, path: str) -> str:
+        parsed = PurePosixPath(path)
+        if not parsed.parts or parsed.is_absolute() or ".." in parsed.parts or "\0" in path:
+            raise ValueError("leaves the bundle's folder")
+        return path
+
+    @property
+    def project_path(self) -> str:
+        return f"{BUNDLE_FOLDER}/{self.path}" if self.path.startswith(f"{FROZEN}/") else self.path
+
+
+class Flow(Part):
+    entrypoint: str
+    agents: list[str]
+    """The agents that the flow's code names."""
+    needs: list[str]
+    """The input columns that those agents see."""
+
+
+class Manifest(Record):
+    flows: dict[str, Flow]
+    params: dict[str, JsonValue]
+    """By the keys that the `bundle` stage lists, such as `triage.params`."""
+    files: list[File]
+
+    @cached_property
+    def id(self) -> str:
+        return hashes.sha256(encode(self))
+
+    def identified(self, bundle_id: str) -> Self:
+        """Keep the id that it was stored under, which a later version's encoding might not give."""
+        self.__dict__["id"] = bundle_id
+        return self
+
+    @property
+    def artifacts(self) -> list[File]:
+        return [file for file in self.files if file.kind not in ("code", "lock", "data")]
+
+    def flow_params(self, flow: str) -> dict[str, JsonValue]:
+        params = self.params.get(f"{flow}.params")
+        return params if isinstance(params, dict) else {}
+
+
+class Claim(Record):
+    """A writer's word that it is about to refer to these, so that `gc` leaves them."""
+
+    keys: list[str]

@@ -1,0 +1,40 @@
+"""What is stored about actions."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import JsonValue
+
+from pinfold.records.encoding import Record
+from pinfold.records.runs import Process
+
+State = Literal["intended", "done", "released", "undoing", "undone"]
+
+
+class Request(Record):
+    """What a run asked of an action. It lies with the run, so erasing the run erases it."""
+
+    action: str
+    reference: str
+    key: str
+    item: str
+    arguments: dict[str, JsonValue]
+    mapped: bool
+    """The one argument is a whole item."""
+    at: datetime
+
+
+class Entry(Record):
+    """One change in the state of a business key. The key's entries are numbered from 1."""
+
+    state: State
+    run_id: str
+    request: str
+    """The store key of the request that the effect answers."""
+    receipt: JsonValue = None
+    at: datetime
+    by: Process | None
+    """Who is at work on an `intended` or `undoing` entry. None once they have given up."""
+    during: tuple[str, int] | None
+    """The run and attempt that they work for, whose heartbeat shows that they live."""
+    writer: str

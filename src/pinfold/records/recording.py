@@ -1,0 +1,126 @@
+"""The lines of a recording: calls to the outside, and what each step made of each item."""
+
+from typing import Literal, Self
+
+from pydantic import JsonValue
+
+from pinfold.records.encoding import Part
+
+Status = Literal["accepted", "rejected", "errored"]
+CallKind = Literal["model", "tool", "retrieval", "action", "now", "random"]
+
+FLOW = "(flow)"
+"""The step of calls that the flow's own code makes, outside any agent."""
+
+
+class Failure(Part):
+    kind: Literal["service", "timeout", "exception", "stopped"]
+    """`stopped` is Pinfold's own refusal: a budget, an action's cap, an action in doubt."""
+    message: str
+
+
+class Call(Part):
+    entry: Literal["call"] = "call"
+    id: str
+    step: str
+    item: str
+    kind: CallKind
+    name: str
+    key: str
+    """The digest of kind, name and request."""
+    occurrence: int
+    """How many equal requests this item made before, in this step."""
+    request: JsonValue
+    response: JsonValue = None
+    failure: Failure | None = None
+    seconds: float
+
+
+class ToolCall(Part):
+    id: str
+    name: str
+    arguments: str
+    """JSON text as the model wrote it, valid or not."""
+
+
+class Reply(Part):
+    """The response of a `model` call."""
+
+    text: str = ""
+    tool_calls: list[ToolCall] = []
+    finish: str | None = None
+    model: str | None = None
+    """The model that answered, by the provider's word."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    native: JsonValue = None
+    """Pydantic AI's own message, read only to go on with the conversation live."""
+
+
+class Usage(Part):
+    model_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+    """US dollars, or None where a model's price is unknown."""
+
+    @classmethod
+    def of(cls, reply: Reply) -> Self:
+        return cls(
+            model_calls=1,
+            input_tokens=reply.input_tokens,
+            output_tokens=reply.output_tokens,
+            cost=reply.cost,
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            model_calls=self.model_calls + other.model_calls,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cost=None
+            if self.cost is None or other.cost is None
+            else round(self.cost + other.cost, 10),
+        )
+
+
+class Violation(Part):
+    rule: str
+    message: str
+
+
+class Refusal(Part):
+    """Something that the model wrote and the gate turned down."""
+
+    text: str
+    violations: list[Violation]
+
+
+class Correction(Part):
+    """A derived value that a check put in the place of the model's claim."""
+
+    check: str
+    field: str
+    claimed: JsonValue
+    derived: JsonValue
+
+
+class Outcome(Part):
+    entry: Literal["outcome"] = "outcome"
+    step: str
+    item: str
+    status: Status
+    output: JsonValue = None
+    violations: list[Violation] = []
+    failure: Failure | None = None
+    refusals: list[Refusal] = []
+    corrections: list[Correction] = []
+    calls: list[str] = []
+    """The ids of the calls that led here. Replay serves these and no others."""
+    usage: Usage = Usage()
+    answered_by: list[str] = []

@@ -1,0 +1,133 @@
+"""The records that open and close each attempt at a run."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import JsonValue
+
+from pinfold.records.bundles import Blob
+from pinfold.records.encoding import Md5, Part, Record, Sha256
+from pinfold.records.recording import Status, Usage
+
+Purpose = Literal["run", "rerun", "fork", "trial"]
+"""A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
+Ending = Literal["succeeded", "failed", "interrupted"]
+
+
+class Distribution(Part):
+    version: str
+    url: str | None = None
+    """Where it was installed from, if not from an index."""
+    editable: bool = False
+
+
+class Environment(Part):
+    platform: str
+    python: str
+    distributions: dict[str, Distribution]
+    pinfold: Blob | None = None
+    """A wheel of the Pinfold that ran, which no index could give back."""
+
+
+class Input(Part):
+    source: str
+    sha256: Sha256
+    items: int
+
+
+class Plan(Part):
+    """What a run is. Every attempt at it has the same."""
+
+    run_id: str
+    flow: str
+    bundle_id: Sha256
+    commit: str | None
+    dirty: bool
+    input: Input
+    actions: bool
+    """Whether actions take effect."""
+    purpose: Purpose = "run"
+    parent: str | None = None
+    """The run that this one repeats or forks, or the experiment that it is a trial of."""
+    channel: str | None = None
+    scheduled_for: datetime | None = None
+
+
+class Process(Part):
+    user: str
+    host: str
+    pid: int
+    born: float
+    """When the process began, which tells it from a later one with its pid."""
+
+
+class Start(Record):
+    plan: Plan
+    attempt: int
+    started_at: datetime
+    started_by: Process
+    prefect_run_id: str | None
+    settings: dict[str, JsonValue]
+    environment: Environment
+
+
+class Counts(Part):
+    accepted: int = 0
+    rejected: int = 0
+    errored: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.accepted + self.rejected + self.errored
+
+    def plus(self, status: Status) -> "Counts":
+        return self.model_copy(update={status: getattr(self, status) + 1})
+
+    def __str__(self) -> str:
+        return f"{self.accepted:,} accepted, {self.rejected:,} rejected, {self.errored:,} errored"
+
+
+class Step(Part):
+    name: str
+    kind: Literal["agent", "action", "field"]
+    counts: Counts = Counts()
+    usage: Usage = Usage()
+    asked: str | None = None
+    answered_by: dict[str, int] = {}
+    """For each model that answered, on how many items."""
+    catches: dict[str, int] = {}
+    """For each rule, on how many items it caught something, repaired or not."""
+
+
+class ResultsFile(Part):
+    md5: Md5
+    sha256: Sha256
+
+
+class End(Record):
+    run_id: str
+    attempt: int
+    ended_at: datetime
+    status: Ending
+    reason: str | None
+    exit_status: int
+    counts: Counts
+    steps: list[Step]
+    live_calls: int
+    results: ResultsFile | None
+    earlier: dict[str, Sha256]
+    """Every start record so far, and the end records of earlier attempts, by name."""
+    segments: list[str]
+    """The recording's files. Each name ends in its hash."""
+
+    @property
+    def usage(self) -> Usage:
+        return sum((step.usage for step in self.steps), Usage())
+
+
+class Marker(Record):
+    """An entry in a listing of runs. It vouches for one record of the run."""
+
+    run_id: str
+    name: str
+    sha256: Sha256

@@ -1,0 +1,54 @@
+"""Keeping the values of keys out of all that is stored or shown."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pinfold.specs import Pointer
+
+_SECRET_NAME = re.compile(r"(API_?KEY|SECRET(_ACCESS)?(_KEY)?|TOKEN\w*_BEDROCK|TOKEN|PASSWORD)$")
+_SHORTEST = 12
+"""A shorter value is a stand-in such as "none", which ordinary text holds too."""
+
+
+class Secrets:
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._names = {
+            spelling: name
+            for name, value in sorted(values.items(), key=lambda pair: -len(pair[1]))
+            if len(value.strip()) >= _SHORTEST
+            for spelling in (value.strip(), json.dumps(value.strip())[1:-1])
+        }
+
+    @classmethod
+    def of(cls, pointers: Iterable[Pointer] = ()) -> "Secrets":
+        """The variables that the pointers name, and any other that is named like a secret."""
+        named = {pointer.api_key_env for pointer in pointers}
+        return cls(
+            {
+                name: value
+                for name, value in os.environ.items()
+                if name in named or _SECRET_NAME.search(name)
+            }
+        )
+
+    def found_in(self, text: str) -> str | None:
+        return next((name for value, name in self._names.items() if value in text), None)
+
+    def scrub(self, text: str) -> str:
+        for value, name in self._names.items():
+            text = text.replace(value, f"[{name}]")
+        return text
+
+    def clean(self, value: Any) -> Any:
+        """A JSON value with no secret in it, nor half a surrogate pair, which UTF-8 cannot hold."""
+        match value:
+            case str():
+                return self.scrub(value.encode(errors="replace").decode())
+            case dict():
+                return {self.clean(key): self.clean(each) for key, each in value.items()}
+            case list():
+                return [self.clean(each) for each in value]
+        return value

@@ -1,0 +1,106 @@
+"""A store in a folder. `link` fails where its target exists, which makes it create-if-absent."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pinfold import hashes
+from pinfold.errors import ServiceError
+from pinfold.store.backend import Listed, Missing
+
+_DRAFTS = ".drafts"
+
+
+class LocalBackend:
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+        self.url = str(self._root)
+
+    def read(self, key: str) -> Iterator[bytes]:
+        with self._explained():
+            try:
+                yield from hashes.chunks(self._root / key)
+            except FileNotFoundError:
+                raise Missing(key) from None
+
+    def size(self, key: str) -> int | None:
+        with self._explained():
+            try:
+                return (self._root / key).stat().st_size
+            except FileNotFoundError:
+                return None
+
+    def create(self, key: str, content: bytes | Path) -> bool:
+        with self._drafted(key, content) as (draft, target):
+            try:
+                os.link(draft, target)
+            except FileExistsError:
+                return False
+            return True
+
+    def copy(self, key: str, source_url: str, md5: str) -> bool:
+        return False
+
+    def overwrite(self, key: str, content: bytes | Path) -> None:
+        with self._drafted(key, content) as (draft, target):
+            draft.replace(target)
+
+    def delete(self, key: str) -> None:
+        with self._explained():
+            (self._root / key).unlink(missing_ok=True)
+
+    def list(self, prefix: str, *, page: int = 1000) -> Iterator[Listed]:
+        folder, slash, start = prefix.rpartition("/")
+        with self._explained():
+            yield from self._walk(folder + slash, start)
+
+    def _walk(self, folder: str, start: str) -> Iterator[Listed]:
+        try:
+            with os.scandir(self._root / folder) as entries:
+                # With its slash, a folder sorts where S3 would put the keys inside it.
+                names = sorted(
+                    entry.name + "/" if entry.is_dir() else entry.name
+                    for entry in entries
+                    if entry.name.startswith(start) and not entry.name.startswith(".")
+                )
+        except FileNotFoundError:
+            return
+        for name in names:
+            if name.endswith("/"):
+                yield from self._walk(folder + name, "")
+                continue
+            with suppress(FileNotFoundError):
+                stat = (self._root / folder / name).stat()
+                yield Listed(
+                    folder + name, stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC)
+                )
+
+    @contextmanager
+    def _drafted(self, key: str, content: bytes | Path) -> Iterator[tuple[Path, Path]]:
+        draft, target = self._root / _DRAFTS / secrets.token_hex(8), self._root / key
+        with self._explained():
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    if isinstance(content, bytes):
+                        file.write(content)
+                    else:
+                        with content.open("rb") as source:
+                            shutil.copyfileobj(source, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                yield draft, target
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ServiceError(f"cannot use the store at {self.url}: {error.strerror}") from error

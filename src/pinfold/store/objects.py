@@ -1,0 +1,150 @@
+"""Write-once objects and records, checked against their hashes as they are read."""
+
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pinfold import hashes, progress
+from pinfold.errors import DamageError, UsageError
+from pinfold.records.bundles import Blob, Claim, Manifest
+from pinfold.records.encoding import R, Record, decode, encode, now, seal, unseal
+from pinfold.store.backend import Backend, Missing
+from pinfold.store.local import LocalBackend
+
+IDENTITY = "store.json"
+SWEEP_LASTS = timedelta(minutes=15)
+"""After this long, a `gc` that has not withdrawn its mark is dead, and deletes no more."""
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def in_parallel(function: Callable[[A], B], values: Iterable[A]) -> list[B]:
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(function, values))
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a store is. The options are a DVC remote's, may hold keys, and are never stored."""
+
+    url: str
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def backend(self) -> Backend:
+        if self.url.startswith("s3://"):
+            from pinfold.store.s3 import S3Backend
+
+            return S3Backend(self.url, self.options)
+        if "://" in self.url:
+            raise UsageError(
+                f"{self.url} cannot hold a store; set PINFOLD_STORE to an s3:// URL or a folder"
+            )
+        return LocalBackend(Path(self.url))
+
+
+def bundle_key(bundle_id: str) -> str:
+    return f"bundles/{bundle_id}.json"
+
+
+class Store:
+    def __init__(self, address: Address, backend: Backend | None = None) -> None:
+        self.address = address
+        self.backend = backend or address.backend()
+        self._probed = False
+
+    def probe(self) -> None:
+        """Refuse a store that would let a second writer replace the first one's record."""
+        if self._probed:
+            return
+        identity = seal(Record())
+        if self.backend.create(IDENTITY, identity) and self.backend.create(IDENTITY, identity):
+            raise UsageError(
+                f"{self.backend.url} ignores conditional writes (If-None-Match), so records in it "
+                "could be overwritten; use a store that honours them, such as S3 or MinIO"
+            )
+        self._probed = True
+
+    def get(self, key: str) -> bytes:
+        return b"".join(self.backend.read(key))
+
+    def keys(self, prefix: str, *, page: int = 1000) -> Iterator[str]:
+        return (listed.key for listed in self.backend.list(prefix, page=page))
+
+    def read(self, key: str, model: type[R]) -> R:
+        return unseal(model, self.get(key), key)
+
+    def create(self, key: str, record: Record) -> bool:
+        """Write a record unless another is there, and say whether `key` now holds this one.
+
+        A refusal may answer the retry of a write that succeeded, so the bytes decide. A record
+        that writers race for must therefore hold something that is the writer's alone.
+        """
+        self.probe()
+        data = seal(record)
+        return self.backend.create(key, data) or self.get(key) == data
+
+    def download(self, key: str, sha256: str, target: Path) -> None:
+        if hashes.save(self.backend.read(key), target) != sha256:
+            target.unlink()
+            raise DamageError(f"{key} does not match its hash")
+
+    def upload(self, blobs: Mapping[Blob, Path], *, neighbour: str | None = None) -> int:
+        """Add the objects that are absent, and count them. Call it inside `claiming`.
+
+        `neighbour` is a DVC remote that may hold them already.
+        """
+        self.probe()
+
+        def add(blob: Blob) -> bool:
+            if self.backend.size(blob.key) is not None:
+                return False
+            if neighbour and self.backend.copy(blob.key, f"{neighbour}/{blob.key}", blob.md5):
+                return True
+            return self.backend.create(blob.key, blobs[blob])
+
+        return sum(in_parallel(add, {blob.key: blob for blob in blobs}.values()))
+
+    def add_manifest(self, manifest: Manifest) -> None:
+        key = bundle_key(manifest.id)
+        if self.backend.size(key) is None:
+            self.backend.create(key, encode(manifest))
+
+    def manifest(self, bundle_id: str) -> Manifest:
+        key = bundle_key(bundle_id)
+        data = self.get(key)
+        if hashes.sha256(data) != bundle_id:
+            raise DamageError(f"{key} does not match its hash")
+        return decode(Manifest, data, key).identified(bundle_id)
+
+    @contextmanager
+    def claiming(self, keys: Collection[str]) -> Iterator[None]:
+        """Keep `gc` from these keys until the block has written whatever refers to them.
+
+        The writer announces, then looks for a sweep; `gc` marks, then looks for claims. So one
+        of the two always sees the other.
+        """
+        claim = f"claims/{secrets.token_hex(8)}.json"
+        self.create(claim, Claim(keys=sorted(keys)))
+        try:
+            if self._being_swept(keys):
+                progress.note("Waiting for a pinfold gc that is under way")
+                while self._being_swept(keys):
+                    time.sleep(0.5)
+            yield
+        finally:
+            self.backend.delete(claim)
+
+    def _being_swept(self, keys: Collection[str]) -> bool:
+        for listed in self.backend.list("sweeps/"):
+            with suppress(Missing):
+                live = now() - listed.modified < SWEEP_LASTS
+                if live and not set(keys).isdisjoint(self.read(listed.key, Claim).keys):
+                    return True
+        return False

@@ -1,0 +1,209 @@
+"""The files of one run, and the listings that find runs without reading them all."""
+
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from pinfold import hashes
+from pinfold.errors import DamageError, UsageError
+from pinfold.records.encoding import Record, now, seal, unseal
+from pinfold.records.runs import End, Ending, Marker, Plan, Process, Start
+from pinfold.store.backend import Listed, Missing
+from pinfold.store.objects import Store
+
+SILENCE_OF_A_CRASH = timedelta(seconds=90)
+"""A live run writes to its recording far more often than this, if only a heartbeat."""
+
+RunStatus = Ending | Literal["running", "crashed"]
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def newest_first(moment: datetime) -> str:
+    """A key that sorts later moments earlier, since S3 lists in one direction only."""
+    return f"{10**17 - int(moment.timestamp() * 1e6):017d}"
+
+
+def this_process() -> Process:
+    process = psutil.Process()
+    try:
+        user = process.username()
+    except KeyError:
+        user = str(os.getuid())
+    return Process(
+        user=user, host=socket.gethostname(), pid=process.pid, born=process.create_time()
+    )
+
+
+def is_gone(process: Process) -> bool:
+    """True only where that is certain: the process was on this machine, and is no more."""
+    if process.host != socket.gethostname():
+        return False
+    try:
+        found = psutil.Process(process.pid)
+        return abs(found.create_time() - process.born) > 2 or found.status() == "zombie"
+    except psutil.NoSuchProcess:
+        return True
+
+
+def start_markers(first: Start) -> list[str]:
+    plan = first.plan
+    name = f"{newest_first(first.started_at)}-{plan.run_id}"
+    if plan.purpose == "trial":
+        return [f"listings/trials/{name}"]
+    return [f"listings/runs/{name}", f"listings/bundles/{plan.bundle_id}/{plan.flow}/{name}"]
+
+
+def ended_prefix(flow: str, bundle_id: str, input_sha256: str) -> str:
+    return f"listings/ended/{hashes.digest([flow, bundle_id, input_sha256])}/"
+
+
+def end_marker(plan: Plan, attempt: int) -> str:
+    return f"{ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256)}{attempt}-{plan.run_id}"
+
+
+def listed_run(marker_key: str) -> str:
+    return marker_key.rpartition("-")[2]
+
+
+class RunFolder:
+    """Reads and writes `runs/ID/`."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store = store
+        self.run_id = run_id
+        self.prefix = f"runs/{run_id}/"
+        self.input_key = f"{self.prefix}input.jsonl"
+
+    def results_key(self, attempt: int) -> str:
+        return f"{self.prefix}results-{attempt}.jsonl"
+
+    def records(self) -> list[str]:
+        """The names of the start and end records."""
+        return [
+            key.removeprefix(self.prefix)
+            for kind in ("start-", "end-")
+            for key in self.store.keys(self.prefix + kind)
+        ]
+
+    def attempts(self) -> int:
+        keys = self.store.keys(f"{self.prefix}start-")
+        return max((int(key.rpartition("-")[2].removesuffix(".json")) for key in keys), default=0)
+
+    def start(self, attempt: int) -> Start:
+        return self.store.read(f"{self.prefix}start-{attempt}.json", Start)
+
+    def end(self, attempt: int) -> End | None:
+        key = f"{self.prefix}end-{attempt}.json"
+        try:
+            return unseal(End, self.store.get(key), key)
+        except Missing:
+            return None
+
+    def segments(self) -> list[Listed]:
+        return list(self.store.backend.list(f"{self.prefix}recording/"))
+
+    def add_segment(self, stem: str, data: bytes) -> None:
+        key = f"{self.prefix}recording/{stem}-{hashes.sha256(data)}.jsonl.gz"
+        self.store.backend.create(key, data)
+
+    def segment(self, name: str) -> bytes:
+        key = f"{self.prefix}recording/{name}"
+        data = self.store.get(key)
+        if not name.endswith(f"-{hashes.sha256(data)}.jsonl.gz"):
+            raise DamageError(f"{key} does not match its hash")
+        return data
+
+    def begin(self, start: Start) -> None:
+        name = f"start-{start.attempt}.json"
+        if not self.store.create(self.prefix + name, start):
+            raise UsageError(f"run {self.run_id} was just resumed by another process")
+        # A later attempt writes these again, in case the first was killed before it could.
+        first = start if start.attempt == 1 else self.start(1)
+        for key in start_markers(first):
+            self.store.create(key, self.marker("start-1.json", first))
+
+    def finish(self, plan: Plan, end: End) -> None:
+        name = f"end-{end.attempt}.json"
+        self.store.create(self.prefix + name, end)
+        self.store.create(end_marker(plan, end.attempt), self.marker(name, end))
+
+    def marker(self, name: str, record: Record) -> Marker:
+        return Marker(run_id=self.run_id, name=name, sha256=hashes.sha256(seal(record)))
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as its latest attempt left it."""
+
+    folder: RunFolder
+    start: Start
+    end: End | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.start.plan
+
+    @property
+    def id(self) -> str:
+        return self.folder.run_id
+
+    @cached_property
+    def status(self) -> RunStatus:
+        if self.end:
+            return self.end.status
+        if is_gone(self.start.started_by):
+            return "crashed"
+        heard = max([self.start.started_at, *(each.modified for each in self.folder.segments())])
+        return "crashed" if now() - heard > SILENCE_OF_A_CRASH else "running"
+
+    def download_input(self, target: Path) -> None:
+        self.folder.store.download(self.folder.input_key, self.plan.input.sha256, target)
+
+    def download_results(self, target: Path) -> None:
+        if not self.end or not self.end.results:
+            raise UsageError(f"run {self.id} has no results, since it is {self.status}")
+        key = self.folder.results_key(self.end.attempt)
+        self.folder.store.download(key, self.end.results.sha256, target)
+
+
+def load(store: Store, run_id: str) -> Run:
+    folder = RunFolder(store, run_id)
+    attempt = folder.attempts() or 1
+    return Run(folder, folder.start(attempt), folder.end(attempt))
+
+
+def newest(store: Store, listing: str = "runs", *, page: int = 1000) -> Iterator[str]:
+    return map(listed_run, store.keys(f"listings/{listing}/", page=page))
+
+
+def resolve(store: Store, name: str) -> str:
+    """The id of the run that `name` means: `latest`, or a unique prefix."""
+    if name == "latest":
+        for run_id in newest(store, page=1):
+            return run_id
+        raise UsageError(f"there is no run yet in {store.backend.url}; start one: pinfold run")
+    found: set[str] = set()
+    if re.fullmatch("[0-9a-f]{1,16}", name):
+        for key in store.keys(f"runs/{name}"):
+            found.add(key.split("/")[1])
+            if len(found) > 1:
+                raise UsageError(f'"{name}" begins {" and ".join(sorted(found))}; give more of it')
+    if not found:
+        raise UsageError(f'no run "{name}" in {store.backend.url}; list them with: pinfold runs')
+    return found.pop()
+
+
+def find(store: Store, name: str) -> Run:
+    return load(store, resolve(store, name))

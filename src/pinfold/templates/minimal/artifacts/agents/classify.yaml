@@ -1,0 +1,5 @@
+model: default
+instructions: classify
+policy: classify
+sees: [text]
+output: tasks.schemas:Sentiment

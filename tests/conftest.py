@@ -1,0 +1,79 @@
+"""Real services on loopback, started on first use and shared by all the test processes."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import services
+from harness.endpoint import Endpoint
+from harness.projects import Project
+
+STRICT = bool(os.environ.get("PINFOLD_TESTS_STRICT"))
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        services.isolate(Path(tempfile.mkdtemp(prefix="pinfold-tests-")))
+
+
+def pytest_unconfigure(config):
+    if not hasattr(config, "workerinput"):
+        services.stop_all()
+        shutil.rmtree(services.home(), ignore_errors=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if STRICT and report.skipped:
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    return services.prefect()
+
+
+@pytest.fixture
+def bucket():
+    """A new, empty bucket on MinIO where that is on PATH, and else on moto's server."""
+    return services.Bucket.create(f"test-{secrets.token_hex(6)}")
+
+
+@pytest.fixture
+def minio_bucket(request):
+    """For races, which moto cannot judge since it takes no lock."""
+    if not shutil.which("minio"):
+        pytest.skip("needs minio on PATH")
+    return request.getfixturevalue("bucket")
+
+
+@pytest.fixture(scope="session")
+def shared_endpoint():
+    with Endpoint() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def endpoint(shared_endpoint):
+    """The scripted model that `project` points at. It says `positive` until given a script."""
+    shared_endpoint.reset()
+    return shared_endpoint
+
+
+@pytest.fixture(scope="session")
+def built_minimal(tmp_path_factory, shared_endpoint, prefect_server):
+    project = Project.init(tmp_path_factory.mktemp("built") / "minimal", "--template", "minimal")
+    project.point_at(shared_endpoint)
+    return project.build()
+
+
+@pytest.fixture
+def project(built_minimal, endpoint, tmp_path):
+    """The minimal template, committed and already built, so that a run of it is quick."""
+    return built_minimal.copy(tmp_path / "project")

@@ -1,0 +1,1 @@
+"""What the tests stand on: real services, a scripted model, and projects to drive."""

@@ -1,0 +1,155 @@
+"""A Prefect server and an S3 server on loopback, and an environment that reaches nothing else."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import psutil
+
+OFFLINE = {
+    "AWS_ACCESS_KEY_ID": "pinfold-tests",
+    "AWS_SECRET_ACCESS_KEY": "pinfold-tests-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MINIO_BROWSER": "off",
+    "MINIO_UPDATE": "off",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PYDANTIC_AI_NO_BANNER": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+}
+_PERSONAL = ("AWS_", "PREFECT_", "PINFOLD_STORE", "OPENAI_", "ANTHROPIC_", "GOOGLE_API", "DVC_")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def home():
+    return Path(os.environ["PINFOLD_TESTS_HOME"])
+
+
+def isolate(folder):
+    """Set up the environment that this process and all its children will have."""
+    for name in [name for name in os.environ if name.startswith(_PERSONAL)]:
+        del os.environ[name]
+    os.environ.update(
+        OFFLINE,
+        PATH=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        AWS_CONFIG_FILE=str(folder / "aws-config"),
+        AWS_SHARED_CREDENTIALS_FILE=str(folder / "aws-credentials"),
+        DVC_SITE_CACHE_DIR=str(folder / "dvc"),
+        GIT_CONFIG_GLOBAL=os.devnull,
+        PINFOLD_CACHE=str(folder / "cache"),
+        PINFOLD_TESTS_HOME=str(folder),
+        PINFOLD_TESTS_S3=f"http://127.0.0.1:{free_port()}",
+        PREFECT_API_URL=f"http://127.0.0.1:{free_port()}/api",
+        PREFECT_HOME=str(folder / "prefect"),
+    )
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def answers(url):
+    try:
+        urllib.request.urlopen(url, timeout=5).close()
+    except urllib.error.HTTPError:
+        return True
+    except OSError:
+        return False
+    return True
+
+
+def _start_once(name, command, url, **variables):
+    with filelock.FileLock(home() / f"{name}.lock"):
+        if not (home() / f"{name}.pid").exists():
+            with (home() / f"{name}.log").open("w") as log:
+                process = subprocess.Popen(
+                    command, stdout=log, stderr=log, cwd=home(), env=os.environ | variables
+                )
+            (home() / f"{name}.pid").write_text(str(process.pid))
+        eventually(lambda: answers(url))
+
+
+def stop_all():
+    for file in home().glob("*.pid"):
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(file.read_text()))
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+
+
+def prefect():
+    url = os.environ["PREFECT_API_URL"]
+    port = url.rpartition(":")[2].removesuffix("/api")
+    command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
+    _start_once("prefect", [*command, "--host", "127.0.0.1", "--port", port], f"{url}/health")
+    return url
+
+
+def s3():
+    url = os.environ["PINFOLD_TESTS_S3"]
+    address = url.removeprefix("http://")
+    if shutil.which("minio"):
+        command = ["minio", "server", str(home() / "minio"), "--address", address]
+    else:
+        command = ["moto_server", "--host", "127.0.0.1", "--port", address.rpartition(":")[2]]
+    _start_once(
+        "s3",
+        command,
+        url,
+        MINIO_ROOT_USER=OFFLINE["AWS_ACCESS_KEY_ID"],
+        MINIO_ROOT_PASSWORD=OFFLINE["AWS_SECRET_ACCESS_KEY"],
+    )
+    return url
+
+
+@dataclass
+class Bucket:
+    name: str
+    endpoint_url: str
+    client: object
+
+    @classmethod
+    def create(cls, name):
+        import boto3
+
+        client = boto3.client("s3", endpoint_url=s3())
+        client.create_bucket(Bucket=name)
+        return cls(name, s3(), client)
+
+    @property
+    def url(self):
+        return f"s3://{self.name}"
+
+    def store(self, prefix="pinfold"):
+        from pinfold.store import Address, Store
+
+        return Store(Address(f"{self.url}/{prefix}", {"endpointurl": self.endpoint_url}))
+
+    def keys(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
+        return [each["Key"] for page in pages for each in page.get("Contents", ())]
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
