@@ -1,0 +1,1 @@
+"""Statistical decisions, free of I/O and of the rest of Pinfold."""

@@ -1,0 +1,88 @@
+"""Testing by betting, which is what lets us look at the evidence after every observation.
+
+A gambler starts with 1 and bets against a hypothesis at odds that are fair if it holds. By
+Ville's inequality, the chance that the wealth *ever* reaches 1/alpha is then at most alpha.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+_INTERVAL_STAKES = np.array([0.02, 0.08, 0.25, 0.5, 0.75, 0.95])
+_HALVINGS = 24
+
+
+class Wealth:
+    """A stake split evenly over several bets, since the best one is not known beforehand."""
+
+    def __init__(self, bets: int, alpha: float) -> None:
+        if not 0 < alpha < 0.5:
+            raise ValueError(f"alpha must lie between 0 and 0.5, not {alpha}")
+        self._logs = [0.0] * bets
+        self._bar = -math.log(alpha)
+
+    def multiply(self, payoffs: Sequence[float]) -> None:
+        self._logs = self._after(1, payoffs)
+
+    @property
+    def won(self) -> bool:
+        return _log_mean(self._logs) >= self._bar
+
+    @property
+    def share(self) -> float:
+        """The way come to the bar, from 0 to 1. Logarithmic, so that it grows about evenly."""
+        return min(max(_log_mean(self._logs) / self._bar, 0.0), 1.0)
+
+    def rounds_to_win(self, payoffs: Sequence[float]) -> int:
+        """How many rounds it takes to reach the bar if each pays this, which must be a gain."""
+        # The mean lags the best bet by a bounded amount, so count up from where that one wins.
+        rounds = min(
+            max(math.floor((self._bar - log) / math.log(payoff)), 0)
+            for log, payoff in zip(self._logs, payoffs, strict=True)
+        )
+        while _log_mean(self._after(rounds, payoffs)) < self._bar:
+            rounds += 1
+        return rounds
+
+    def _after(self, rounds: int, payoffs: Sequence[float]) -> list[float]:
+        return [
+            log + rounds * math.log(payoff) for log, payoff in zip(self._logs, payoffs, strict=True)
+        ]
+
+
+def mean_interval(
+    counts: Mapping[float, int], alpha: float, *, least: float = 0.0, most: float = 1.0
+) -> tuple[float, float]:
+    """Bounds on the mean of bounded values, given how often each was seen.
+
+    These are the means that no bet has refuted, so they hold whenever the sampling stopped.
+    """
+    span = most - least
+    values = (np.array(list(counts), dtype=float) - least) / span
+    times = np.array(list(counts.values()), dtype=float)
+
+    def lower_bound(values: np.ndarray) -> float:
+        def refuted(mean: float) -> bool:
+            logs = np.log1p(np.outer(_INTERVAL_STAKES, values / mean - 1)) @ times
+            return _log_mean(logs.tolist()) >= math.log(2 / alpha)
+
+        return _last_true(refuted)
+
+    return least + span * lower_bound(values), most - span * lower_bound(1 - values)
+
+
+def _last_true(holds: Callable[[float], bool]) -> float:
+    """Where in 0..1 a condition stops holding, rounded down."""
+    low, high = 0.0, 1.0
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def _log_mean(logs: Sequence[float]) -> float:
+    if len(logs) == 1:
+        return logs[0]
+    top = max(logs)
+    return top + math.log(sum(math.exp(log - top) for log in logs) / len(logs))
