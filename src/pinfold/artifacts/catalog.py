@@ -45,8 +45,10 @@ def identify(path: str) -> tuple[Kind, str]:
 
 def _paths(root: Path, kind: Kind) -> dict[str, str]:
     found: dict[str, str] = {}
-    for file in sorted((root / _PLACES[kind][0]).rglob("[!.]*")):
+    for file in sorted((root / _PLACES[kind][0]).rglob("*")):
         path = file.relative_to(root).as_posix()
+        if "/." in path or file.is_dir():
+            continue
         its_kind, name = identify(path)
         if its_kind == kind and found.setdefault(name, path) != path:
             raise UsageError(f'{found[name]} and {path} are both named "{name}"; keep one')

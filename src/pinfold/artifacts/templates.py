@@ -1,7 +1,8 @@
 """Prompts and the other templates in a spec. Only a bundle's own text is ever compiled."""
 
+import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -33,6 +34,7 @@ class Templates:
             trim_blocks=True,
             lstrip_blocks=True,
             auto_reload=False,
+            finalize=_definite,
         )
         # What a template renders must follow from its context, or a replay could not match it.
         del self.environment.filters["random"], self.environment.globals["lipsum"]
@@ -63,7 +65,20 @@ class Templates:
         return source
 
 
+def _definite(value: object) -> object:
+    """With generators run out: one would print as its address, which no replay could match."""
+    match value:
+        case jinja2.Undefined():
+            value._fail_with_undefined_error()
+        case dict():
+            return {key: _definite(each) for key, each in value.items()}
+        case list() | Iterator():
+            return [_definite(each) for each in value]
+    if inspect.isroutine(value):
+        raise jinja2.TemplateRuntimeError(f'"{value.__name__}" is a method; add () to call it')
+    return value
+
+
 def _settled(value: object) -> JsonValue:
-    """Plain JSON, with generators run out. An undefined value raises as it is turned to text."""
-    settled: JsonValue = to_jsonable_python(value, fallback=str, inf_nan_mode="null")
+    settled: JsonValue = to_jsonable_python(_definite(value), fallback=str, inf_nan_mode="null")
     return settled

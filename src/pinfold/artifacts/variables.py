@@ -1,7 +1,8 @@
 """Finding, without rendering it, each name in a template that no item could give a value."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import NoReturn, TypeAlias
 
 import jinja2
 from jinja2 import meta, nodes
@@ -15,7 +16,7 @@ Shape: TypeAlias = "Mapping[str, Shape] | list[Shape] | None"
 
 _KEEP_ELEMENTS = {"reverse", "list", "sort", "unique", "selectattr", "rejectattr"}
 _GUARDS = {"default", "d", "defined", "undefined"}
-_LOADERS = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
+_NAME_A_KEY = {"selectattr", "rejectattr", "groupby"}
 
 
 def shape_of(value: object) -> Shape:
@@ -27,7 +28,7 @@ class Checker:
 
     def __init__(self, templates: Templates, agent: str) -> None:
         self._templates = templates
-        self._agent = agent
+        self.agent = agent
         self._open: list[str] = []
         self.used: set[str] = set()
 
@@ -53,63 +54,127 @@ class Checker:
         try:
             tree = environment.parse(source)
             free = meta.find_undeclared_variables(tree)
+        except jinja2.TemplateAssertionError as error:
+            raise UsageError(f"{at(error.lineno)}: {error.message}") from None
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
                 f"{at(error.lineno)}: {error.message} "
                 "(put text that only looks like a template between {% raw %} and {% endraw %})"
             ) from None
-        own = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+        _Walk(self, environment, free, at).visit(tree, {**given, **dict.fromkeys(_assigned(tree))})
 
-        def visit(node: nodes.Node, scope: Mapping[str, Shape]) -> Shape:
-            match node:
-                case nodes.Name(name=name, ctx="load"):
-                    if name in free and name not in scope:
-                        raise UsageError(
-                            f'{at(node.lineno)}: "{name}" is undefined for the agent '
-                            f"{self._agent}; {suggest(name, given)}"
-                        )
-                    self.used.add(name)
-                    return scope.get(name)
-                case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
-                    return self._member(node, visit(node.node, scope), key, at(node.lineno))
-                case nodes.Call(node=nodes.Getattr(node=owner)):
-                    children: Iterator[nodes.Node] = node.iter_child_nodes(exclude=("node",))
-                    visit(owner, scope)
-                case nodes.Filter(name=name) | nodes.Test(name=name) if name in _GUARDS:
-                    return None
-                case nodes.Filter(name=name, node=nodes.Node() as inner) if name in _KEEP_ELEMENTS:
-                    return visit(inner, scope)
-                case nodes.For(target=nodes.Name(name=name)):
-                    looped = visit(node.iter, scope)
-                    scope = {**scope, name: looped[0] if isinstance(looped, list) else None}
-                    children = node.iter_child_nodes(exclude=("iter",))
-                case _ if isinstance(node, _LOADERS):
-                    if not isinstance(node.template, nodes.Const):
-                        raise UsageError(f"{at(node.lineno)}: name the prompt to include in quotes")
-                    self.prompt(node.template.value.removesuffix(".md"), scope, at(node.lineno))
-                    return None
-                case _:
-                    children = node.iter_child_nodes()
-            for child in children:
-                visit(child, scope)
+
+@dataclass(frozen=True)
+class _Walk:
+    """One pass over one template, which works out each expression's shape as far as it can."""
+
+    checker: Checker
+    environment: jinja2.Environment
+    free: set[str]
+    at: Callable[[int], str]
+
+    def visit(self, node: nodes.Node, scope: Mapping[str, Shape]) -> Shape:
+        match node:
+            case nodes.Name(name=name, ctx="load"):
+                if name in self.free and name not in scope:
+                    self._refuse(
+                        node,
+                        f'"{name}" is undefined for the agent {self.checker.agent}; '
+                        f"{suggest(name, scope)}",
+                    )
+                self.checker.used.add(name)
+                return scope.get(name)
+            case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
+                return self._member(node.node, self.visit(node.node, scope), key)
+            case nodes.Call(node=nodes.Getattr(node=owner, attr=method)) if _is_method(method):
+                self.visit(owner, scope)
+                self._children(node, scope, "node")
+            case nodes.Filter() | nodes.Test():
+                return self._applied(node, scope)
+            case nodes.For():
+                self._loop(node, scope)
+            case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
+                prompt = getattr(node.template, "value", None)
+                if not isinstance(prompt, str):
+                    self._refuse(node, "name the prompt to include in quotes")
+                passed = scope if getattr(node, "with_context", True) else {}
+                self.checker.prompt(prompt.removesuffix(".md"), passed, self.at(node.lineno))
+            case _:
+                self._children(node, scope)
+        return None
+
+    def _children(self, node: nodes.Node, scope: Mapping[str, Shape], *but: str) -> None:
+        for child in node.iter_child_nodes(exclude=but):
+            self.visit(child, scope)
+
+    def _loop(self, node: nodes.For, scope: Mapping[str, Shape]) -> None:
+        looped = self.visit(node.iter, scope)
+        inside: dict[str, Shape] = {name.name: None for name in node.target.find_all(nodes.Name)}
+        if isinstance(node.target, nodes.Name):
+            inside[node.target.name] = looped[0] if isinstance(looped, list) else None
+        self._children(node, {**scope, **inside}, "iter", "else_")
+        for child in node.else_:
+            self.visit(child, scope)
+
+    def _applied(self, node: nodes.Filter | nodes.Test, scope: Mapping[str, Shape]) -> Shape:
+        kind = type(node).__name__.lower()
+        known = self.environment.filters if kind == "filter" else self.environment.tests
+        # Jinja itself lets an unknown one pass inside an `if`, until that branch is taken.
+        if node.name not in known:
+            self._refuse(node, f'there is no {kind} "{node.name}"; {suggest(node.name, known)}')
+        self._children(node, scope, "node")
+        if node.node is None or node.name in _GUARDS:
             return None
-
-        visit(tree, {**given, **dict.fromkeys(own)})
-
-    def _member(self, node: nodes.Node, owner: Shape, key: object, where: str) -> Shape:
-        if isinstance(owner, list):
-            return owner[0] if isinstance(key, int) else None
-        if owner is None:
+        subject = self.visit(node.node, scope)
+        if not isinstance(subject, list):
             return None
-        if key not in owner:
-            dotted = _dotted(node)
-            lead = "does not see" if dotted == f"item.{key}" else "has no"
-            advice = 'add it to "sees", or ' if dotted == f"item.{key}" else ""
-            raise UsageError(
-                f'{where}: the agent {self._agent} {lead} "{dotted}"; '
-                f"{advice}{suggest(str(key), owner)}"
-            )
-        return owner[str(key)]
+        picked = self._member(node.node, subject[0], key) if (key := _attribute(node)) else None
+        if node.name == "map":
+            return [picked]
+        if node.name in _KEEP_ELEMENTS:
+            return subject
+        return subject[0] if node.name in ("first", "last") else None
+
+    def _member(self, owner: nodes.Node, shape: Shape, key: object) -> Shape:
+        agent, dotted = self.checker.agent, f"{_dotted(owner)}.{key}"
+        if shape is None:
+            return None
+        if isinstance(shape, list):
+            if isinstance(key, int):
+                return shape[0]
+            self._refuse(owner, f'"{_dotted(owner)}" is a list, with no "{key}"; loop over it')
+        if key not in shape:
+            hint = suggest(str(key), shape)
+            if dotted == f"item.{key}":
+                advice = f'add it to "sees", or {hint}'
+                self._refuse(owner, f'the agent {agent} does not see "{dotted}"; {advice}')
+            self._refuse(owner, f'the agent {agent} has no "{dotted}"; {hint}')
+        return shape[str(key)]
+
+    def _refuse(self, node: nodes.Node, message: str) -> NoReturn:
+        raise UsageError(f"{self.at(node.lineno)}: {message}")
+
+
+def _assigned(node: nodes.Node) -> Iterator[str]:
+    """The names that a template sets itself. A loop's variable lasts only as long as its loop."""
+    if isinstance(node, nodes.Name) and node.ctx != "load":
+        yield node.name
+    for child in node.iter_child_nodes(exclude=["target"] if isinstance(node, nodes.For) else []):
+        yield from _assigned(child)
+
+
+def _is_method(name: str) -> bool:
+    return hasattr(dict, name) or hasattr(list, name)
+
+
+def _attribute(node: nodes.Filter | nodes.Test) -> str | None:
+    """The key that a filter such as `map(attribute="id")` takes from each element."""
+    named = {str(keyword.key): keyword.value for keyword in node.kwargs}
+    by_position = node.args[:1] if node.name in _NAME_A_KEY else []
+    match named.get("attribute", next(iter(by_position), None)):
+        case nodes.Const(value=str(key)) if key.isidentifier() and "default" not in named:
+            return key
+    return None
 
 
 def _dotted(node: nodes.Node) -> str:
