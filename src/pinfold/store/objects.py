@@ -103,8 +103,12 @@ class Store:
         self.probe()
 
         def add(blob: Blob) -> bool:
-            if self.backend.size(blob.key) is not None:
+            if (size := self.backend.size(blob.key)) == blob.size:
                 return False
+            if size is not None:
+                progress.warn(f"{blob.key} was damaged in the store, and is written again")
+                self.backend.overwrite(blob.key, blobs[blob])
+                return True
             if neighbour and self.backend.copy(blob.key, f"{neighbour}/{blob.key}", blob.md5):
                 return True
             return self.backend.create(blob.key, blobs[blob])

@@ -1,7 +1,7 @@
 """A store in an S3 bucket, reached as DVC reaches its remote."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MULTIPART_BYTES = 256 << 20
 _TRIES = 4
+_DENIALS = ("403", "AccessDenied", "ExpiredToken", "InvalidAccessKeyId", "SignatureDoesNotMatch")
 
 
 def split(url: str) -> tuple[str, str]:
@@ -39,6 +40,7 @@ def _client(options: Mapping[str, Any]) -> "S3Client":
         aws_access_key_id=options.get("access_key_id"),
         aws_secret_access_key=options.get("secret_access_key"),
         aws_session_token=options.get("session_token"),
+        use_ssl=options.get("use_ssl", True),
         verify=options.get("ssl_verify"),
         config=Config(
             connect_timeout=options.get("connect_timeout", 5),
@@ -62,9 +64,10 @@ class S3Backend:
         self._bucket, prefix = split(self.url)
         self._prefix = f"{prefix}/" if prefix else ""
         self._endpoint = options.get("endpointurl")
-        self._encryption: dict[str, Any] = {
+        self._on_write: dict[str, Any] = {
             argument: options[option]
             for option, argument in [
+                ("acl", "ACL"),
                 ("sse", "ServerSideEncryption"),
                 ("sse_kms_key_id", "SSEKMSKeyId"),
             ]
@@ -79,7 +82,8 @@ class S3Backend:
             for tries_left in reversed(range(_TRIES)):
                 rest: dict[str, Any] = {"Range": f"bytes={received}-"} if received else {}
                 try:
-                    with self._s3.get_object(**self._at(key), **rest)["Body"] as body:
+                    # The body's own context yields a raw stream, which raises urllib3's errors.
+                    with closing(self._s3.get_object(**self._at(key), **rest)["Body"]) as body:
                         while chunk := body.read(hashes.CHUNK):
                             received += len(chunk)
                             yield chunk
@@ -133,7 +137,7 @@ class S3Backend:
                 **self._at(key),
                 CopySource={"Bucket": bucket, "Key": source},
                 CopySourceIfMatch=f'"{md5}"',
-                **self._encryption,
+                **self._on_write,
             )
         except (exceptions.ClientError, exceptions.BotoCoreError):
             return False
@@ -144,7 +148,7 @@ class S3Backend:
             if isinstance(content, bytes):
                 self._put(key, content)
             else:
-                self._s3.upload_file(str(content), **self._at(key), ExtraArgs=self._encryption)
+                self._s3.upload_file(str(content), **self._at(key), ExtraArgs=self._on_write)
 
     def delete(self, key: str) -> None:
         with self._explained():
@@ -165,7 +169,7 @@ class S3Backend:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _put(self, key: str, content: bytes | Path, **condition: Any) -> None:
-        arguments = self._at(key) | self._encryption | condition
+        arguments = self._at(key) | self._on_write | condition
         if isinstance(content, bytes):
             self._s3.put_object(Body=content, **arguments)
         else:
@@ -185,10 +189,13 @@ class S3Backend:
         except (exceptions.ProfileNotFound, exceptions.ParamValidationError, ValueError) as error:
             raise UsageError(f"cannot use {place}: {error}; check the DVC remote") from error
         except exceptions.ClientError as error:
+            answer = f"it answered {_code(error)} to {error.operation_name}"
+            denied = f"{answer}; check the AWS credentials, and what they may do in this bucket"
             advice = {
+                **dict.fromkeys(_DENIALS, denied),
                 "NoSuchBucket": f'the bucket "{self._bucket}" does not exist; create it',
                 "NotImplemented": "it lacks conditional writes, which Pinfold needs",
-            }.get(_code(error), f"it answered {_code(error)} to {error.operation_name}")
+            }.get(_code(error), answer)
             raise ServiceError(f"cannot use {place}: {advice}") from error
         except (exceptions.BotoCoreError, Boto3Error) as error:
             raise ServiceError(
