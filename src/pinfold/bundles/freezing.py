@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,15 @@ from pinfold.bundles import pipeline
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
 from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
-from pinfold.records.encoding import encode
+from pinfold.records.encoding import dumps, encode
 from pinfold.secrets import Secrets
 
-_KEY_FILE = re.compile(r"(.*/)?(\.env(\.(?!example|sample|template).+)?|\.netrc|id_(rsa|ed25519))")
-_SEARCHED_BYTES = 8 << 20
+_KEY_FILE = re.compile(
+    r"(.*/)?(\.env(\.(?!example|sample|template).+)?|\.envrc|\.netrc|\.pgpass|\.pypirc"
+    r"|\.git-credentials|\.aws/credentials|id_(rsa|ecdsa|ed25519)|[^/]+\.(p12|pfx))"
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[rn])+[A-Za-z0-9+/]{40}")
+_LONGEST_SECRET_BYTES = 16 << 10
 
 
 class Findings(NamedTuple):
@@ -43,10 +47,14 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
         folder.mkdir(parents=True)
         for path in graph.files:
             hashes.save(hashes.chunks(project.root / path), folder / path)
-        _refuse_secrets(folder, graph.files)
+        secrets = Secrets.of(Catalog.read(folder).pointers.values())
+        _refuse_secret_files(secrets, folder, graph.files)
+        _refuse_secret_text(secrets, PARAMS, [dumps(params).encode()])
         findings = inspect(folder, params)
         _check_flow_params(project, findings.flows, params)
         for path, content in findings.schemas.items():
+            # A default such as `key: str = os.environ[…]` puts a key in a schema.
+            _refuse_secret_text(secrets, "the {} schema of {}".format(*identify(path)), [content])
             hashes.save([content], folder / path)
         manifest = Manifest(
             flows=findings.flows,
@@ -101,16 +109,25 @@ def _check_flow_params(
             )
 
 
-def _refuse_secrets(folder: Path, paths: list[str]) -> None:
-    secrets = Secrets.of(Catalog.read(folder).pointers.values())
+def _refuse_secret_files(secrets: Secrets, root: Path, paths: Iterable[str]) -> None:
     for path in paths:
         if _KEY_FILE.fullmatch(path):
             raise UsageError(f"{path} would be stored in the bundle; list it in .dvcignore")
-        file = folder / path
-        if file.stat().st_size <= _SEARCHED_BYTES and (
-            variable := secrets.found_in(file.read_text(errors="replace"))
-        ):
+        _refuse_secret_text(secrets, path, hashes.chunks(root / path))
+
+
+def _refuse_secret_text(secrets: Secrets, name: str, parts: Iterable[bytes]) -> None:
+    tail = b""
+    for part in parts:
+        text = (tail + part).decode(errors="replace")
+        if _PRIVATE_KEY.search(text):
             raise UsageError(
-                f"{path} holds the value of {variable}, and would be stored in the bundle; "
+                f"{name} holds a private key, and would be stored in the bundle; move the key "
+                "out, or list the file in .dvcignore"
+            )
+        if variable := secrets.found_in(text):
+            raise UsageError(
+                f"{name} holds the value of {variable}, and would be stored in the bundle; "
                 "read it from the environment instead"
             )
+        tail = part[-_LONGEST_SECRET_BYTES:]
