@@ -33,10 +33,7 @@ class Created(NamedTuple):
 def create(
     target: Path, template: str, remote: str | None = None, endpoint_url: str | None = None
 ) -> Created:
-    if endpoint_url and not (remote or "").startswith("s3://"):
-        raise UsageError("--endpoint-url goes with --remote s3://BUCKET/PATH")
-    if any(re.match(r"\w+://[^/]*@", url or "") for url in (remote, endpoint_url)):
-        raise UsageError("a login in a URL would be committed; use the AWS credential chain")
+    _check_remote(remote or "", endpoint_url or "")
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file; name a folder")
     requirement = _own_requirement()
@@ -51,14 +48,32 @@ def create(
     }
     if taken := [path for path in contents if (target / path).exists()]:
         raise UsageError(f"{target / taken[0]} exists already; name a new or empty folder")
-    for path, content in contents.items():
-        (target / path).parent.mkdir(parents=True, exist_ok=True)
-        (target / path).write_bytes(content)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make {target}: {error.strerror}; name another folder") from None
     if remote and "://" not in remote:
         remote = str(Path(remote).expanduser().absolute())
     pipeline.init_repository(target, remote, endpoint_url)
-    git.commit_all(target, f"Start from Pinfold's {template} template")
+    for path, content in contents.items():
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        (target / path).write_bytes(content)
+    # Whatever else lies in the folder is the user's to commit, or not.
+    git.commit_all(target, f"Start from Pinfold's {template} template", [*contents, ".dvc"])
     return Created(sorted(contents), requirement, lacking)
+
+
+def _check_remote(remote: str, endpoint_url: str) -> None:
+    if any(re.match(r"\w+://[^/]*@", url) for url in (remote, endpoint_url)):
+        raise UsageError("a login in a URL would be committed; use the AWS credential chain")
+    if "://" in remote and not re.match("s3://[^/]", remote):
+        raise UsageError(
+            f"--remote {remote} cannot hold a store; give s3://BUCKET/PATH or a folder"
+        )
+    if endpoint_url and not remote.startswith("s3://"):
+        raise UsageError("--endpoint-url goes with --remote s3://BUCKET/PATH")
+    if endpoint_url and not re.match("https?://[^/]", endpoint_url):
+        raise UsageError("--endpoint-url must be a URL, such as http://127.0.0.1:9000")
 
 
 def _template_files(template: str) -> Iterator[tuple[str, bytes]]:

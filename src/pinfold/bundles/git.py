@@ -2,13 +2,14 @@
 
 import os
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from pinfold.errors import UsageError
 
 _STAND_IN = {"user.name": "Pinfold", "user.email": "pinfold@localhost"}
 _LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_PATHS_AT_ONCE = 500
 
 
 def _attempt(folder: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
@@ -57,6 +58,41 @@ def tracked(folder: Path, paths: Collection[str]) -> set[str]:
     return set(run(folder, "ls-files", "-z", "--", *paths).split("\0"))
 
 
+def ignores(folder: Path) -> bool:
+    # This command refuses literal pathspecs.
+    return ask(folder, "--no-literal-pathspecs", "check-ignore", "-q", ".") is not None
+
+
+def blobs_at(folder: Path, commit: str, paths: Collection[str]) -> dict[str, str]:
+    """The id of each file that the commit has under `paths`."""
+    listing = ask(folder, "ls-tree", "-r", "-z", commit, "--", *paths) or ""
+    entries = (entry.partition("\t") for entry in listing.split("\0") if entry)
+    return {path: about.split()[2] for about, _, path in entries}
+
+
+def as_committed(folder: Path, commit: str, paths: Sequence[str]) -> bool:
+    """Whether each file has the bytes that a checkout of the commit would give it.
+
+    `git status` cannot say: it trusts sizes and times, and overlooks line endings.
+    """
+    for start in range(0, len(paths), _PATHS_AT_ONCE):
+        batch = paths[start : start + _PATHS_AT_ONCE]
+        committed = blobs_at(folder, commit, batch)
+        current = run(folder, "hash-object", "--no-filters", "--", *batch).split()
+        for path, blob in zip(batch, current, strict=True):
+            if committed.get(path) != blob and not _checks_out_as_it_is(folder, commit, path):
+                return False
+    return True
+
+
+def _checks_out_as_it_is(folder: Path, commit: str, path: str) -> bool:
+    """The slow way, which follows links and applies filters."""
+    file = (folder / path).resolve()
+    name = f"{commit}:./{os.path.relpath(file, folder.resolve())}"
+    done = _attempt(folder, "cat-file", "--filters", name)
+    return not done.returncode and done.stdout == file.read_bytes()
+
+
 def text_at(folder: Path, commit: str, path: str) -> str | None:
     return ask(folder, "show", f"{commit}:./{path}")
 
@@ -79,6 +115,6 @@ def as_someone(folder: Path) -> list[str]:
     return [word for key in unset for word in ("-c", f"{key}={_STAND_IN[key]}")]
 
 
-def commit_all(folder: Path, message: str) -> None:
-    run(folder, "add", "--", ".")
-    run(folder, *as_someone(folder), "commit", "-q", "-m", message, "--", ".")
+def commit_all(folder: Path, message: str, paths: Collection[str] = (".",)) -> None:
+    run(folder, "add", "--", *paths)
+    run(folder, *as_someone(folder), "commit", "-q", "-m", message, "--", *paths)

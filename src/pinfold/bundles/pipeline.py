@@ -20,6 +20,11 @@ from pinfold.records.bundles import BUNDLE_FOLDER
 
 ERROR_MARK = "error: "
 _BOOKKEEPING = (".dvc", ".gitignore", ".dvcignore")
+_PLAIN_S3 = {
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
+    "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
+}
+"""Some S3-compatible stores refuse the checksums that boto3 adds by default."""
 
 
 def inside_stage() -> bool:
@@ -34,13 +39,19 @@ class Graph(BaseModel):
     files: list[str]
     """The files there that belong in a bundle."""
     params: list[str]
+    earlier_params: list[str]
+    """The keys of params.yaml that earlier stages depend on."""
     sources: list[str]
     """The deps of this and earlier stages that no stage makes, and the files that define them."""
     source_files: list[str]
     added: dict[str, str]
     """For each path kept with `dvc add`, its .dvc file."""
+    added_md5: dict[str, str]
+    """For each file there, the hash that its .dvc file gives."""
     made: dict[str, str]
     """For each output of a stage, that stage."""
+    users: list[str]
+    """The stages that depend on the bundle."""
 
 
 @contextmanager
@@ -76,8 +87,20 @@ def read(project: Project) -> Graph:
         return [
             relative(dep.fs_path)
             for dep in stage.deps
-            if dep not in stage.params and dep.is_in_repo
+            if dep.is_in_repo and not (dep in stage.params and keys(dep))
         ]
+
+    def keys(dep: Any) -> list[str]:
+        return list(dep.params) if relative(dep.fs_path) == PARAMS else []
+
+    def recorded(out: Any) -> Iterator[tuple[str, str]]:
+        if not out.hash_info or out.hash_info.name != "md5":
+            return
+        if not out.is_dir_checksum:
+            yield relative(out.fs_path), out.hash_info.value
+            return
+        for parts, _, hash_info in out.get_obj() or ():
+            yield "/".join([relative(out.fs_path), *parts]), hash_info.value
 
     with _repository(project) as repository:
         folder = str(project.root / BUNDLE_FOLDER)
@@ -98,12 +121,13 @@ def read(project: Project) -> Graph:
         outputs = [(relative(out.fs_path), stage) for stage in stages for out in stage.outs]
         made = {path: getattr(stage, "name", "") for path, stage in outputs if stage.cmd}
         added = {path: relative(stage.path) for path, stage in outputs if not stage.cmd}
+        kept = [out for stage in stages if not stage.cmd for out in stage.outs]
         sources = sorted(
             {path for stage in stages for path in paths(stage) if not under(path, made)}
             | {relative(stage.path) for stage in stages}
         )
         for dep in bundle.params:
-            if relative(dep.fs_path) != PARAMS or not dep.params:
+            if not keys(dep):
                 raise UsageError(
                     f"dvc.yaml: list the params of the bundle stage by their keys in {PARAMS}, "
                     "such as triage.params; another file belongs in its deps"
@@ -112,10 +136,17 @@ def read(project: Project) -> Graph:
             deps=paths(bundle),
             files=files(paths(bundle)),
             params=sorted(key for dep in bundle.params for key in dep.params),
+            earlier_params=[key for each in stages[1:] for dep in each.params for key in keys(dep)],
             sources=sources,
             source_files=files(sources),
             added=added,
+            added_md5={path: md5 for out in kept for path, md5 in recorded(out)},
             made=made,
+            users=sorted(
+                each.name
+                for each in repository.index.graph.predecessors(bundle)
+                if each.path == bundle.path
+            ),
         )
 
 
@@ -156,11 +187,12 @@ def locked_md5(project: Project, output: Path) -> str | None:
 def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -> None:
     """Run a DVC command, showing only what Pinfold's own stages have to say."""
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    # DVC runs stages in $SHELL, whose start-up files could put another Pinfold first.
+    ours = {"PATH": search_path, "SHELL": "/bin/sh", "DVC_NO_ANALYTICS": "1"}
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments],
         cwd=root,
-        # DVC runs stages in $SHELL, whose start-up files could put another Pinfold first.
-        env=os.environ | {"PATH": search_path, "SHELL": "/bin/sh", "DVC_NO_ANALYTICS": "1"},
+        env=_PLAIN_S3 | dict(os.environ) | ours,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
@@ -189,7 +221,7 @@ def init_repository(root: Path, remote: str | None = None, endpoint_url: str | N
     from dvc.config import Config
 
     top = git.top(root)
-    if top is None or git.ask(root, "check-ignore", ".") is not None:
+    if top is None or git.ignores(root):
         git.run(root, "init", "-q")
         top = root
     if not (root / ".dvc").exists():

@@ -77,7 +77,8 @@ def store_address(project: Project | None) -> Address:
         if "://" not in url:
             return Address(str(Path(url).expanduser().absolute()))
         remote = project.remote if project else None
-        return Address(url.rstrip("/"), remote.options if remote else {})
+        options = remote.options if remote and remote.url.startswith("s3://") else {}
+        return Address(url.rstrip("/"), options)
     project = project or Project.find()
     if remote := project.remote:
         return Address(f"{remote.url}/pinfold", remote.options)

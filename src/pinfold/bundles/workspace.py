@@ -50,8 +50,10 @@ def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, O
         remote = project.remote
         if push and remote and stamp.pushed_to != remote.url:
             progress.note(f"Pushing to {remote.url}")
-            stages = sorted(set(stamp.graph.made.values()))
-            pipeline.dvc(project.root, "push", "--with-deps", *stages, failure=ServiceError)
+            # With what dvc.lock says the bundle gave, or a clone's `dvc pull` would miss that.
+            graph = stamp.graph
+            targets = sorted({*graph.added.values(), *graph.made.values(), *graph.users})
+            pipeline.dvc(project.root, "push", *targets, failure=ServiceError)
             _save(project, stamp.model_copy(update={"pushed_to": remote.url}))
         return bundle, origin
 
@@ -103,11 +105,11 @@ def _turn(project: Project) -> Iterator[None]:
 def _pin_as_built(project: Project, target: Path) -> tuple[Bundle, Origin]:
     """Inside a stage DVC has just built the bundle, and is too busy to be asked again."""
     graph = pipeline.read(project)
-    bundle = _private_copy(project, target)
-    if bundle is None or _stale_stage(project, graph, bundle):
+    stale = _stale_stage(project, graph)
+    if stale or (bundle := _private_copy(project, target)) is None:
         raise UsageError(
             f"{BUNDLE_FOLDER} does not match its sources, though DVC saw no change; "
-            "rebuild it: dvc repro --force bundle"
+            f"rebuild it: dvc repro --force {graph.made[BUNDLE_FOLDER]}"
         )
     return bundle, _origin(project, graph, bundle)
 
@@ -117,20 +119,21 @@ def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
     graph = pipeline.read(project)
     if absent := [file for path, file in graph.added.items() if not (project.root / path).exists()]:
         pipeline.dvc(project.root, "pull" if project.remote else "checkout", *absent)
-    command = ["repro", graph.made[BUNDLE_FOLDER]]
+    last = graph.made[BUNDLE_FOLDER]
+    command = ["repro", last]
     for _ in range(_BUILDS):
         pipeline.dvc(project.root, *command)
         # Taken first, so that an edit from here on leaves the stamp out of date, never wrong.
         fingerprint = _fingerprint(project, graph)
         graph, before = pipeline.read(project), graph
-        bundle = _private_copy(project, target)
-        stale = _stale_stage(project, graph, bundle) if bundle else graph.made[BUNDLE_FOLDER]
-        if bundle and not stale:
+        stale = _stale_stage(project, graph)
+        if not stale and (bundle := _private_copy(project, target)):
             stamp = _Stamp(graph=graph, fingerprint=fingerprint)
             if graph.sources == before.sources:
                 _save(project, stamp)
             return stamp, bundle
-        command = ["repro", "--force", "--single-item", *{stale: 0, graph.made[BUNDLE_FOLDER]: 0}]
+        again = [stale] if stale not in ("", last) else []
+        command = ["repro", "--force", "--single-item", *again, last]
     raise UsageError("the sources kept changing while the bundle was built; try again")
 
 
@@ -141,22 +144,28 @@ def _private_copy(project: Project, target: Path) -> Bundle | None:
         return None
 
 
-def _stale_stage(project: Project, graph: Graph, bundle: Bundle) -> str:
+def _stale_stage(project: Project, graph: Graph) -> str:
     """The stage whose output does not follow from the sources' bytes, whatever DVC says."""
     if INDEXES in graph.made:
         for name, spec in index_specs(project.root).items():
-            built = project.root / path_of("index", name)
             wanted = retrieval.fingerprint(spec, project.root)
-            if not built.exists() or retrieval.Index(built).fingerprint != wanted:
+            try:
+                if retrieval.Index(project.root / path_of("index", name)).fingerprint != wanted:
+                    return graph.made[INDEXES]
+            except DamageError:
                 return graph.made[INDEXES]
+    try:
+        manifest = Bundle.open(project.root / BUNDLE_FOLDER).manifest
+        current = {
+            path: hashes.sha256_of(hashes.chunks(project.root / path)) for path in graph.files
+        }
+    except (FileNotFoundError, DamageError):
+        return graph.made[BUNDLE_FOLDER]
     copied = {
-        file.path: file.sha256
-        for file in bundle.manifest.files
-        if not file.path.startswith(f"{FROZEN}/")
+        file.path: file.sha256 for file in manifest.files if not file.path.startswith(f"{FROZEN}/")
     }
-    current = {path: hashes.sha256_of(hashes.chunks(project.root / path)) for path in graph.files}
     params = pipeline.bundled_params(project, graph.params)
-    fresh = copied == current and dumps(params) == dumps(bundle.manifest.params)
+    fresh = copied == current and dumps(params) == dumps(manifest.params)
     return "" if fresh else graph.made[BUNDLE_FOLDER]
 
 
@@ -196,17 +205,35 @@ def _save(project: Project, stamp: _Stamp) -> None:
 
 def _origin(project: Project, graph: Graph, bundle: Bundle) -> Origin:
     commit = git.commit_of(project.root)
-    if commit is None or git.changed(project.root, graph.sources):
-        return Origin(commit, dirty=True)
-    # A source that git ignores is in no commit either, unless DVC keeps it.
-    in_git = git.tracked(project.root, graph.sources)
-    if any(
-        path not in in_git and not pipeline.under(path, graph.added) for path in graph.source_files
-    ):
-        return Origin(commit, dirty=True)
+    clean = (
+        commit is not None
+        and _sources_as_committed(project.root, graph, commit)
+        and _params_as_committed(project, graph, commit, bundle)
+    )
+    return Origin(commit, dirty=not clean)
+
+
+def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
+    def as_added(path: str) -> bool:
+        file, md5 = root / path, graph.added_md5.get(path)
+        return not md5 or file.stat().st_size > _SMALL_BYTES or hashes.of_file(file).md5 == md5
+
+    # A .dvc file stands in git for what it keeps, and the build has brought it up to date.
+    in_dvc = {path for path in graph.source_files if pipeline.under(path, graph.added)}
+    in_git = sorted({*graph.source_files, *graph.added.values()} - in_dvc)
+    committed = git.blobs_at(root, commit, graph.sources)
+    return (
+        all((root / path).exists() for path in [*committed, *in_git, *in_dvc])
+        and git.as_committed(root, commit, in_git)
+        and all(map(as_added, in_dvc))
+    )
+
+
+def _params_as_committed(project: Project, graph: Graph, commit: str, bundle: Bundle) -> bool:
     try:
         committed = handwritten.parse(git.text_at(project.root, commit, PARAMS) or "", PARAMS)
-        params = pipeline.pick(committed, graph.params)
+        before = [pipeline.pick(committed, keys) for keys in (graph.params, graph.earlier_params)]
+        now = [bundle.manifest.params, pipeline.bundled_params(project, graph.earlier_params)]
     except UsageError:
-        return Origin(commit, dirty=True)
-    return Origin(commit, dirty=dumps(params) != dumps(bundle.manifest.params))
+        return False
+    return dumps(before) == dumps(now)
