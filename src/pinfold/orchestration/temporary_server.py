@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -38,12 +38,13 @@ def shared(home: Path) -> Iterator[str]:
     with ExitStack() as stack:
         with _locked(folder / "door.lock", fcntl.LOCK_EX):
             stack.enter_context(_locked(folder / "users.lock", fcntl.LOCK_SH))
-            try:
-                with _locked(folder / "server.lock", fcntl.LOCK_EX | fcntl.LOCK_NB) as alive:
-                    _spawn(home, alive)
-            except BlockingIOError:
-                pass
-            url = (folder / "server.lock").read_text()
+            address = folder / "server.lock"
+            address.touch()
+            # A server that has withdrawn its address is on its way out, and worth waiting for.
+            mode = fcntl.LOCK_EX | (fcntl.LOCK_NB if address.read_text() else 0)
+            with suppress(BlockingIOError), _locked(address, mode) as alive:
+                _spawn(home, alive)
+            url = address.read_text()
         yield url
 
 
@@ -85,6 +86,7 @@ def _stop_when_unused(folder: Path) -> None:
                 _locked(folder / "users.lock", fcntl.LOCK_EX | fcntl.LOCK_NB),
             ):
                 # The door stays shut until this process is gone, so nobody joins a dying server.
+                (folder / "server.lock").write_text("")
                 os.kill(os.getpid(), signal.SIGTERM)
                 time.sleep(5)
                 os._exit(0)
