@@ -51,6 +51,9 @@ def examine(project: Project) -> Iterator[Finding]:
             yield Finding(subject, "warning", str(caution))
         except PinfoldError as error:
             yield Finding(subject, "failed", str(error), error.exit_status)
+        except OSError as error:
+            detail = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            yield Finding(subject, "failed", detail, ServiceError.exit_status)
 
 
 def _git(project: Project) -> str:

@@ -85,12 +85,12 @@ def _find_flows(root: Path, catalog: Catalog, params: Mapping[str, JsonValue]) -
         for attribute, value in vars(module).items():
             if (function := function_of(value)) is None or function.__module__ != module.__name__:
                 continue
-            name = function.__name__
+            name, where = function.__name__, f"{path}:{function.__code__.co_firstlineno}"
             if name in flows:
                 raise UsageError(
-                    f'{path}: {flows[name].entrypoint} is also named "{name}"; rename one'
+                    f'{where}: {flows[name].entrypoint} is also named "{name}"; rename one'
                 )
-            _check_parameters(function, params.get(f"{name}.params"), path)
+            _check_parameters(function, params.get(f"{name}.params"), where)
             named = list(_literals(ast.parse(source), name))
             agents = [text for call, text, _ in named if call == "agent"]
             for _, text, line in (each for each in named if each[0] == "agent"):
@@ -114,7 +114,7 @@ def _find_flows(root: Path, catalog: Catalog, params: Mapping[str, JsonValue]) -
     return flows
 
 
-def _check_parameters(function: object, params: JsonValue, path: str) -> None:
+def _check_parameters(function: object, params: JsonValue, where: str) -> None:
     assert inspect.isfunction(function)
     signature, name = inspect.signature(function), function.__name__
     given = params if isinstance(params, dict) else {}
@@ -122,7 +122,7 @@ def _check_parameters(function: object, params: JsonValue, path: str) -> None:
         signature.bind(None, **{key: None for key in given if key in signature.parameters})
     except TypeError as error:
         raise UsageError(
-            f"{path}: the flow {name} is called with its items, and then with {name}.params from "
+            f"{where}: the flow {name} is called with its items, and then with {name}.params from "
             f"{PARAMS}, and these do not fit: {error}"
         ) from None
 
