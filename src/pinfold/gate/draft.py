@@ -1,7 +1,7 @@
 """What a check is given."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import JsonValue
@@ -20,6 +20,8 @@ class Draft:
     calls: list[dict[str, Any]] = field(default_factory=list)
     """The tools that the model called: each one's `tool`, `arguments` and `result`."""
     params: dict[str, Any] = field(default_factory=dict)
+    prompt: str = ""
+    """The instructions and the opening messages, as the model read them."""
     _derived: dict[str, JsonValue] = field(default_factory=dict, repr=False)
 
     def correct(self, name: str, value: JsonValue) -> None:
@@ -31,7 +33,7 @@ class Draft:
 
     def _private(self, output: dict[str, Any]) -> "Draft":
         """A copy for one check, which can then change the output only through `correct`."""
-        return copy.deepcopy(Draft(output, *(getattr(self, name) for name in CONTEXT)))
+        return copy.deepcopy(replace(self, output=output, _derived={}))
 
 
 CONTEXT = ("item", "retrieved", "tools", "calls", "params")

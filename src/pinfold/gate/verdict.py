@@ -1,21 +1,18 @@
 """Shape, then facts, then rules. Whatever cannot be decided is a no."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
-from pinfold.artifacts import code
 from pinfold.artifacts.variables import Shape
-from pinfold.errors import UsageError
-from pinfold.gate import shape
+from pinfold.gate import options, shape
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.expressions import Condition, Unanswerable
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Correction, Violation
-from pinfold.specs import Check, Policy, Rule
+from pinfold.specs import Policy, Rule
 
 Where = Callable[..., str]
 
@@ -63,8 +60,10 @@ class Gate:
             tool: _Rules(rules, where, "tool_rules", tool)
             for tool, rules in policy.tool_rules.items()
         }
+        fields = shape.field_names(model)
         self._checks = {
-            name: _bound(check, where("checks", name)) for name, check in policy.checks.items()
+            name: options.bound(check, where("checks", name), fields)
+            for name, check in policy.checks.items()
         }
 
     def check_names(
@@ -90,7 +89,10 @@ class Gate:
             violations, corrections = self._run_checks(output, given)
             if corrections and not violations:
                 # The earlier checks passed an output that is no longer the output.
-                output = self._conform(dumps(output))
+                output = self._conform(dumps(shape.as_written(output, self._model)))
+                corrections = [
+                    each.model_copy(update={"derived": output[each.field]}) for each in corrections
+                ]
                 violations, again = self._run_checks(output, given)
                 violations += [
                     Violation(rule=each.check, message=f"{each.field} has no settled value")
@@ -101,7 +103,7 @@ class Gate:
         violations += [
             Violation(rule="choices", message=f"{name} must be one of {dumps(allowed)}")
             for name, allowed in (choices or {}).items()
-            if output[name] not in allowed
+            if not _chosen(output[name], allowed)
         ]
         violations += self._rules.broken(_values(given) | {"output": output})
         return Verdict(violations=violations) if violations else Verdict(output, [], corrections)
@@ -134,16 +136,10 @@ class Gate:
         return violations, corrections
 
 
+def _chosen(value: JsonValue, allowed: Sequence[JsonValue]) -> bool:
+    """The choices for a list are those for each of its entries."""
+    return all(each in allowed for each in (value if isinstance(value, list) else [value]))
+
+
 def _values(given: Draft) -> dict[str, Any]:
     return {name: getattr(given, name) for name in CONTEXT}
-
-
-def _bound(check: Check, where: str) -> Callable[[Draft], object]:
-    function = code.resolve(check.use, where)
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise UsageError(f"{where}: {check.use} must be a plain function of a pinfold.Draft")
-    try:
-        inspect.signature(function).bind(None, **check.options)
-    except TypeError as error:
-        raise UsageError(f'{where}: the "options" do not fit {check.use}: {error}') from None
-    return lambda draft: function(draft, **check.options)

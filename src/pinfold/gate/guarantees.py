@@ -1,0 +1,125 @@
+"""What a bundle can never emit or do, in plain words. None of the project's code is imported."""
+
+import ast
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pinfold.artifacts.catalog import Catalog, path_of
+from pinfold.gate import bounds
+from pinfold.progress import counted
+from pinfold.specs import AgentSpec, Check, Policy, Rule
+
+_LIBRARY = Path(__file__).parents[2]
+
+
+class _Series(list[object]):
+    """`{name}` joins a list's entries with "and", and `{name:or}` with "or"."""
+
+    def __format__(self, conjunction: str) -> str:
+        return bounds.listed(list(map(str, self)), conjunction or "and") or "(none given)"
+
+
+def of(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, list[str]]:
+    """Sentences by agent, from the files of the bundle in `manifest_root`."""
+    found = {}
+    for name in agents:
+        spec, policy = catalog.agents[name], catalog.policy_of(name)
+        schema = json.loads((manifest_root / path_of("output", name)).read_bytes())
+        found[name] = [
+            f"It sees no field of an item{_but(spec.sees)}.",
+            *bounds.sentences(schema),
+            *_outputs(spec, policy, manifest_root),
+            *_tools(spec, policy),
+            *_actions(policy),
+            *_spending(policy),
+        ]
+    return found
+
+
+def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
+    size = policy.limits.output_bytes
+    yield f"No answer is over {size:,} bytes, or holds a number that is not finite."
+    for name, expression in spec.choices.items():
+        yield f"output.{name} never holds a value outside {expression.strip()}."
+    for name, check in policy.checks.items():
+        yield _promise(check, root) or f"No output fails the check {name} ({check.use})."
+    for name, rule in policy.rules.items():
+        yield f"No output breaks {_titled(name, rule)}"
+
+
+def _tools(spec: AgentSpec, policy: Policy) -> Iterator[str]:
+    yield f"The model can ask for no tool{_but(list(map(_name, spec.tools)))}."
+    if lookups := [_name(each.tool) for each in spec.lookups.values()]:
+        yield f"Before the model is asked, no tool runs{_but(list(dict.fromkeys(lookups)))}."
+    used = {*lookups, *map(_name, spec.tools)}
+    for tool, rules in policy.tool_rules.items():
+        for name, rule in rules.items() if tool in used else ():
+            yield f"The agent never calls {tool} in a way that breaks {_titled(name, rule)}"
+
+
+def _actions(policy: Policy) -> Iterator[str]:
+    yield f"It sets off no action{_but(list(policy.actions))}."
+    for name, allowance in policy.actions.items():
+        times = counted(allowance.max_per_run, "time")
+        yield f"It sets off {name} only for an accepted output, and at most {times} in a run."
+
+
+def _spending(policy: Policy) -> Iterator[str]:
+    limits, budget = policy.limits, policy.budget
+    calls = counted(limits.model_calls, "model call"), counted(limits.tool_calls, "tool call")
+    yield f"An item gets at most {calls[0]}, {calls[1]} and {counted(policy.repairs, 'repair')}."
+    yield f"No call for an item, but an action, is waited for past {limits.seconds:g} seconds."
+    if limits.tokens:
+        yield f"No output is accepted that took more than {limits.tokens:,} tokens."
+    if budget.tokens:
+        yield f"It starts no model call once the run has used {budget.tokens:,} tokens."
+    if budget.usd:
+        yield f"It starts no model call once the run has cost ${budget.usd:g}."
+    share = f"{policy.max_not_accepted * 100:g}%"
+    yield f"No run succeeds with more than {share} of this agent's items not accepted."
+
+
+def _promise(check: Check, root: Path) -> str | None:
+    """The first line of the check's docstring, filled in with its options and their defaults."""
+    module, _, name = check.use.partition(":")
+    base = (_LIBRARY if module == "pinfold.checks" else root).joinpath(*module.split("."))
+    for file in base.with_suffix(".py"), base / "__init__.py":
+        with suppress(OSError, SyntaxError, ValueError, LookupError, AttributeError, TypeError):
+            tree = ast.parse(file.read_bytes())
+            function = {n.name: n for n in tree.body if isinstance(n, ast.FunctionDef)}[name]
+            line = (ast.get_docstring(function) or "").splitlines()[0]
+            options = _defaults(function.args) | check.options
+            return line.format_map({key: _spoken(value) for key, value in options.items()})
+    return None
+
+
+def _defaults(arguments: ast.arguments) -> dict[str, Any]:
+    positional = zip(reversed(arguments.args), reversed(arguments.defaults), strict=False)
+    defaults = {}
+    for argument, node in (
+        *positional,
+        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
+    ):
+        if node is not None:
+            with suppress(ValueError):
+                defaults[argument.arg] = ast.literal_eval(node)
+    return defaults
+
+
+def _spoken(value: object) -> object:
+    return _Series(value) if isinstance(value, list | tuple) else value
+
+
+def _but(names: list[str]) -> str:
+    return f" but {bounds.listed(names, 'and')}" if names else ""
+
+
+def _name(reference: str) -> str:
+    return reference.partition(":")[2]
+
+
+def _titled(name: str, rule: Rule) -> str:
+    return f"the rule {name}: {' '.join(rule.require.split())}"
