@@ -5,12 +5,20 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from pinfold.specs import Pointer
 
-_SECRET_NAME = re.compile(r"(API_?KEY|SECRET(_ACCESS)?(_KEY)?|TOKEN\w*_BEDROCK|TOKEN|PASSWORD)$")
+_SECRET_NAME = re.compile(
+    r"((API_?|ACCESS_|PRIVATE_|SECRET_)KEY|SECRET|TOKEN(_BEDROCK)?|PASSWORD|AUTH_STRING)$", re.I
+)
 _SHORTEST = 12
 """A shorter value is a stand-in such as "none", which ordinary text holds too."""
+
+
+def _spellings(value: str) -> list[str]:
+    """As it is, and as an error would quote it from JSON, from Python and from a URL."""
+    return [value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(os.fsencode(value), safe="")]
 
 
 class Secrets:
@@ -19,7 +27,7 @@ class Secrets:
             spelling: name
             for name, value in sorted(values.items(), key=lambda pair: -len(pair[1]))
             if len(value.strip()) >= _SHORTEST
-            for spelling in (value.strip(), json.dumps(value.strip())[1:-1])
+            for spelling in _spellings(value.strip())
         }
 
     @classmethod

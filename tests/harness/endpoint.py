@@ -6,6 +6,7 @@ A script is a function from a `Request` to one of these:
   Say         text and tool calls, in full
   Fail        an HTTP error
   BreakOff    half a reply, and then the connection closes
+  Raw         this body, for any other API
 """
 
 import itertools
@@ -32,10 +33,17 @@ class Fail:
     headers: dict = field(default_factory=dict)
     message: str = "scripted failure"
     code: str | None = None
+    details: dict | None = None
 
 
 class BreakOff:
     pass
+
+
+@dataclass
+class Raw:
+    body: dict | str
+    content_type: str = "application/json"
 
 
 def _text(content):
@@ -136,7 +144,11 @@ class _Handler(BaseHTTPRequestHandler):
         reply = self.server.script(request)
         if isinstance(reply, Fail):
             error = {"type": reply.code or "error", "code": reply.code, "message": reply.message}
+            error |= {"details": reply.details} if reply.details else {}
             return self._send(reply.status, json.dumps({"error": error}), reply.headers)
+        if isinstance(reply, Raw):
+            text = reply.body if isinstance(reply.body, str) else json.dumps(reply.body)
+            return self._send(200, text, {"Content-Type": reply.content_type})
         broken = isinstance(reply, BreakOff)
         say = _as_say(request, "Half of this" if broken else reply)
         calls = [

@@ -17,7 +17,7 @@ from pinfold.artifacts.templates import Templates
 from pinfold.errors import UsageError
 from pinfold.gate.verdict import Gate
 from pinfold.items import Item
-from pinfold.recording.tape import CallFailed
+from pinfold.recording.tape import CallFailed, Diverged
 from pinfold.recording.tools import Tool
 from pinfold.records.bundles import Kind
 
@@ -35,7 +35,7 @@ class Agent:
         self.policy_where = catalog.policies.documents[spec.policy].where if spec.policy else where
         self.templates = Templates(catalog.prompts)
         self.output_model = _output_model(spec.output, where("output"))
-        self.gate = Gate(self.output_model, self.policy, self.policy_where, (CallFailed,))
+        self.gate = Gate(self.output_model, self.policy, self.policy_where, (CallFailed, Diverged))
         self.lookups = {
             key: _lookup(lookup.tool, where("lookups", key, "tool"))
             for key, lookup in spec.lookups.items()

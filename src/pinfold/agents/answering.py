@@ -4,8 +4,8 @@ import asyncio
 import copy
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
 
 from pydantic import JsonValue, ValidationError
 
@@ -14,12 +14,13 @@ from pinfold.actions.performing import Performer
 from pinfold.agents.agent import Agent
 from pinfold.agents.conversation import ANSWER_TOOL, Conversation, History, Message, Send, Setup
 from pinfold.artifacts import code
+from pinfold.errors import UsageError
 from pinfold.gate import shape
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
 from pinfold.recording.tape import CallFailed, Diverged, Tape, in_thread
-from pinfold.recording.tools import as_json
+from pinfold.recording.tools import Tool, as_json
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Failure, Outcome, Refusal, Reply, ToolCall, Usage, Violation
 from pinfold.specs import Budget
@@ -27,6 +28,8 @@ from pinfold.specs import Budget
 # These sentences are part of recorded requests: with other words, old runs would not replay.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
 _HELD = "Noted. This will be done once your final answer is accepted."
+_DROPPED = "{} was not done."
+_AGAIN = "Give this answer again once the tools have worked."
 _ONE_ANSWER = "Ignored: give one final answer."
 
 _KEPT_CHARACTERS = 20_000
@@ -55,6 +58,13 @@ class Services:
     send: Send
     performer: Performer
     spending: Spending = field(default_factory=Spending)
+
+
+class _Admitted(NamedTuple):
+    tool: Tool | Action
+    arguments: dict[str, Any]
+    entry: dict[str, Any]
+    """The call as rules see it, in `calls`."""
 
 
 class _Rejected(Exception):
@@ -113,7 +123,11 @@ class _Answering:
         self.given.item.update(agent.seen(item))
         for name, tool in agent.lookups.items():
             rendered = render.value(agent.spec.lookups[name].arguments, self._context)
-            arguments = tool.bind(cast(dict[str, JsonValue], rendered))
+            try:
+                arguments = tool.bind(cast(dict[str, JsonValue], rendered))
+            except ValidationError as error:
+                reasons = "; ".join(shape.explain(error, tool.signature.parameters))
+                raise UsageError(f"the item does not fit the lookup {name}: {reasons}") from None
             if violations := agent.gate.judge_call(tool.name, as_json(arguments), self.given):
                 raise _Rejected(violations)
             self.given.tools[name] = await tool.invoke(self.tape, arguments)
@@ -161,6 +175,8 @@ class _Answering:
 
     async def _converse(self) -> Verdict:
         setup, messages = self._opening()
+        prompt = "\n".join([setup.instructions, *(each["text"] for each in messages)])
+        self.given = replace(self.given, prompt=prompt)
         conversation = Conversation(setup, self.tape, self._send_within_budget)
         repairs = self.agent.policy.repairs
         while True:
@@ -198,7 +214,7 @@ class _Answering:
         if reply.finish == "length":
             text = "".join([reply.text, *(call.arguments for call in reply.tool_calls)])
             cut_off = Violation(rule="cut-off", message="the answer ran out of room; be shorter")
-            feedback = self._refuse(text, [cut_off])
+            feedback = self._refuse_answer(text, [cut_off])
             return None, [_result(call, feedback) for call in reply.tool_calls] or [_user(feedback)]
         if not reply.tool_calls:
             verdict, feedback = await self._judge(reply.text)
@@ -222,11 +238,15 @@ class _Answering:
             await asyncio.wrap_future(in_thread(judge)) if self.agent.policy.checks else judge()
         )
         if verdict.violations:
-            # What it asked for on the way to a refused answer is refused with it.
-            dropped = "".join(f"\n{action.name} was not done." for action, _ in self.held)
-            self.held.clear()
-            return None, self._refuse(text, verdict.violations) + dropped
-        return verdict, "Give this answer again once the tools have worked."
+            return None, self._refuse_answer(text, verdict.violations)
+        return verdict, _AGAIN
+
+    def _refuse_answer(self, text: str, violations: list[Violation]) -> str:
+        """The actions asked for on the way are refused with it, and no rule may count them."""
+        dropped = [action.name for action, _ in self.held]
+        self.held.clear()
+        self.given.calls[:] = [call for call in self.given.calls if call["tool"] not in dropped]
+        return "\n".join([self._refuse(text, violations), *map(_DROPPED.format, dropped)])
 
     def _refuse(self, text: str, violations: list[Violation]) -> str:
         self.refusals.append(Refusal(text=text[:_KEPT_CHARACTERS], violations=violations))
@@ -235,47 +255,59 @@ class _Answering:
     async def _run_tools(self, asked: list[ToolCall]) -> list[Message]:
         self.tool_calls += len(asked)
         self._within("tool_calls", self.tool_calls)
+        # All are judged before any runs, so that a rule on `calls` counts those of this reply too.
+        admitted = [self._admit(call) for call in asked]
         # All are awaited, and taken in the order asked, so that which ends first changes nothing.
-        results = await asyncio.gather(*map(self._run_tool, asked), return_exceptions=True)
+        texts = await asyncio.gather(*map(self._run_tool, admitted), return_exceptions=True)
         messages = []
-        for call, result in zip(asked, results, strict=True):
-            if isinstance(result, BaseException):
-                raise result
-            if isinstance(result, dict):
-                self.given.calls.append(result)
-                value = result["result"]
-                result = value if isinstance(value, str) else dumps(value)
-            messages.append(_result(call, result))
+        for call, text in zip(asked, texts, strict=True):
+            if isinstance(text, BaseException):
+                raise text
+            messages.append(_result(call, text))
         return messages
 
-    async def _run_tool(self, call: ToolCall) -> dict[str, Any] | str:
-        """The call as rules see it, or else what to tell the model."""
+    def _admit(self, call: ToolCall) -> _Admitted | str:
+        """A call that may go ahead, or else what to tell the model."""
         written = f"{call.name}({call.arguments})"
         if (tool := self.agent.tools.get(call.name)) is None:
             return self._refuse(written, _violations("tools", ["there is no such tool"]))
         try:
             arguments = tool.bind(shape.json_object(call.arguments.strip() or "{}"))
-            plain = as_json(arguments)
         except shape.Misshapen:
             return self._refuse(written, _violations("tools", ["the arguments are not JSON"]))
         except ValidationError as error:
-            return self._refuse(written, _violations("tools", shape.explain(error)))
+            reasons = shape.explain(error, shape.names_in(self.agent.tool_schemas))
+            return self._refuse(written, _violations("tools", reasons))
         if not shape.finite(arguments):
             return self._refuse(written, _violations("tools", ["a number is not finite"]))
+        plain = as_json(arguments)
         if violations := self.agent.gate.judge_call(tool.name, plain, self.given):
             return self._refuse(written, violations)
-        if isinstance(tool, Action):
-            self.held.append((tool, arguments))
-            return {"tool": tool.name, "arguments": plain, "result": _HELD}
-        result = await tool.invoke(self.tape, arguments)
-        return {"tool": tool.name, "arguments": plain, "result": result}
+        self.given.calls.append(entry := {"tool": tool.name, "arguments": plain, "result": None})
+        return _Admitted(tool, arguments, entry)
+
+    async def _run_tool(self, call: _Admitted | str) -> str:
+        if isinstance(call, str):
+            return call
+        result: JsonValue = _HELD
+        if isinstance(call.tool, Action):
+            self.held.append((call.tool, call.arguments))
+        else:
+            result = await call.tool.invoke(self.tape, call.arguments)
+        call.entry["result"] = result
+        return result if isinstance(result, str) else dumps(result)
 
 
 def _narrowed(schema: dict[str, Any], choices: Mapping[str, list[JsonValue]]) -> dict[str, Any]:
-    if choices:
-        schema = copy.deepcopy(schema)
-        for name, allowed in choices.items():
-            schema["properties"][name]["enum"] = allowed
+    if not choices:
+        return schema
+    schema = copy.deepcopy(schema)
+    if reference := schema.pop("$ref", None):
+        schema |= copy.deepcopy(schema["$defs"][reference.rpartition("/")[2]])
+    for name, allowed in choices.items():
+        # A computed field is not the model's to write, and only the gate can hold it to choices.
+        field = schema["properties"].get(name, {})
+        (field["items"] if field.get("type") == "array" else field)["enum"] = allowed
     return schema
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _FIRST_WAIT = 0.5
 _LONGEST_WAIT = 30.0
+_LONGEST_ASKED = 120.0
+"""A provider that asks for a longer wait is taken to be down, and the run can be resumed."""
 _OUTAGE_AFTER = 20
 """After this many requests in a row have failed for good, each gets one try until one succeeds."""
 
@@ -28,6 +30,7 @@ class Models:
         self._settings = settings
         self._connected: dict[str, Model] = {}
         self._connecting = threading.Lock()
+        self._queue = asyncio.Lock()
         self._not_before = 0.0
         self._failed_in_a_row = 0
 
@@ -52,26 +55,28 @@ class Models:
             try:
                 reply = await providers.request(model, setup, history, self._settings.timeout)
             except providers.Transient as error:
+                asked = error.retry_after
+                if asked and asked > _LONGEST_ASKED:
+                    raise ServiceError(f"{error} (it asks for a wait of {asked:,.0f} s)") from None
+                if asked:
+                    # The provider's limit is on the key, so every item waits, not just this one.
+                    self._not_before = max(self._not_before, time.monotonic() + asked)
                 if tries > retries:
                     self._failed_in_a_row += 1
                     raise ServiceError(
                         f"{error} (tried {tries} times)" if retries else error
                     ) from None
-                await self._back_off(tries, error.retry_after)
+                if asked is None:
+                    longest = min(_FIRST_WAIT * 2 ** (tries - 1), _LONGEST_WAIT)
+                    await asyncio.sleep(random.SystemRandom().uniform(longest / 2, longest))
             else:
                 self._failed_in_a_row = 0
                 return reply
 
-    async def _back_off(self, tries: int, asked: float | None) -> None:
-        if asked is None:
-            longest = min(_FIRST_WAIT * 2 ** (tries - 1), _LONGEST_WAIT)
-            await asyncio.sleep(random.SystemRandom().uniform(longest / 2, longest))
-        else:
-            # The provider's limit is on the key, so every item waits, not just this one.
-            self._not_before = max(self._not_before, time.monotonic() + asked)
-
     async def _turn(self) -> None:
-        while (wait := self._not_before - time.monotonic()) > 0:
-            await asyncio.sleep(wait)
-        if self._settings.rate_limit:
-            self._not_before = time.monotonic() + 60 / self._settings.rate_limit
+        # First come, first served: else one item could lose every race until its time ran out.
+        async with self._queue:
+            while (wait := self._not_before - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            if self._settings.rate_limit:
+                self._not_before = time.monotonic() + 60 / self._settings.rate_limit

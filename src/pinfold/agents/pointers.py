@@ -38,9 +38,11 @@ def api_key(pointer: Pointer, where: str) -> str | None:
     )
     if variable is None or pointer.provider == "local":
         return None
-    if key := os.environ.get(variable, "").strip():
+    key = os.environ.get(variable, "").strip()
+    if key and key.isascii() and key.isprintable():
         return key
-    raise UsageError(f"{where}: the variable {variable} is not set; export it with the model's key")
+    fault = "holds a character that no key has" if key else "is not set"
+    raise UsageError(f"{where}: the variable {variable} {fault}; export it with the model's key")
 
 
 def cost(pointer: Pointer, usage: Any, answered_by: str | None = None) -> float | None:

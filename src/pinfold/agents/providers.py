@@ -69,9 +69,16 @@ def connect(pointer: Pointer, where: str) -> Model:
         raise UsageError(f"{where}: the provider {pointer.provider} takes no {name}; remove it")
     api = "openai-chat" if pointer.provider == "openai" and pointer.base_url else pointer.provider
     try:
-        return infer_model(f"{api}:{pointer.name}", lambda _: kind(**options))
+        provider = kind(**options)
+        model = infer_model(f"{api}:{pointer.name}", lambda _: provider)
     except (exceptions.UserError, ImportError) as error:
         raise UsageError(f"{where}: {error}") from None
+    if pointer.provider == "bedrock":
+        # botocore takes no `max_retries` with a request, so its own retries are taken off here.
+        provider.client.meta.events.unregister(
+            "needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime"
+        )
+    return model
 
 
 def _local(pointer: Pointer) -> Model:
@@ -99,9 +106,8 @@ def _local(pointer: Pointer) -> Model:
 async def request(model: Model, setup: Setup, history: History, timeout: float) -> Reply:
     pointer = setup.pointer
     # Retries are made in one place, by the caller: the SDK's own would multiply with them.
-    settings = cast(
-        ModelSettings, {"request_timeout": timeout, **pointer.settings, "max_retries": 0}
-    )
+    once = {} if pointer.provider == "bedrock" else {"max_retries": 0}
+    settings = cast(ModelSettings, {"request_timeout": timeout, **pointer.settings, **once})
     arguments: dict[str, Any] = {
         "model_settings": settings,
         "model_request_parameters": _parameters(setup),
@@ -121,6 +127,9 @@ async def request(model: Model, setup: Setup, history: History, timeout: float) 
         raise Transient(_described(pointer, error), error.retry_after) from None
     except (exceptions.AgentRunError, exceptions.UserError) as error:
         raise ServiceError(_described(pointer, error)) from None
+    except Exception as error:
+        # What an SDK raises on a body that it cannot read, such as a proxy's, is anyone's guess.
+        raise ServiceError(f"{pointer.name}: {type(error).__name__}: {error}") from None
     return _reply(pointer, response)
 
 

@@ -1,0 +1,108 @@
+"""One agent, answering in this process: the whole path of an item, without DVC or Prefect."""
+
+import asyncio
+import json
+from typing import Literal
+from unittest import mock
+
+from pydantic import BaseModel, ConfigDict
+
+from pinfold import retrieval
+from pinfold.actions.performing import Performer
+from pinfold.agents import inspection
+from pinfold.agents.agent import Agent
+from pinfold.agents.answering import Services, answer
+from pinfold.agents.models import Models
+from pinfold.artifacts.catalog import Catalog, path_of
+from pinfold.items import Item
+from pinfold.recording.tape import Live, Tape, playing
+from pinfold.secrets import Secrets
+from pinfold.specs import RunSettings
+from pinfold.store import Address, Store
+
+GOOD = {"label": "positive"}
+
+
+class Sentiment(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    label: Literal["positive", "negative", "neutral"]
+
+
+def in_turn(*replies):
+    """A script that gives these replies one after another, and then the last for good."""
+    left = list(replies)
+    return lambda request: left.pop(0) if len(left) > 1 else left[0]
+
+
+def rules(outcome):
+    return [each.rule for each in outcome.violations]
+
+
+def _reference(thing):
+    return f"{thing.__module__}:{thing.__name__}"
+
+
+class Bench:
+    """Other keywords are the agent spec's. A function or class stands for its reference."""
+
+    def __init__(self, root, endpoint, *, policy=(), pointer=(), prompt="Go.", docs=(), **spec):
+        self.root, self.endpoint, self.calls = root, endpoint, []
+        pointer = {"provider": "openai", "name": "scripted", **dict(pointer)}
+        path = "/v1" if pointer["provider"] == "openai" else ""
+        self._write(path_of("model", "default"), {"base_url": endpoint.url + path} | pointer)
+        self._write(path_of("policy", "it"), dict(policy))
+        self._write(path_of("prompt", "it"), prompt)
+        usual = {"instructions": "it", "policy": "it", "sees": ["text"], "output": Sentiment}
+        self._write(path_of("agent", "it"), usual | spec)
+        if docs:
+            self._write("docs.jsonl", "".join(f"{json.dumps(each)}\n" for each in docs))
+            self._write(path_of("index-spec", "docs"), {"source": "docs.jsonl"})
+        self.catalog = Catalog.read(root)
+        for name, index in self.catalog.indexes.items():
+            (root / path_of("index", name)).parent.mkdir(parents=True, exist_ok=True)
+            retrieval.build(index, root, root / path_of("index", name))
+        self.agent = Agent(root, self.catalog, "it", {})
+        for path, content in inspection.freeze_schemas({"it": self.agent}).items():
+            self._write(path, content.decode())
+        inspection.check(self.agent, {"it": self.agent}, self.catalog, {})
+
+    def _write(self, path, content):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, str) else json.dumps(content, default=_reference)
+        (self.root / path).write_text(text)
+
+    def ask(self, *replies, item=None, **settings):
+        """The outcome of one item, to which the model gives these replies."""
+        self.endpoint.requests.clear()
+        if replies:
+            self.endpoint.script = in_turn(*replies)
+        return self.ask_each([item or {"text": "Lovely."}], **settings)[0]
+
+    def ask_each(self, items, *, together=False, **settings):
+        models = Models(RunSettings(**settings))
+        # Reading the certificates, which plain HTTP never needs, would be most of a test's time.
+        with mock.patch("ssl.SSLContext.load_verify_locations"):
+            models.connect(self.agent.pointer, "default.yaml:1")
+        self.calls, self._items = [], items
+        live = Live(self.calls.append, Secrets.of([self.agent.pointer]))
+        return asyncio.run(self._answer(models.send, [], live, together))
+
+    def replay(self):
+        """The last items again, from their recording alone."""
+        return asyncio.run(self._answer(None, self.calls, None, together=False))
+
+    async def _answer(self, send, recorded, live, together):
+        store = Store(Address(str(self.root / "store")))
+        services = Services(send, Performer(store, "run", 1, Secrets({}), enabled=True))
+
+        async def one(number, fields):
+            own = [call for call in recorded if call.item == str(number)]
+            tape = Tape("it", str(number), own, live, seconds=self.agent.policy.limits.seconds)
+            with playing(tape):
+                outcome = await answer(self.agent, Item(str(number), fields), tape, services)
+            tape.close()
+            return outcome
+
+        work = [one(*each) for each in enumerate(self._items, 1)]
+        return await asyncio.gather(*work) if together else [await each for each in work]
