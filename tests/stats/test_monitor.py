@@ -10,10 +10,11 @@ def test_the_evidence_sums_the_likelihood_ratio_of_every_starting_point():
     stream = [True, False, True, True, False, False]
     monitor = Monitor(0.9)
     assert not any(monitor.add(passed) for passed in stream)
+    head_start = [0] * 5
     sums = [
         math.prod(rate / 0.9 if passed else (1 - rate) / 0.1 for passed in stream[start:])
         for rate in (0.855, 0.765, 0.675, 0.45, 0.18)
-        for start in range(len(stream))
+        for start in [*head_start, *range(len(stream))]
     ]
     assert monitor.evidence == pytest.approx(sum(sums) / 5 / 10_000)
 

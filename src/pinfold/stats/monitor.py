@@ -2,11 +2,13 @@
 
 from scipy.special import betaincinv
 
-# A healthy stream runs at least this long between false alarms, on average.
+# A healthy stream runs at least about this long between false alarms, on average.
 ITEMS_PER_FALSE_ALARM = 10_000
 
 # The drops to watch for, as shares of the healthy rate.
 _DROPS = (0.95, 0.85, 0.75, 0.5, 0.2)
+# Near where the sums settle on a healthy stream. From 0, a drop at the start would be seen late.
+_HEAD_START = 5.0
 
 
 class Monitor:
@@ -22,12 +24,12 @@ class Monitor:
         self.healthy = healthy
         self._on_failure = tuple((1 - drop * healthy) / (1 - healthy) for drop in _DROPS)
         # For each drop, its likelihood ratio summed over every item at which it may have begun.
-        self._sums = [0.0] * len(_DROPS)
+        self._sums = [_HEAD_START] * len(_DROPS)
 
     def add(self, passed: bool) -> bool:
         """Count one item and say whether it raises the alarm. The next one then starts afresh."""
         if self.evidence == 1:
-            self._sums = [0.0] * len(_DROPS)
+            self._sums = [_HEAD_START] * len(_DROPS)
         ratios = _DROPS if passed else self._on_failure
         self._sums = [(total + 1) * ratio for total, ratio in zip(self._sums, ratios, strict=True)]
         return self.evidence == 1
