@@ -1,0 +1,141 @@
+"""The posterior over explanations, as a weighted sample kept by sequential Monte Carlo."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import xlogy
+
+from pinfold.stats.attribution import bits
+from pinfold.stats.attribution.bits import Flags
+from pinfold.stats.attribution.explanations import Explanations, Floats, Term, by_factor
+from pinfold.stats.attribution.rates import Counts, Rates
+
+_SAMPLE = 600
+_EDITS = (
+    Explanations.add_or_drop_term,
+    Explanations.replace_factor,
+    Explanations.add_or_drop_factor,
+    Explanations.add_or_drop_term,
+    Explanations.replace_factor,
+    Explanations.swap_terms,
+)
+
+
+class Finding(NamedTuple):
+    term: Term
+    helps: bool
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The different explanations in the sample, each with its chance and its expected rates."""
+
+    explanations: Explanations
+    chances: Floats
+    base: Floats
+    by_term: Floats
+
+    def predict(self, masks: Flags) -> Floats:
+        """The chance of a pass, by explanation and mask."""
+        fired = bits.unpack(self.explanations.first_to_fire(by_factor(masks)), len(masks))
+        shifts = np.einsum("te,tem->em", self.by_term - self.base, fired)
+        return np.asarray(self.base[:, None] + shifts)
+
+    @cached_property
+    def accounts(self) -> dict[frozenset[Finding], float]:
+        """The chance of each set of findings, whatever the order of its terms."""
+        accounts: dict[frozenset[Finding], float] = defaultdict(float)
+        helps = (self.by_term > self.base).T.tolist()
+        for index, chance in enumerate(self.chances.tolist()):
+            accounts[frozenset(map(Finding, self.explanations.terms(index), helps[index]))] += (
+                chance
+            )
+        return accounts
+
+    def is_likely(self, certainty: float) -> bool:
+        """Whether one set of findings has this chance."""
+        # Lengths must agree for findings to, and are far quicker to compare.
+        if np.bincount(self.explanations.lengths, self.chances).max() < certainty:
+            return False
+        return max(self.accounts.values()) >= certainty
+
+
+class Belief:
+    def __init__(self, factors: int, rates: Rates, rng: np.random.Generator) -> None:
+        self.masks: Flags = np.zeros((0, factors), dtype=bool)
+        self.passed: Flags = np.zeros(0, dtype=bool)
+        self._rates, self._rng = rates, rng
+        self._log_foresight = 0.0
+        self._index_trials()
+        self._sample = Explanations.from_prior(factors, 4 * _SAMPLE, rng)
+        self._weights: Floats = self._sample.valid().astype(float)
+        self._resample()
+        self._summarise()
+
+    def observe(self, mask: Flags, passed: bool) -> None:
+        chances = self.posterior.predict(mask[None])[self._kinds, 0]
+        self._weights *= chances if passed else 1 - chances
+        self._log_foresight += math.log(self._weights.sum())
+        self._weights /= self._weights.sum()
+        self.masks, self.passed = np.vstack([self.masks, mask]), np.append(self.passed, passed)
+        self._index_trials()
+        if 1 / (self._weights**2).sum() < 0.8 * _SAMPLE:
+            self._resample()
+            self.explore(rounds=1)
+        elif len(self.passed) % 3 == 0:
+            self.explore(rounds=1)
+        else:
+            self._summarise()
+
+    def explore(self, rounds: int) -> None:
+        """Edit the sample at random, in a way that leaves it a sample of the posterior."""
+        fit = self._rates.log_fit(self._counts(self._sample))
+        for edit in _EDITS * rounds:
+            edited, odds = edit(self._sample, self._rng)
+            (live,) = np.nonzero((odds > 0) & edited.valid())
+            if not live.size:
+                continue
+            new_fit = np.full(_SAMPLE, -np.inf)
+            new_fit[live] = self._rates.log_fit(self._counts(edited.select(live)))
+            accepted = self._rng.random(_SAMPLE) < odds * np.exp(np.minimum(new_fit - fit, 50))
+            self._sample, fit = (
+                edited.where(accepted, self._sample),
+                np.where(accepted, new_fit, fit),
+            )
+        self._summarise()
+
+    def beats_chance(self, alpha: float) -> bool:
+        """Whether the trials were foretold 1/alpha times better than any constant rate could.
+
+        If no factor has an effect, the chance that this ever holds is at most alpha, however
+        wrong the prior or poor the sample.
+        """
+        counts = np.array([self.passed.sum(), (~self.passed).sum()])
+        hindsight = xlogy(counts, counts / max(len(self.passed), 1)).sum()
+        return bool(self._log_foresight - hindsight >= -math.log(alpha))
+
+    def _index_trials(self) -> None:
+        self._by_factor = by_factor(self.masks)
+        self._by_outcome = bits.pack(np.column_stack([self.passed, ~self.passed]))
+
+    def _counts(self, explanations: Explanations) -> Counts:
+        fired = explanations.first_to_fire(self._by_factor)
+        by_term = bits.count(fired[:, None] & self._by_outcome[:, :, None, None])
+        base = bits.count(self._by_outcome)[:, None] - by_term.sum(axis=1)
+        return Counts(base, by_term, explanations.used)
+
+    def _resample(self) -> None:
+        ladder = self._weights.cumsum()
+        rungs = (np.arange(_SAMPLE) + self._rng.random()) / _SAMPLE * ladder[-1]
+        self._sample = self._sample.select(np.searchsorted(ladder, rungs))
+        self._weights = np.full(_SAMPLE, 1 / _SAMPLE)
+
+    def _summarise(self) -> None:
+        examples, self._kinds = self._sample.distinct()
+        distinct = self._sample.select(examples)
+        chances = np.bincount(self._kinds, self._weights).astype(float)
+        self.posterior = Posterior(distinct, chances, *self._rates.expected(self._counts(distinct)))

@@ -1,0 +1,64 @@
+"""Choosing the masks whose outcomes should say most about which explanation is right."""
+
+import numpy as np
+
+from pinfold.stats.attribution.belief import Posterior
+from pinfold.stats.attribution.bits import Flags
+from pinfold.stats.attribution.explanations import Floats
+
+_RANDOM_STARTS, _SUSPECTS = 24, 6
+_CLIMBS = 2
+_FUTURES = 32
+
+
+class Design:
+    """Plans masks one by one, each to add most to those whose outcomes are still awaited."""
+
+    def __init__(self, posterior: Posterior, rng: np.random.Generator) -> None:
+        self._posterior, self._rng = posterior, rng
+        self._factors = posterior.explanations.factors
+        # The posterior as it may stand once the awaited outcomes are in, a future in each row.
+        self._futures = posterior.chances[None]
+
+    def expect(self, mask: Flags) -> None:
+        """Take account of a trial that is under way."""
+        passes = self._posterior.predict(mask[None])[:, 0]
+        passed = self._rng.random(_FUTURES) < self._futures @ passes
+        futures = self._futures * np.where(passed[:, None], passes, 1 - passes)
+        self._futures = futures / futures.sum(axis=1, keepdims=True)
+
+    def best_mask(self) -> Flags:
+        best = self._best_of(self._starts())
+        flips = np.eye(self._factors, dtype=bool)
+        for _ in range(_CLIMBS):
+            # Rank the single flips, then take as many of the best together as still helps.
+            ranked = flips[np.argsort(-self._information(best ^ flips), kind="stable")[:15]]
+            best = self._best_of(np.vstack([best, best ^ np.logical_or.accumulate(ranked)]))
+        return best
+
+    def _starts(self) -> Flags:
+        """Masks of every density, and those that would confirm or go beyond a likely cause."""
+        densities = np.linspace(0, 1, _RANDOM_STARTS)[:, None] ** 1.5
+        starts = list(self._rng.random((_RANDOM_STARTS, self._factors)) < densities)
+        chances = self._posterior.chances
+        for suspect in self._rng.choice(len(chances), _SUSPECTS, p=chances):
+            terms = [sorted(term) for term in self._posterior.explanations.terms(suspect)]
+            if terms:
+                alone, spared = np.zeros((2, self._factors), dtype=bool)
+                alone[terms[self._rng.integers(len(terms))]] = True
+                spared[[term[self._rng.integers(len(term))] for term in terms]] = True
+                starts += [alone, ~spared]
+        return np.array(starts)
+
+    def _best_of(self, masks: Flags) -> Flags:
+        return np.asarray(masks[self._information(masks).argmax()])
+
+    def _information(self, masks: Flags) -> Floats:
+        """The mutual information between each mask's outcome and the explanation."""
+        passes = self._posterior.predict(masks)
+        noise = self._futures.mean(axis=0) @ _entropy(passes.astype(np.float32))
+        return np.asarray(_entropy(self._futures @ passes).mean(axis=0) - noise)
+
+
+def _entropy(chance: np.ndarray) -> np.ndarray:
+    return np.asarray(-chance * np.log(chance) - (1 - chance) * np.log(1 - chance))

@@ -1,0 +1,179 @@
+"""What could be going on: the explanations, their prior, and small random edits to them.
+
+An explanation is a list of terms, and a term is a set of factors. A term fires in a trial that
+perturbs all of its factors. The first term to fire sets the pass rate, and where none does the
+base rate holds. So [{a}, {b}] is an `any` pair, [{a, b}] an `all` pair, and [] no cause.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfold.stats.attribution import bits
+from pinfold.stats.attribution.bits import Bits, Flags
+
+Term = frozenset[int]
+Indices = NDArray[np.intp]
+Floats = NDArray[np.float64]
+
+# The prior on the number of terms, from none. None is set low because that verdict ends the
+# inquiry, and a weak cause is easily mistaken for it. The long tail says that a pipeline with
+# several causes may well have more.
+_LENGTHS = np.array([0.03, 0.5, 0.25, *(0.08 * 0.6 ** np.arange(18))])
+_LENGTHS /= _LENGTHS.sum()
+# The prior on the number of factors in a term, from none.
+_SIZES = np.array([0, 0.58, 0.35, 0.055, 0.015])
+_MOST_TERMS, _WIDEST = len(_LENGTHS) - 1, len(_SIZES) - 1
+
+
+@dataclass(frozen=True)
+class Explanations:
+    """Many explanations in one array, so that all are scored and edited at once.
+
+    `members[i, t, e]` is factor i of term t of explanation e. Terms and lists are padded at
+    their ends with a blank, whose number is `factors`.
+    """
+
+    factors: int
+    members: Indices
+
+    @classmethod
+    def from_prior(cls, factors: int, number: int, rng: np.random.Generator) -> Self:
+        """Draws from the prior, of which the caller must drop those that are not `valid`."""
+        lengths = rng.choice(len(_LENGTHS), number, p=_LENGTHS)
+        terms = _random_terms(factors, (_MOST_TERMS, number), rng)
+        return cls(factors, np.where(np.arange(_MOST_TERMS)[:, None] < lengths, terms, factors))
+
+    def __len__(self) -> int:
+        return int(self.members.shape[-1])
+
+    @cached_property
+    def used(self) -> Flags:
+        """Which terms are no padding, by term and explanation."""
+        return np.asarray(self.members[0] != self.factors)
+
+    @cached_property
+    def lengths(self) -> Indices:
+        return np.asarray(self.used.sum(axis=0))
+
+    def terms(self, explanation: int) -> list[Term]:
+        rows = self.members[:, : self.lengths[explanation], explanation].T.tolist()
+        return [frozenset(row) - {self.factors} for row in rows]
+
+    def select(self, chosen: Indices) -> Self:
+        depth = max(self.lengths[chosen].max(), 1)
+        return type(self)(self.factors, self.members[:, :depth].take(chosen, axis=-1))
+
+    def distinct(self) -> tuple[Indices, Indices]:
+        """One example of each different explanation, and which of those each one equals."""
+        width, depth, number = self.members.shape
+        rows = np.ascontiguousarray(self.members.reshape(width * depth, number).T)
+        keys = rows.view(f"V{rows.strides[0]}").ravel()
+        _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        return examples, kinds
+
+    def valid(self) -> Flags:
+        """No factor is in a term twice, and no term lies within another."""
+        sets = np.bitwise_or.reduce(_singletons(self.factors).take(self.members, axis=1), axis=1)
+        repeats = bits.count(sets) != (self.members != self.factors).sum(axis=0)
+        within = ~(sets[:, :, None] & ~sets[:, None, :]).any(axis=0) & self.used[:, None]
+        return np.asarray(~repeats.any(axis=0) & (within.sum(axis=(0, 1)) == self.lengths))
+
+    def first_to_fire(self, trials: Bits) -> Bits:
+        """The trials whose rate each term sets, by word, term and explanation.
+
+        `trials` holds the trials that perturb each factor, as `by_factor` gives them.
+        """
+        fired = np.bitwise_and.reduce(trials.take(self.members, axis=1), axis=1) * self.used
+        taken = fired[:, 0].copy()
+        for term in range(1, fired.shape[1]):
+            fired[:, term] &= ~taken
+            taken |= fired[:, term]
+        return np.asarray(fired)
+
+    def where(self, condition: Flags, other: Self) -> Self:
+        """These explanations where the condition holds, and the others elsewhere."""
+        depth = max(len(self.used), len(other.used))
+        members = np.where(condition, self._to_depth(depth), other._to_depth(depth))
+        depth = max(int((members[0] != self.factors).any(axis=1).sum()), 1)
+        return type(self)(self.factors, members[:, :depth])
+
+    # Each edit is a Metropolis-Hastings proposal. It returns the edited explanations, and the
+    # odds of accepting each before the fit to the trials is taken into account.
+
+    def add_or_drop_term(self, rng: np.random.Generator) -> tuple[Self, Floats]:
+        adding = rng.random(len(self)) < 0.5
+        place = _below(self.lengths + adding, rng)
+        slots = np.arange(len(self.used) + 1)[:, None]
+        members = self._to_depth(len(slots))
+        added = np.where(slots < place, members, np.roll(members, 1, axis=1))
+        added = np.where(slots == place, _random_terms(self.factors, (1, len(self)), rng), added)
+        dropped = np.where(slots < place, members, np.roll(members, -1, axis=1))
+        dropped[:, -1] = self.factors
+        prior = np.append(_LENGTHS, 0)
+        odds = prior[self.lengths + np.where(adding, 1, -1)] / prior[self.lengths]
+        return type(self)(self.factors, np.where(adding, added, dropped)), odds
+
+    def add_or_drop_factor(self, rng: np.random.Generator) -> tuple[Self, Floats]:
+        place, size = self._pick_term(rng)
+        adding = (rng.random(len(self)) < 0.5) & (size > 0)
+        member = np.where(adding, np.minimum(size, _WIDEST - 1), _below(size, rng))
+        factor = np.where(adding, rng.integers(self.factors, size=len(self)), self.factors)
+        prior = np.append(_SIZES, 0)
+        odds = prior[size + np.where(adding, 1, -1)] / prior[np.maximum(size, 1)]
+        return self._with(member, place, factor), odds
+
+    def replace_factor(self, rng: np.random.Generator) -> tuple[Self, Floats]:
+        place, size = self._pick_term(rng)
+        factor = rng.integers(self.factors, size=len(self))
+        return self._with(_below(size, rng), place, factor), (size > 0).astype(float)
+
+    def swap_terms(self, rng: np.random.Generator) -> tuple[Self, Floats]:
+        one, other, each = (
+            _below(self.lengths, rng),
+            _below(self.lengths, rng),
+            np.arange(len(self)),
+        )
+        members = self.members.copy()
+        members[:, one, each] = self.members[:, other, each]
+        members[:, other, each] = self.members[:, one, each]
+        return type(self)(self.factors, members), (one != other).astype(float)
+
+    def _pick_term(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
+        place = _below(self.lengths, rng)
+        return place, (self.members[:, place, np.arange(len(self))] != self.factors).sum(axis=0)
+
+    def _with(self, member: Indices, place: Indices, factor: Indices) -> Self:
+        members, each = self.members.copy(), np.arange(len(self))
+        members[member, place, each] = factor
+        members[:, place, each] = np.sort(members[:, place, each], axis=0)
+        return type(self)(self.factors, members)
+
+    def _to_depth(self, depth: int) -> Indices:
+        members = np.full((_WIDEST, depth, len(self)), self.factors)
+        members[:, : len(self.used)] = self.members
+        return members
+
+
+def by_factor(masks: Flags) -> Bits:
+    """For each factor, the masks that perturb it. All perturb the blank, so it changes no term."""
+    return bits.pack(np.column_stack([masks, np.ones(len(masks), dtype=bool)]))
+
+
+@cache
+def _singletons(factors: int) -> Bits:
+    return bits.pack(np.eye(factors, factors + 1, dtype=bool))
+
+
+def _random_terms(factors: int, shape: tuple[int, int], rng: np.random.Generator) -> Indices:
+    sizes = np.searchsorted(_SIZES.cumsum(), rng.random(shape), side="right")
+    members = rng.integers(factors, size=(_WIDEST, *shape))
+    return np.sort(np.where(np.arange(_WIDEST)[:, None, None] < sizes, members, factors), axis=0)
+
+
+def _below(limits: Indices, rng: np.random.Generator) -> Indices:
+    """A random index below each limit, or 0 where the limit is 0."""
+    return (rng.random(len(limits)) * limits).astype(np.intp)
