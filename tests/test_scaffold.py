@@ -49,7 +49,7 @@ def contents(folder):
 
 @pytest.mark.usefixtures("prefect_server")
 def test_an_installed_pinfold_makes_projects_that_run_and_depend_on_it(source, endpoint, tmp_path):
-    call("uv", "build", "-q", "--wheel", "--out-dir", tmp_path, source.root)
+    call("uv", "build", "-q", "--wheel", "--no-build-isolation", "--out-dir", tmp_path, source.root)
     [wheel] = tmp_path.glob("*.whl")
     commit = source.git("rev-parse", "HEAD")
     packages = []

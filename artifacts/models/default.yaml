@@ -7,5 +7,5 @@ settings: {temperature: 0, max_tokens: 150}
 
 # For a hosted model, replace all of the above with, say:
 #   provider: openai
-#   name: gpt-4.1-2025-04-14
+#   name: gpt-5.2-2025-12-11
 #   api_key_env: OPENAI_API_KEY

@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from pinfold.gate.draft import Draft
     from pinfold.items import Item
     from pinfold.orchestration.flows import flow
+    from pinfold.orchestration.pulling import pull
     from pinfold.orchestration.steps import action, agent
     from pinfold.orchestration.streams import Items, Results
+    from pinfold.orchestration.watcher import watch
     from pinfold.recording.tape import CallFailed
     from pinfold.recording.tools import now, random, tool
 
@@ -26,14 +28,18 @@ __all__ = [
     "agent",
     "flow",
     "now",
+    "pull",
     "random",
     "tool",
+    "watch",
 ]
 
 _HOMES = {
     "gate.draft": ("Draft",),
     "items": ("Item",),
     "orchestration.flows": ("flow",),
+    "orchestration.pulling": ("pull",),
+    "orchestration.watcher": ("watch",),
     "orchestration.steps": ("action", "agent"),
     "orchestration.streams": ("Items", "Results"),
     "recording.tape": ("CallFailed",),

@@ -50,14 +50,16 @@ class Row(Part):
     def result(self) -> dict[str, JsonValue]:
         """Its line in a results file."""
         earlier = dict(self.outputs) if self.status == "accepted" else {}
+        agent, output = earlier.popitem() if earlier else (None, None)
         return {
             "id": self.id,
             "status": self.status,
-            "output": earlier.popitem()[1] if earlier else None,
+            "output": output,
             "violations": [
                 {"step": self.step, "rule": each.rule, "message": each.message}
                 for each in self.violations
             ],
             "error": self.failure.message if self.failure else None,
+            "agent": agent,
             "earlier": earlier,
         }

@@ -18,7 +18,17 @@ from pinfold.orchestration import environment
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _SHARED = (".dvcignore", ".gitattributes", ".gitignore", "artifacts/models")
-ROOT_PROJECT = (*_SHARED[:3], "artifacts", "data", "dvc.yaml", "flows", "params.yaml", "tasks")
+ROOT_PROJECT = (
+    *_SHARED[:3],
+    "artifacts",
+    "data",
+    "dvc.yaml",
+    "evals",
+    "flows",
+    "params.yaml",
+    "prefect.yaml",
+    "tasks",
+)
 """The parts of Pinfold's own repository that are the `triage` template."""
 _EXTRA = "local"
 

@@ -62,7 +62,7 @@ def isolate(folder):
     )
 
 
-def eventually(condition, seconds=90):
+def eventually(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"

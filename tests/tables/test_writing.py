@@ -93,9 +93,10 @@ def test_a_bad_place_is_refused_early(tmp_path, name, message):
         tables.check_writable(tmp_path / name)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
-def test_a_read_only_folder_is_refused_early(tmp_path):
+def test_a_read_only_folder_is_refused_early(tmp_path, monkeypatch):
     (tmp_path / "locked").mkdir(0o500)
+    if os.geteuid() == 0:  # Root may write anywhere, so give the answer that others would get.
+        monkeypatch.setattr(os, "access", lambda path, _: os.stat(path).st_mode & 0o200)  # noqa: PTH116
     with pytest.raises(UsageError, match="no permission"):
         tables.check_writable(tmp_path / "locked" / "r.csv")
 

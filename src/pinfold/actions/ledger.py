@@ -1,6 +1,7 @@
 """The history of each business key. Whoever creates its next entry has the key to themselves."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import JsonValue
@@ -56,6 +57,27 @@ class Page:
             return False
         self.number, self.last = self.number + 1, entry
         return True
+
+    def take_over(self) -> bool:
+        """Become the one at work on an unsettled entry whose holder is gone."""
+        assert self.last
+        return self.append(self.last.state, self.last.request, self.last.receipt)
+
+    def give_up(self) -> None:
+        """Leave the held entry unsettled, and tell others that they need not wait."""
+        assert self.last
+        self.append(self.last.state, self.last.request, self.last.receipt, at_work=False)
+
+    def settle_by(self, is_in_effect: Callable[[], bool]) -> bool:
+        held = self.last
+        assert held
+        try:
+            in_effect = is_in_effect()
+        except Exception:
+            self.give_up()
+            raise
+        self.append("done" if in_effect else "released", held.request, held.receipt)
+        return in_effect
 
     @property
     def unsettled(self) -> bool:

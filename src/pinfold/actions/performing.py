@@ -81,9 +81,9 @@ class Performer:
                     raise _stopped(f'another run is still at {action.name} for the key "{key}"')
                 time.sleep(0.2)
                 page.refresh()
-            elif last and page.unsettled and action.checkable:
-                if page.append(last.state, last.request, last.receipt):
-                    self._ask(page, action, arguments)
+            elif page.unsettled and action.checkable:
+                if page.take_over():
+                    page.settle_by(lambda: action.happened(arguments))
             elif page.unsettled and not action.idempotent:
                 if page.number == page.refresh().number:
                     raise _stopped(in_doubt(action.name, key))
@@ -103,26 +103,14 @@ class Performer:
         except Exception:
             # An exception does not prove that nothing happened: a reply can be lost.
             if not action.checkable:
-                page.append("intended", request, at_work=False)
+                page.give_up()
                 raise
             with suppress(Exception):
-                if self._ask(page, action, arguments):
+                if page.settle_by(lambda: action.happened(arguments)):
                     return
             raise
         receipt = to_jsonable_python(returned, fallback=str, inf_nan_mode="null")
         page.append("done", request, self._secrets.clean(receipt))
-
-    def _ask(self, page: Page, action: Action, arguments: Mapping[str, Any]) -> bool:
-        """Settle the entry that this process holds by the action's own check."""
-        held = page.last
-        assert held
-        try:
-            happened = action.happened(arguments)
-        except Exception:
-            page.append(held.state, held.request, held.receipt, at_work=False)
-            raise
-        page.append("done" if happened else "released", held.request, held.receipt)
-        return happened
 
     def _request(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int

@@ -33,6 +33,8 @@ class Agent:
         self.pointer_where = catalog.pointers.documents[spec.model].where
         self.policy = catalog.policy_of(name)
         self.policy_where = catalog.policies.documents[spec.policy].where if spec.policy else where
+        self.unrepaired: set[str] = set()
+        """In an experiment, the rules whose violation is final."""
         self.templates = Templates(catalog.prompts)
         self.output_model = _output_model(spec.output, where("output"))
         self.gate = Gate(self.output_model, self.policy, self.policy_where, (CallFailed, Diverged))

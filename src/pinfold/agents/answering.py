@@ -188,8 +188,10 @@ class _Answering:
             refused = self.refusals[refused_before:]
             if verdict and not refused:
                 return verdict
-            if refused and (repairs := repairs - 1) < 0:
-                raise _Rejected([each for refusal in refused for each in refusal.violations])
+            violations = [each for refusal in refused for each in refusal.violations]
+            final = any(each.rule in self.agent.unrepaired for each in violations)
+            if final or (refused and (repairs := repairs - 1) < 0):
+                raise _Rejected(violations)
 
     async def _send_within_budget(self, setup: Setup, history: History) -> Reply:
         if budget := self.services.spending.spent(self.agent.policy.budget):

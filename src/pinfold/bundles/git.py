@@ -49,15 +49,6 @@ def top(folder: Path) -> Path | None:
     return Path(found) if found else None
 
 
-def changed(folder: Path, paths: Collection[str]) -> bool:
-    """Whether anything under `paths` is modified, deleted or new since HEAD."""
-    return bool(run(folder, "status", "--porcelain", "--untracked-files=all", "--", *paths))
-
-
-def tracked(folder: Path, paths: Collection[str]) -> set[str]:
-    return set(run(folder, "ls-files", "-z", "--", *paths).split("\0"))
-
-
 def ignores(folder: Path) -> bool:
     # This command refuses literal pathspecs.
     return ask(folder, "--no-literal-pathspecs", "check-ignore", "-q", ".") is not None

@@ -78,7 +78,7 @@ def store_address(project: Project | None) -> Address:
             return Address(str(Path(url).expanduser().absolute()))
         remote = project.remote if project else None
         options = remote.options if remote and remote.url.startswith("s3://") else {}
-        return Address(url.rstrip("/"), options)
+        return Address.parse(url, options)
     project = project or Project.find()
     if remote := project.remote:
         return Address(f"{remote.url}/pinfold", remote.options)

@@ -1,7 +1,21 @@
 """The command line: arguments in, tables or JSON out. Commands import what they need late."""
 
-from pinfold.cli import inspecting, projects, running  # noqa: F401  (They add their commands.)
+import importlib
+
 from pinfold.cli.frame import app
+
+# Each adds its commands as it is imported, and `--help` lists them in this order.
+for _group in (
+    "projects",
+    "running",
+    "inspecting",
+    "rebuilding",
+    "judging",
+    "production",
+    "undoing",
+    "upkeep",
+):
+    importlib.import_module(f"{__name__}.{_group}")
 
 
 def main() -> None:

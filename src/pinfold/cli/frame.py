@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from pinfold.errors import PinfoldError, ServiceError
+from pinfold.errors import PinfoldError, ServiceError, UsageError
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
@@ -48,7 +50,48 @@ class Answer:
     show: "Callable[[Screen], None]"
     exit_status: int = 0
 
+    @classmethod
+    def refusal(cls, document: dict[str, Any], error: PinfoldError) -> "Answer":
+        """A negative verdict, which still has the command's usual keys."""
+        failure = _failure(str(error), error.exit_status)
+        return cls(document | failure.document, failure.show, failure.exit_status)
 
+    def unless_agreed(self, settled: bool) -> "Answer":
+        """This answer, or where it is only a plan that nobody agreed to, the same as a refusal."""
+
+        def show(screen: "Screen") -> None:
+            if not sys.stdin.isatty():
+                self.show(screen)
+            screen.line("Nothing was changed. To go ahead, add: --yes")
+
+        return self if settled else Answer(self.document, show, UsageError.exit_status)
+
+
+class Handover(BaseException):
+    """The command is to be given again, with one more option, to another Python's Pinfold.
+
+    That may be any earlier version, so the two share nothing but the public command line.
+    """
+
+    def __init__(self, python: Path, variables: dict[str, str], option: str) -> None:
+        self.python, self.variables, self.option = python, variables, option
+
+    def carry_out(self) -> NoReturn:
+        command = [str(self.python), "-P", "-m", "pinfold", *sys.argv[1:], self.option]
+        os.execve(self.python, command, self.variables)
+
+
+def agreed(yes: bool, plan: "Callable[[Screen], None]") -> bool:
+    """Show a plan and ask. Where there is no terminal, only `--yes` agrees."""
+    from pinfold.cli.screen import Screen
+
+    if yes or not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return yes
+    plan(Screen())
+    return typer.confirm("Go ahead?", err=True)
+
+
+Yes = Annotated[bool, typer.Option("--yes", help="Go ahead without asking.")]
 Command = Callable[..., Answer]
 
 
@@ -56,8 +99,11 @@ def command(name: str | None = None) -> Callable[[Command], Command]:
     def add(function: Command) -> Command:
         @functools.wraps(function)
         def carry_out(*, as_json: bool, **arguments: Any) -> NoReturn:
-            with _stdout_to_stderr():
-                answer = _answer(functools.partial(function, **arguments))
+            try:
+                with _stdout_to_stderr():
+                    answer = _answer(functools.partial(function, **arguments))
+            except Handover as handover:
+                handover.carry_out()
             if as_json:
                 print(json.dumps(answer.document, indent=2, default=str))
             else:
@@ -121,3 +167,12 @@ def the_store() -> "Store":
     if project:
         os.environ.setdefault("PINFOLD_PROJECT", str(project.root))
     return Store(store_address(project))
+
+
+def moment_of(text: str, option: str) -> datetime:
+    """A time with no offset is this machine's."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise UsageError(f"{option} must be a time such as 2026-03-01T02:00+01:00") from None
+    return moment if moment.tzinfo else moment.astimezone()

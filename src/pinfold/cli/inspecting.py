@@ -1,12 +1,13 @@
 """Commands that only read the store."""
 
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pinfold.cli.frame import Answer, RunName, command, the_store
-from pinfold.errors import DamageError, UsageError
+from pinfold.errors import UsageError
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
@@ -18,22 +19,14 @@ def list_runs(
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20,
 ) -> Answer:
     """List runs, newest first."""
-    from pinfold import progress
     from pinfold.cli import run_views
     from pinfold.cli.screen import when
     from pinfold.store import objects, runs
 
     store = the_store()
 
-    def load(run_id: str) -> "Run | None":
-        try:
-            return runs.load(store, run_id)
-        except DamageError as error:
-            progress.warn(f"{error}; see: pinfold verify {run_id}")
-            return None
-
     newest = islice(runs.newest(store, page=limit), limit)
-    found = [run for run in objects.in_parallel(load, newest) if run]
+    found = [run for run in objects.in_parallel(partial(runs.load_if_whole, store), newest) if run]
 
     def show(screen: "Screen") -> None:
         if not found:
@@ -65,8 +58,11 @@ def _remarks(run: "Run") -> list[str]:
 
 @command()
 def show(
-    run: RunName,
+    run: RunName = "latest",
     item: Annotated[str | None, typer.Option(metavar="ID", help="One item's steps.")] = None,
+    guarantees: Annotated[
+        bool, typer.Option("--guarantees", help="What its bundle can never emit or do.")
+    ] = False,
 ) -> Answer:
     """Show what exactly a run used and did."""
     from pinfold.cli import run_views
@@ -77,6 +73,9 @@ def show(
     found = runs.find(store, run)
     manifest = store.manifest(found.plan.bundle_id)
     document = run_views.document(found, manifest)
+    if guarantees:
+        promised = document["guarantees"] = _guarantees(found)
+        return Answer(document, lambda screen: run_views.guarantees(screen, found, promised))
     if item is None:
         return Answer(document, lambda screen: run_views.details(screen, found, manifest))
     if not (story := Archive.of(found).story(item)):
@@ -88,3 +87,14 @@ def show(
         run_views.story(screen, story)
 
     return Answer(document, tell)
+
+
+def _guarantees(run: "Run") -> dict[str, list[str]]:
+    from pinfold import cache
+    from pinfold.bundles import copies
+    from pinfold.gate import guarantees
+
+    with cache.scratch() as scratch:
+        bundle = copies.materialise(run.folder.store, run.plan.bundle_id, scratch)
+        agents = bundle.manifest.flows[run.plan.flow].agents or list(bundle.catalog.agents)
+        return guarantees.of(bundle.catalog, bundle.root, agents)

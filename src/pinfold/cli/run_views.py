@@ -118,11 +118,32 @@ def details(screen: Screen, run: Run, manifest: Manifest) -> None:
                 for step in end.steps
             ),
         )
+    catches = [
+        [
+            step.name,
+            rule,
+            f"{caught:,} of {step.counts.total:,}",
+            f"{caught / step.counts.total:.1%}",
+        ]
+        for step in (end.steps if end else ())
+        for rule, caught in step.catches.items()
+        if step.counts.total
+    ]
+    if catches:
+        screen.heading("Catches, repaired or not")
+        screen.table(["step", "rule", "items", "rate"], catches)
     screen.heading("Artifacts")
     screen.table(
         ["kind", "name", "md5", "sha256"],
         ([file.kind, file.name, file.md5, file.sha256[:12]] for file in manifest.artifacts),
     )
+
+
+def guarantees(screen: Screen, run: Run, by_agent: dict[str, list[str]]) -> None:
+    screen.line(f"Whatever its models say, bundle {run.plan.bundle_id[:12]} holds to this.")
+    for agent, sentences in by_agent.items():
+        screen.heading(f"Agent {agent}")
+        screen.table(None, (["-", sentence] for sentence in sentences))
 
 
 Story = Iterable[tuple[str, Outcome | None, list[Call]]]

@@ -1,37 +1,73 @@
 """Commands that execute a flow."""
 
 import shlex
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pinfold.cli.frame import Answer, FlowName, RunName, command, the_store
+from pinfold.cli.frame import Answer, FlowName, Handover, command, moment_of, the_store
 from pinfold.errors import PinfoldError, UsageError
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
     from pinfold.orchestration.job import Finish, Job
+    from pinfold.store import Store
+    from pinfold.store.runs import Run
 
 Out = Annotated[
     str | None, typer.Option(metavar="FILE", help="Write the results: .jsonl, .csv or .parquet.")
 ]
 Rev = Annotated[str | None, typer.Option(help="Use a commit or tag, not the working tree.")]
 Concurrency = Annotated[int | None, typer.Option(min=1, help="Items in progress at once.")]
+Env = Annotated[
+    Literal["current", "recorded"],
+    typer.Option(help="`recorded` builds the packages that the run had, and runs with those."),
+]
+
+
+def past_run(store: "Store", name: str, env: str) -> "tuple[Run, list[str]]":
+    """A stored run, and how the packages here differ from the ones that it had."""
+    from pinfold import progress
+    from pinfold.orchestration import environment, virtualenvs
+    from pinfold.store import runs
+
+    found = runs.find(store, name)
+    if env == "recorded":
+        python = virtualenvs.recorded_python(found.start.environment, store)
+        raise Handover(python, virtualenvs.variables(python), "--env=current")
+    if changes := environment.since(found.start.environment):
+        progress.note(
+            f"The environment differs from the run's: {environment.in_brief(changes)}. "
+            "For the run's own, add: --env recorded"
+        )
+    return found, changes
 
 
 @command()
 def run(
     flow: FlowName = None,
     source: Annotated[
-        str | None, typer.Option("--input", metavar="SRC", help="A table: a path or s3:// URL.")
+        str | None,
+        typer.Option(
+            "--input",
+            metavar="SRC",
+            help="A table's path or s3:// URL, MODULE:FUNCTION, or run:RUN.",
+        ),
     ] = None,
     out: Out = None,
     metrics: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write counts and usage for DVC.")
     ] = None,
     rev: Rev = None,
+    channel: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use the bundle that a channel points at.")
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The scheduled time that the input is for.")
+    ] = None,
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Go on from where a run stopped.")
     ] = None,
@@ -41,29 +77,41 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Take no action.")] = False,
     concurrency: Concurrency = None,
     rate_limit: Annotated[float | None, typer.Option(help="Model requests a minute.")] = None,
+    env: Env = "current",
 ) -> Answer:
     """Build what is stale, push it, run a flow, and record exactly what ran."""
     from pinfold import cache, progress
     from pinfold.bundles import pipeline
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import outputs, planning, running, server
-    from pinfold.store import runs
+    from pinfold.orchestration import naming, outputs, planning, running, server
 
-    if resume and (source or rev or reuse or dry_run):
+    if resume and (source or rev or channel or at or reuse or dry_run):
         raise UsageError("--resume keeps the run's own bundle, input and actions; drop the others")
+    if rev and channel:
+        raise UsageError("--rev and --channel each name a bundle; give one")
+    if env == "recorded" and not resume:
+        raise UsageError("--env recorded goes with --resume, since only a past run has a record")
+    moment = moment_of(at, "--at") if at else None
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
-    project = None if resume else Project.find()
+    project = Project.around() if resume or channel else Project.find()
     store = the_store()
+    resumed = past_run(store, resume, env)[0] if resume else None
     with cache.scratch() as scratch:
         if out:
             outputs.check(out, scratch)
         store.probe()
         with server.connection() as ready:
-            if project:
-                pinned = planning.pin(project, rev, scratch)
-                job = planning.new_job(store, pinned, flow, overrides, scratch, actions=not dry_run)
+            if resumed:
+                job = running.resumption(resumed, overrides, scratch)
             else:
-                job = running.resumption(runs.find(store, resume or ""), overrides, scratch)
+                if channel:
+                    flow = naming.flow_of_channel(store, flow, channel)
+                    pinned = naming.from_channel(store, project, flow, channel, scratch)
+                else:
+                    pinned = planning.pin(Project.find(), rev, scratch)
+                job = planning.new_job(
+                    store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
+                )
             destination = out or _configured_output(job, project.root if project else None)
             if destination and not out:
                 outputs.check(destination, scratch)
@@ -73,7 +121,7 @@ def run(
                 if not (earlier := running.reusable(job, locked)):
                     progress.note("No run has this bundle and input yet, so this one is live")
             if earlier:
-                job = running.replica(earlier, scratch / "reused")
+                job = running.replica(earlier, overrides, scratch / "reused")
                 finish = running.replay(job, ready)
                 if finish.divergence:
                     raise PinfoldError(
@@ -84,7 +132,7 @@ def run(
                 finish = running.live(job, ready)
         if metrics:
             outputs.write_metrics(finish.end, metrics)
-        return _ran(job, finish, destination)
+        return ran(job, finish, destination)
 
 
 def _configured_output(job: "Job", root: Path | None) -> str | None:
@@ -92,13 +140,18 @@ def _configured_output(job: "Job", root: Path | None) -> str | None:
     return str(root / output) if output and root and "://" not in output else output
 
 
-def _ran(job: "Job", finish: "Finish", destination: str | None) -> Answer:
+def ran(
+    job: "Job",
+    finish: "Finish",
+    destination: str | None,
+    instead_of_results: "Callable[[Screen], None] | None" = None,
+) -> Answer:
     from pinfold.cli import run_views
     from pinfold.cli.screen import spent
     from pinfold.orchestration import outputs
     from pinfold.store import runs
 
-    end, ran = finish.end, runs.load(job.store, job.plan.run_id)
+    end, stored = finish.end, runs.load(job.store, job.plan.run_id)
     preview: list[dict[str, Any]] = []
     if end.results:
         preview = list(islice(outputs.lines(job.results), run_views.PREVIEW_ITEMS))
@@ -108,14 +161,17 @@ def _ran(job: "Job", finish: "Finish", destination: str | None) -> Answer:
     def show(screen: "Screen") -> None:
         if preview:
             screen.line()
-            run_views.results(screen, preview, end.counts.total)
+            if instead_of_results:
+                instead_of_results(screen)
+            else:
+                run_views.results(screen, preview, end.counts.total)
             screen.line()
-        run_views.verdict(screen, ran)
-        screen.line(f"  bundle {run_views.origin(ran)}")
+        run_views.verdict(screen, stored)
+        screen.line(f"  bundle {run_views.origin(stored)}")
         screen.line(f"  {spent(end.usage)}{', all replayed' if job.replay else ''}")
         if destination and end.results:
             screen.line(f"  results in {destination}")
-        short = ran.id[:8]
+        short = stored.id[:8]
         suggestions = [(f"pinfold show {short}", "the exact versions that it used")]
         if preview:
             telling = next((each for each in preview if each["status"] != "accepted"), preview[0])
@@ -125,29 +181,6 @@ def _ran(job: "Job", finish: "Finish", destination: str | None) -> Answer:
             suggestions.append((f"pinfold run --resume {short}", "try again what did not finish"))
         screen.next(*suggestions, (f"pinfold replay {short}", "the same results, with no model"))
 
-    document = run_views.document(ran, job.bundle.manifest)
+    document = run_views.document(stored, job.bundle.manifest)
     document |= {"live_calls": end.live_calls, "reused": job.replay}
     return Answer(document, show, end.exit_status)
-
-
-@command()
-def replay(run: RunName, out: Out = None, concurrency: Concurrency = None) -> Answer:
-    """Execute a run's own code again, with every outside answer served from its recording."""
-    from pinfold import cache
-    from pinfold.orchestration import outputs, running, server
-    from pinfold.store import runs
-
-    store = the_store()
-    with cache.scratch() as scratch:
-        if out:
-            outputs.check(out, scratch)
-        found = runs.find(store, run)
-        job = running.replica(found, scratch)
-        with server.connection(any_will_do=True) as ready:
-            finish = running.replay(job, ready)
-        if out and finish.end.results and not finish.divergence:
-            outputs.deliver(job.results, out, store)
-    return Answer(
-        {"identical": not finish.divergence, "divergence": finish.divergence},
-        lambda s: s.line(finish.divergence),
-    )

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from prefect.context import FlowRunContext, TaskRunContext
+from prefect import runtime
+from prefect.context import TaskRunContext
 from prefect.exceptions import TerminationSignal
 from pydantic_core import to_jsonable_python
 
-from pinfold import hashes
+from pinfold import hashes, progress
 from pinfold.artifacts import code
 from pinfold.bundles import copies
 from pinfold.errors import PinfoldError, ServiceError, UsageError
@@ -23,7 +24,7 @@ from pinfold.orchestration.streams import Items, Results
 from pinfold.orchestration.tally import Complaint
 from pinfold.recording import journal
 from pinfold.recording.archive import segment_names
-from pinfold.recording.tape import CallFailed, Diverged
+from pinfold.recording.tape import CallFailed, Diverged, Divergence
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import dumps, now
 from pinfold.records.recording import FLOW, Outcome
@@ -36,11 +37,14 @@ INTERRUPTED = 130
 _INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
 
-def attempt(job: Job, function: FlowFunction) -> Finish:
-    """Every ending but a crash is recorded. An interruption is then raised again."""
+def attempt(job: Job, function: FlowFunction, *, live_calls: int = 0) -> Finish:
+    """Every ending but a crash is recorded. An interruption is then raised again.
+
+    `live_calls` are those of the tries that Prefect made before this one.
+    """
     folder = runs.RunFolder(job.store, job.plan.run_id)
     number = folder.attempts() if job.replay else begin(job)
-    course = Course(Session(job, number))
+    course = Course(Session(job, number), live_calls)
     try:
         results = _follow(course, function)
     except Diverged as diverged:
@@ -54,6 +58,7 @@ def attempt(job: Job, function: FlowFunction) -> Finish:
         with suppress(ServiceError):
             if isinstance(error, _INTERRUPTIONS):
                 _end(course, "interrupted", Complaint("it was interrupted", INTERRUPTED))
+                progress.note(f"To go on later: pinfold run --resume {job.plan.run_id}")
             else:
                 _end(course, "failed", _complaint(course, error))
         raise
@@ -65,13 +70,12 @@ def attempt(job: Job, function: FlowFunction) -> Finish:
 def begin(job: Job) -> int:
     """Store all that the run will need, and then the start record that refers to it."""
     store, folder = job.store, runs.RunFolder(job.store, job.plan.run_id)
-    if earlier := folder.attempts():
-        journal.rescue(folder)
     wheel_path = job.scratch / "pinfold.whl"
     wheel_path.write_bytes(environment.own_wheel())
     wheel = Blob(**hashes.of_file(wheel_path)._asdict())
-    context = FlowRunContext.get()
-    with store.claiming([*copies.keys(job.bundle.manifest), wheel.key]):
+    with store.claiming([*copies.keys(job.bundle.manifest), wheel.key, folder.input_key]):
+        if earlier := folder.attempts():
+            journal.rescue(folder)
         store.upload(job.bundle.blobs, neighbour=job.neighbour)
         store.add_manifest(job.bundle.manifest)
         store.upload({wheel: wheel_path})
@@ -83,7 +87,7 @@ def begin(job: Job) -> int:
                 attempt=earlier + 1,
                 started_at=now(),
                 started_by=runs.this_process(),
-                prefect_run_id=str(context.flow_run.id) if context and context.flow_run else None,
+                prefect_run_id=runtime.flow_run.id,
                 settings=job.settings.model_dump(),
                 environment=environment.current(wheel),
             )
@@ -110,6 +114,9 @@ def _follow(course: Course, function: FlowFunction) -> Results:
     course.note(session.done(tape, Outcome(step=FLOW, item="", status="accepted")))
     if failure:
         raise failure
+    if job.replay and session.archive and (left := session.archive.first_left(session.attempt)):
+        reason = "the run took this step with this item, and the replay did not"
+        raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
     if not isinstance(results, Results):
         raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
     return results

@@ -55,6 +55,15 @@ def build_bundle(project: Project) -> Manifest:
 
 def _inspect(root: Path, params: Mapping[str, JsonValue]) -> freezing.Findings:
     code.adopt(root)
+    findings, pointing = inspect_code(root, params), Catalog.read(root).pointers
+    for name, pointer in pointing.items():
+        if warning := pointers.drift_warning(pointer):
+            progress.warn(f"{pointing.documents[name].where('name')}: {warning}")
+    return findings
+
+
+def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> freezing.Findings:
+    """Check the artifacts in `root` against the code that this process has adopted."""
     catalog = Catalog.read(root)
     agents = {name: Agent(root, catalog, name, {}) for name in catalog.agents}
     schemas = inspection.freeze_schemas(agents)
@@ -64,9 +73,6 @@ def _inspect(root: Path, params: Mapping[str, JsonValue]) -> freezing.Findings:
         shapes = [variables.shape_of(params.get(f"{flow}.params", {})) for flow in users]
         for shape in shapes or [None]:
             inspection.check(agent, agents, catalog, shape)
-    for name, pointer in catalog.pointers.items():
-        if warning := pointers.drift_warning(pointer):
-            progress.warn(f"{catalog.pointers.documents[name].where('name')}: {warning}")
     return freezing.Findings(flows, schemas)
 
 

@@ -15,10 +15,10 @@ _current = ContextVar["Course | None"]("course", default=None)
 
 
 class Course:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, live_calls: int) -> None:
         self.session = session
         self.tallies: list[Tally] = []
-        self.live_calls = 0
+        self.live_calls = live_calls
         self._uses = Counter[str]()
         self._files = itertools.count(1)
 
@@ -49,3 +49,5 @@ class Course:
         self.live_calls += done.live_calls
         if self.session.journal:
             self.session.journal.append(done.outcome)
+        elif self.session.archive:
+            self.session.archive.tick_off(done.outcome)

@@ -17,6 +17,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 import pinfold
+from pinfold import handwritten, progress
+from pinfold.artifacts.catalog import LOCK
+from pinfold.errors import UsageError
 from pinfold.records.bundles import Blob
 from pinfold.records.runs import Distribution, Environment
 
@@ -84,15 +87,59 @@ def locked(lock: str) -> Iterator[Requirement]:
             yield requirement
 
 
+def name_of(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
 def misfits(lock: str, *, absent_too: bool) -> list[str]:
     """Each way in which what is installed is not what the lock says."""
     found = []
     for wanted in locked(lock):
-        name = canonicalize_name(wanted.name)
+        name = name_of(wanted)
         if (have := installed().get(name)) is None:
             found += [f"{name} is not installed"] if absent_too else []
         elif not wanted.specifier.contains(have.version, prereleases=True):
             found.append(f"{name} is {have.version}, not {str(wanted.specifier).lstrip('=')}")
+    return found
+
+
+def _lock_in(root: Path) -> str:
+    return handwritten.read_text(root / LOCK, LOCK) if (root / LOCK).exists() else ""
+
+
+def pins_in(root: Path) -> set[tuple[str, str]]:
+    return {(name_of(each), str(each)) for each in locked(_lock_in(root))}
+
+
+def warn_of_misfits(root: Path) -> None:
+    if found := misfits(_lock_in(root), absent_too=False):
+        progress.warn(f"the packages differ from {LOCK}: {in_brief(found)}")
+
+
+def check_fits(root: Path) -> None:
+    """Nobody reads a scheduled run's warnings. Pinfold's own extras say when they are missed."""
+    own = map(Requirement, metadata.requires("pinfold") or ())
+    optional = {f"{name_of(each)} is not installed" for each in own if each.marker}
+    if found := [each for each in misfits(_lock_in(root), absent_too=True) if each not in optional]:
+        raise UsageError(
+            f"the bundle's {LOCK} does not fit this worker: {in_brief(found)}; install that lock "
+            "here, or give the deployment a work pool that has it"
+        )
+
+
+def since(recorded: Environment) -> list[str]:
+    """Each way in which this environment is not the one that a run had."""
+    now = current()
+    changed = differences(recorded.distributions, now.distributions)
+    found = [
+        f"{name} was {old or 'absent'} and is {new or 'absent'}"
+        for name, (old, new) in sorted(changed.items(), key=lambda pair: None in pair[1])
+    ]
+    if recorded.python != now.python:
+        found.insert(0, f"Python was {recorded.python} and is {now.python}")
+    if "pinfold" not in changed and recorded.pinfold:
+        same = recorded.pinfold.sha256 == hashlib.sha256(own_wheel()).hexdigest()
+        found += [] if same else ["pinfold is another build of the same version"]
     return found
 
 

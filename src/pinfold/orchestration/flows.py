@@ -1,20 +1,21 @@
 """`@pinfold.flow`: a Prefect flow whose every try is one attempt at a recorded run."""
 
 import inspect
-import json
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, overload
 
 import prefect
 
+from pinfold import progress
+from pinfold.artifacts import code
+from pinfold.bundles.project import Project
 from pinfold.errors import PinfoldError, UsageError
-from pinfold.orchestration import attempts, display
+from pinfold.orchestration import attempts, display, outputs, processes, pulling
 from pinfold.orchestration.attempts import FlowFunction
 from pinfold.orchestration.job import Finish, Job
 
@@ -61,17 +62,21 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
             f"the flow {function.__name__} must not be async: `map` already runs items side by side"
         )
 
-    def run(input: str | None = None) -> dict[str, Any]:
-        if (assignment := _assignment.get()) is None:
-            return _run_from_working_tree(function, input)
-        job = assignment.job
-        if not job.replay:
-            display.announce(job)
-        assignment.finish = attempts.attempt(job, function)
-        end = assignment.finish.end
-        if end.status != "succeeded":
-            raise PinfoldError(end.reason)
-        return {"run_id": end.run_id, "status": end.status, "counts": end.counts.model_dump()}
+    def run(
+        input: str | None = None,
+        output: str | None = None,
+        channel: str | None = None,
+        scheduled_for: datetime | None = None,
+        settings: dict[str, Any] | None = None,
+        shadow: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        # A deployment's parameters have already been read, by its pull step.
+        if assignment := _assignment.get():
+            return _attempt(assignment, function)
+        if job := pulling.job_here():
+            return _run_pulled(job, shadow)
+        options = {"input": input, "out": output, "channel": channel, "at": scheduled_for}
+        return _run_from_working_tree(function, options)
 
     # Not `functools.wraps`: Prefect would take the function's parameters for the flow's.
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
@@ -81,22 +86,51 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
     return declared
 
 
+PARAMETERS = _declare(lambda items: items, {}).fn
+"""What every Pinfold flow takes, as Prefect sees it."""
+
+
 def function_of(value: object) -> FlowFunction | None:
     """What the user wrote, where `value` is a Pinfold flow."""
     return vars(value).get("pinfold_function") if isinstance(value, prefect.Flow) else None
 
 
-def _run_from_working_tree(function: FlowFunction, source: str | None) -> dict[str, Any]:
-    """This process has the working tree's code, which is not pinned, so another does the run."""
-    if source and "://" not in source:
-        source = str(Path(source).absolute())
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "pinfold", "run", function.__name__, "--json"]
-        + ([f"--input={source}"] if source else []),
-        cwd=Path(inspect.getfile(function)).parent,
-        stdout=subprocess.PIPE,
-    )
-    summary: dict[str, Any] = json.loads(done.stdout or "{}")
-    if done.returncode:
-        raise PinfoldError(summary.get("reason") or summary.get("error"))
+def _attempt(assignment: Assignment, function: FlowFunction) -> dict[str, Any]:
+    job = assignment.job
+    if not job.replay:
+        display.announce(job)
+    earlier = assignment.finish.end.live_calls if assignment.finish else 0
+    assignment.finish = attempts.attempt(job, function, live_calls=earlier)
+    end = assignment.finish.end
+    if end.status != "succeeded":
+        raise PinfoldError(end.reason)
+    return {"run_id": end.run_id, "status": end.status, "counts": end.counts.model_dump()}
+
+
+def _run_pulled(job: Job, shadow: dict[str, Any] | None) -> dict[str, Any]:
+    code.adopt(job.bundle.root)
+    # Prefect has loaded the flow's file under a name of its own, which no later undo could import.
+    entrypoint = job.bundle.manifest.flows[job.plan.flow].entrypoint
+    function = function_of(code.resolve(entrypoint, f"the flow {job.plan.flow}"))
+    assert function
+    assignment = Assignment(job)
+    try:
+        summary = _attempt(assignment, function)
+    finally:
+        if job.settings.output and assignment.finish and assignment.finish.end.results:
+            outputs.deliver(job.results, job.settings.output, job.store)
+    if shadow:
+        try:
+            processes.command("shadow", job.plan.run_id, options=shadow, store=job.store.address)
+        except PinfoldError as error:
+            progress.warn(f"the shadow experiment stopped, which leaves the run as it is: {error}")
     return summary
+
+
+def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> dict[str, Any]:
+    """This process has the working tree's code, which is not pinned, so another does the run."""
+    project = Project.find(Path(inspect.getfile(function)).parent)
+    for name in ("input", "out"):
+        if options[name] and ":" not in options[name]:
+            options[name] = Path(options[name]).absolute()
+    return processes.command("run", function.__name__, options=options, cwd=project.root)

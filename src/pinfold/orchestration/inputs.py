@@ -1,14 +1,25 @@
 """A run's input, read whole and checked before any call, and kept as it was read."""
 
+import json
+import os
+import re
 from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 
 from pinfold import hashes, tables
-from pinfold.errors import UsageError
+from pinfold.artifacts import code
+from pinfold.bundles.copies import Bundle
+from pinfold.bundles.entering import inside
+from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Input
-from pinfold.store import Address, Store
+from pinfold.store import Address, Store, runs
 from pinfold.store.backend import Missing
+
+UNREADABLE = "the input cannot be read: "
+_SCHEDULED = re.compile(r"\{scheduled(?::([^{}]*))?\}")
+_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 
 
 def _bucket_of(url: str, store: Store) -> tuple[Address, str]:
@@ -29,6 +40,46 @@ def rows(
     except Missing:
         raise UsageError(f"{source} does not exist; check the name") from None
     return tables.read(scratch / "download", name=source, needs=needs)
+
+
+def home() -> Path:
+    """Where a scheduled run's relative paths begin. Its working directory is the bundle."""
+    return Path(os.environ.get("PINFOLD_PROJECT") or Path.home())
+
+
+def at_time(template: str, moment: datetime) -> str:
+    """A path or URL with each `{scheduled}` or `{scheduled:%Y-%m-%d}` in it filled in."""
+    return _SCHEDULED.sub(lambda found: moment.strftime(found[1] or "%Y-%m-%dT%H%M%S%z"), template)
+
+
+def take(
+    source: str, base: Path, store: Store, bundle: Bundle, flow: str, moment: datetime, target: Path
+) -> Input:
+    """Snapshot a table, an earlier run's input (`run:ID`), or what `module:function` yields."""
+    needs = bundle.manifest.flows[flow].needs
+    if (base / source).exists() or not _FUNCTION.fullmatch(source):
+        source = at_time(source, moment)
+        return snapshot(source, rows(source, base, store, target.parent, needs), target)
+    if source.startswith("run:"):
+        earlier = runs.find(store, source.removeprefix("run:"))
+        earlier.download_input(target)
+        return earlier.plan.input.model_copy(update={"source": f"run:{earlier.id}"})
+    with inside(bundle):
+        function = code.resolve(source, "the input")
+        try:
+            read = tables.from_records(function(moment), name=source, needs=needs)
+            return snapshot(source, read, target)
+        except PinfoldError:
+            raise
+        except Exception as error:
+            raise ServiceError(f"the source {source} failed: {code.describe(error)}") from None
+
+
+def stored_rows(run: runs.Run, scratch: Path) -> Iterator[tables.Row]:
+    run.download_input(path := scratch / f"input-{run.id}.jsonl")
+    with path.open("rb") as file:
+        for number, row in enumerate(map(json.loads, file), 1):
+            yield tables.Row(row["id"], row["fields"], number)
 
 
 def snapshot(source: str, read: Iterable[tables.Row], target: Path) -> Input:

@@ -1,13 +1,25 @@
 """What to execute, and what came of it."""
 
+import pickle
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pinfold.bundles.copies import Bundle
 from pinfold.recording.tape import Divergence
 from pinfold.records.runs import End, Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store
+
+
+@dataclass(frozen=True)
+class Borrowing:
+    """Another run, whose recording answers every request that it has."""
+
+    run_id: str
+    steps: frozenset[str] | None = None
+    """Only in these steps. None is all of them."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +34,25 @@ class Job:
     settings: RunSettings
     scratch: Path
     replay: bool = False
-    borrows: str | None = None
-    """Another run, whose recording answers every request that it has."""
+    borrows: Borrowing | None = None
     neighbour: str | None = None
     """The DVC remote, where the bundle has just been pushed there."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process: the store's address, without this one's connections."""
+        return vars(self) | {"store": self.store.address}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, store=_store_at(pickle.dumps(state["store"])))
 
     @property
     def results(self) -> Path:
         return self.scratch / "results.jsonl"
+
+
+@cache
+def _store_at(address: bytes) -> Store:
+    return Store(pickle.loads(address))
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,12 @@
 """Executing a job in this process, as a Prefect flow run, from the bundle's own code."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from pinfold.artifacts import code
-from pinfold.bundles.copies import Bundle
 from pinfold.errors import PinfoldError, ServiceError
 from pinfold.orchestration import flows
 from pinfold.orchestration.job import Finish, Job
 from pinfold.orchestration.session import compile_agent
-
-
-@contextmanager
-def inside(bundle: Bundle) -> Iterator[None]:
-    """The bundle's folder is the working directory, and its modules are the project's."""
-    before = Path.cwd()
-    code.adopt(bundle.root)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def declared_flow(job: Job) -> Any:

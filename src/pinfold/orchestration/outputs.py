@@ -11,9 +11,13 @@ from pinfold.records.runs import End
 from pinfold.store import Address, Store
 
 
+def parse(line: bytes) -> dict[str, Any]:
+    return dict(json.loads(line))
+
+
 def lines(results: Path) -> Iterator[dict[str, Any]]:
     with results.open("rb") as file:
-        yield from map(json.loads, file)
+        yield from map(parse, file)
 
 
 def check(destination: str, scratch: Path) -> None:

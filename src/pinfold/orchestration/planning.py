@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pinfold.bundles.workspace import Origin
 from pinfold.errors import UsageError, suggest
 from pinfold.orchestration import inputs
 from pinfold.orchestration.job import Job
+from pinfold.records.encoding import now
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store, runs
@@ -64,6 +66,10 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run
         raise UsageError(f'the run setting "{first["loc"][0]}": {first["msg"]}') from None
 
 
+def settings_of(project: Project | None, flow: str, overrides: Mapping[str, Any]) -> RunSettings:
+    return overridden(project.section(flow).run.model_dump() if project else {}, overrides)
+
+
 def new_job(
     store: Store,
     pinned: Pinned,
@@ -72,30 +78,35 @@ def new_job(
     scratch: Path,
     *,
     actions: bool,
+    at: datetime | None = None,
 ) -> Job:
     """An input given in `overrides` is a path from here; one in params.yaml, from the project."""
     manifest, project = pinned.bundle.manifest, pinned.project
     flow = choose_flow(flow, manifest.flows)
-    settings = overridden(project.section(flow).run.model_dump() if project else {}, overrides)
+    settings = settings_of(project, flow, overrides)
     if settings.input is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
     base = project.root if project and not overrides.get("input") else Path.cwd()
-    rows = inputs.rows(settings.input, base, store, scratch, manifest.flows[flow].needs)
+    moment, snapshot = at or now(), scratch / "input.jsonl"
+    taken = inputs.take(settings.input, base, store, pinned.bundle, flow, moment, snapshot)
+    if settings.output:
+        settings = settings.model_copy(update={"output": inputs.at_time(settings.output, moment)})
     plan = Plan(
         run_id=runs.new_id(),
         flow=flow,
         bundle_id=manifest.id,
         commit=pinned.origin.commit,
         dirty=pinned.origin.dirty,
-        input=inputs.snapshot(settings.input, rows, scratch / "input.jsonl"),
+        input=taken,
         actions=actions,
         channel=pinned.channel,
+        scheduled_for=at,
     )
     return Job(
         store,
         plan,
         pinned.bundle,
-        scratch / "input.jsonl",
+        snapshot,
         settings,
         scratch,
         neighbour=pinned.neighbour,

@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pinfold import handwritten, progress
-from pinfold.artifacts.catalog import LOCK
+from pinfold import progress
+from pinfold.bundles.entering import inside
 from pinfold.errors import DamageError, UsageError
 from pinfold.orchestration import environment, launching, planning
 from pinfold.orchestration.job import Finish, Job
 from pinfold.progress import counted
-from pinfold.recording.archive import Archive
 from pinfold.recording.tape import Divergence, difference
 from pinfold.store import audit, runs
 
@@ -21,11 +20,8 @@ Ready = Callable[[], None]
 
 
 def live(job: Job, ready: Ready) -> Finish:
-    if (job.bundle.root / LOCK).exists():
-        lock = handwritten.read_text(job.bundle.root / LOCK, LOCK)
-        if misfits := environment.misfits(lock, absent_too=False):
-            progress.warn(f"the packages differ from {LOCK}: {environment.in_brief(misfits)}")
-    with launching.inside(job.bundle):
+    environment.warn_of_misfits(job.bundle.root)
+    with inside(job.bundle):
         launching.make_ready(job)
         ready()
         items = counted(job.plan.input.items, "item")
@@ -42,47 +38,32 @@ def resumption(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Jo
     return planning.past_job(run, overrides, scratch)
 
 
-def replica(run: runs.Run, scratch: Path) -> Job:
-    """The job that replays a run, once every byte of that run has been checked."""
-    if problems := audit.of_run(run.folder):
-        raise DamageError(
-            f"run {run.id} cannot be replayed: {problems[0]}; see: pinfold verify {run.id}"
-        )
-    if run.status not in ("succeeded", "failed"):
-        raise UsageError(
-            f"run {run.id} is {run.status}, so it has no ending to replay; finish it first: "
-            f"pinfold run --resume {run.id}"
-        )
-    return dataclasses.replace(planning.past_job(run, {}, scratch), replay=True)
+def repetition(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, actions: bool) -> Job:
+    job = planning.past_job(run, overrides, scratch)
+    return planning.offspring(job, purpose="rerun", actions=actions)
+
+
+def replica(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
+    audit.replayable(run)
+    return dataclasses.replace(planning.past_job(run, overrides, scratch), replay=True)
 
 
 def replay(job: Job, ready: Ready) -> Finish:
     run = runs.load(job.store, job.plan.run_id)
-    with launching.inside(job.bundle):
+    with inside(job.bundle):
         ready()
         progress.note(f"Replaying run {run.id}")
         finish = launching.launch(job)
-    return Finish(finish.end, finish.divergence or _ended_otherwise(run, job, finish))
+    return Finish(finish.end, finish.divergence or _ended_otherwise(run, finish))
 
 
-def _ended_otherwise(run: runs.Run, job: Job, finish: Finish) -> Divergence | None:
-    """Each call and outcome that the replay reached has matched. Did it reach them all?"""
+def _ended_otherwise(run: runs.Run, finish: Finish) -> Divergence | None:
     before, after = run.end, finish.end
     assert before
-    if after.reason != before.reason and not after.results:
+    if after.reason != before.reason and not (before.results and after.results):
         return Divergence(
             reason="the flow ended otherwise", difference=difference(before.reason, after.reason)
         )
-    reached = {step.name: step.counts.total for step in after.steps}
-    for step in before.steps:
-        if step.counts.total != reached.get(step.name, 0):
-            first = next(Archive.of(run).outcomes(step.name), None)
-            return Divergence(
-                step=step.name,
-                item=first.item if first and step.name not in reached else None,
-                reason=f"the run took {counted(step.counts.total, 'item')} through this step, and "
-                f"the replay {reached.get(step.name, 0):,}",
-            )
     if before.results != after.results:
         return Divergence(reason="the results file differs")
     return None

@@ -44,7 +44,7 @@ def trouble() -> str | None:
 @contextmanager
 def connection(*, any_will_do: bool = False) -> Iterator[Callable[[], None]]:
     """Yields a function that waits until the server answers, so a build can go on meanwhile."""
-    _quieten()
+    quieten()
     if configured():
         problem = trouble()
         if problem and not any_will_do:
@@ -79,7 +79,7 @@ def _send_what_is_queued() -> None:
         worker.drain_all(timeout=max(deadline - time.monotonic(), 0.1), at_exit=False)
 
 
-def _quieten() -> None:
+def quieten() -> None:
     """Prefect's logs still reach its server. On the terminal, Pinfold's summary stands for them."""
     import prefect.main  # noqa: F401  (It sets logging up, which must come first.)
 

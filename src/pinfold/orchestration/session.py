@@ -7,23 +7,28 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
+from weakref import WeakSet
 
 from pinfold.actions.performing import Performer
 from pinfold.agents.agent import Agent
 from pinfold.agents.answering import Services
 from pinfold.agents.models import Models
+from pinfold.artifacts import code
+from pinfold.bundles.copies import Bundle
 from pinfold.errors import UsageError, suggest
 from pinfold.items import Item
 from pinfold.orchestration.job import Job
-from pinfold.recording import journal
+from pinfold.recording import journal, varied
 from pinfold.recording.archive import Archive
 from pinfold.recording.tape import Diverged, Divergence, Live, Tape, difference, playing
-from pinfold.records.recording import Outcome
+from pinfold.records.encoding import decode
+from pinfold.records.recording import Call, Outcome
+from pinfold.records.variation import VARIATION, Variation
 from pinfold.secrets import Secrets
 from pinfold.specs import RunSettings
-from pinfold.store import runs
+from pinfold.store import Store, runs
 
 Work = Callable[[Item, Tape], Awaitable[Outcome]]
 
@@ -55,7 +60,8 @@ class Session:
         self.folder = runs.RunFolder(job.store, job.plan.run_id)
         self.secrets = Secrets.of(job.bundle.catalog.pointers.values())
         self.archive = self._own_recording()
-        self._borrowed = Archive.of(runs.load(job.store, job.borrows)) if job.borrows else None
+        self._borrowed = _recording_of(job.store, job.borrows.run_id) if job.borrows else None
+        self.variation = variation_of(job.bundle)
         self.journal = None if job.replay else journal.Journal(self.folder, attempt)
         self.services = Services(
             models_for(job.settings).send,
@@ -66,6 +72,7 @@ class Session:
         self._places = asyncio.Semaphore(job.settings.concurrency)
         self._running: set[Future[Any]] = set()
         self._cancelled = False
+        _sessions.add(self)
 
     def _own_recording(self) -> Archive | None:
         if self.job.replay:
@@ -83,10 +90,20 @@ class Session:
             outcome = self.archive.outcome(step, item, self.attempt)
             recorded = self.archive.behind(outcome) if outcome else []
             return Tape(step, item, recorded, None, **options)
-        sources = filter(None, (self._borrowed, self.archive))
-        recorded = [call for source in sources for call in source.reusable(step, item)]
+        recorded = self._borrowable(step, item)
+        recorded += self.archive.reusable(step, item) if self.archive else []
         live = Live(self.journal.append, self.secrets, borrowed=self._borrowed is not None)
-        return Tape(step, item, recorded, live, **options)
+        return varied.VariedTape(self.variation, step, item, recorded, live, **options)
+
+    def _borrowable(self, step: str, item: str) -> list[Call]:
+        steps = self.job.borrows.steps if self.job.borrows else ()
+        if self._borrowed is None or not (steps is None or step in steps):
+            return []
+        return [
+            call
+            for call in self._borrowed.reusable(step, item)
+            if call.kind != "action" and not varied.reaches(self.variation, call)
+        ]
 
     @contextmanager
     def recording(self, tape: Tape) -> Iterator[None]:
@@ -99,12 +116,10 @@ class Session:
         tape.close()
 
     def done(self, tape: Tape, outcome: Outcome) -> Done:
-        update: dict[str, Any] = {"calls": [call.id for call in tape.calls]}
-        if failure := outcome.failure:
-            update["failure"] = failure.model_copy(
-                update={"message": self.secrets.clean(failure.message)}
-            )
-        outcome = outcome.model_copy(update=update)
+        calls = [call.id for call in tape.calls]
+        outcome = Outcome.model_validate(
+            self.secrets.clean(outcome.model_dump()) | {"calls": calls}
+        )
         if self.job.replay:
             self._compare(outcome)
         return Done(outcome, tape.live_model_calls)
@@ -162,13 +177,40 @@ class Session:
             future.cancel()
 
 
+_sessions = WeakSet[Session]()
+
+
+def cancel_all() -> None:
+    for each in list(_sessions):
+        each.cancel()
+
+
+@lru_cache(maxsize=8)
+def _recording_of(store: Store, run_id: str) -> Archive:
+    return Archive.of(runs.load(store, run_id))
+
+
+def variation_of(bundle: Bundle) -> Variation:
+    path = bundle.root / VARIATION
+    return decode(Variation, path.read_bytes(), VARIATION) if path.exists() else Variation()
+
+
 def compile_agent(job: Job, name: str) -> Agent:
     """The agent, and unless this is a replay, its model and index made ready."""
     bundle = job.bundle
     if name not in bundle.catalog.agents:
         raise UsageError(f'there is no agent "{name}"; {suggest(name, bundle.catalog.agents)}')
     agent = Agent(bundle.root, bundle.catalog, name, bundle.manifest.flow_params(job.plan.flow))
-    if not job.replay and job.plan.input.items:
+    if retrieve := agent.spec.retrieve:
+        # Checked as the bundle was copied, so a large index need not be hashed again.
+        indexes = (each for each in bundle.manifest.files if each.kind == "index")
+        agent.index_sha256 = next(each.sha256 for each in indexes if each.name == retrieve.index)
+    variation = variation_of(bundle)
+    agent.unrepaired = set(variation.unrepaired.get(agent.spec.policy or "", ()))
+    for tool in [*agent.lookups.values(), *agent.tools.values()]:
+        if reference := variation.tools.get(tool.name):
+            tool.function = code.resolve(reference, f"the stand-in for {tool.name}")
+    if not job.replay and job.plan.input.items and name not in variation.skipped:
         models_for(job.settings).connect(agent.pointer, agent.pointer_where("api_key_env"))
         if agent.spec.retrieve:
             agent.index.prepare()

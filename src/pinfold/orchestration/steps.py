@@ -24,6 +24,10 @@ def _every(item: Item) -> bool:
     return True
 
 
+def _none(item: Item) -> bool:
+    return False
+
+
 class AgentStep:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -34,6 +38,9 @@ class AgentStep:
         if not isinstance(items, Items):
             raise UsageError("an agent maps over the flow's Items or an earlier step's Results")
         found = course.session.agent(self.name)
+        skipped = course.session.variation.skipped
+        if self.name in skipped and skipped[self.name] is None:
+            where = _none
         for item in filter(where, items):
             known = {"id", *item.fields, *item.outputs}
             for name in (name for name in found.spec.sees if name not in known):
@@ -46,6 +53,7 @@ class AgentStep:
             "agent",
             found.policy.max_not_accepted,
             pointers.title(found.pointer),
+            ["schema", *found.policy.checks, *found.policy.rules],
         )
         return mapping.apply(course, _Asking(self.name), tally, items, where)
 
@@ -58,6 +66,8 @@ class _Asking:
         return session.agent(self.name).policy.limits.seconds
 
     async def work(self, session: Session, item: Item, tape: Tape) -> Outcome:
+        if (fallback := session.variation.skipped.get(self.name)) is not None:
+            return Outcome(step=tape.step, item=item.id, status="accepted", output=fallback)
         return await answer(session.agent(self.name), item, tape, session.services)
 
     def passed(self, row: Row, outcome: Outcome) -> Row:
@@ -85,6 +95,9 @@ class ActionStep(Action):
 
         def wanted(item: Item) -> bool:
             return bool(item.outputs) and where(item)
+
+        if None in course.session.variation.skipped.values():
+            return results  # An experiment has left out an agent that the action may rest on.
 
         for name in {[*item.outputs][-1] for item in filter(wanted, results)}:
             source = course.session.agent(name)

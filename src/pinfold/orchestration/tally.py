@@ -1,6 +1,7 @@
 """Adding up a run's outcomes, and deciding from them whether it failed."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pinfold.errors import PinfoldError, ServiceError
@@ -22,10 +23,11 @@ class Tally:
         kind: Literal["agent", "action", "field"],
         tolerance: float,
         asked: str | None = None,
+        rules: Iterable[str] = (),
     ) -> None:
         self.name, self._kind, self._tolerance, self._asked = name, kind, tolerance, asked
         self._counts, self._usage = Counts(), Usage()
-        self._answered_by, self._catches = Counter[str](), Counter[str]()
+        self._answered_by, self._catches = Counter[str](), Counter(dict.fromkeys(rules, 0))
         self._outages = 0
         self._first: dict[bool, Failure] = {}
 

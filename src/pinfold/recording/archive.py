@@ -72,6 +72,16 @@ class Archive:
             last = rows[-1][0]
             yield from (Outcome.model_validate_json(line) for _, line in rows)
 
+    def tick_off(self, outcome: Outcome) -> None:
+        """For a replay, which must reach every outcome that the run did."""
+        self._rows("DELETE FROM outcomes WHERE step = ? AND item = ?", outcome.step, outcome.item)
+
+    def first_left(self, attempt: int) -> Outcome | None:
+        query = "SELECT line FROM outcomes WHERE attempt = ? ORDER BY rowid LIMIT 1"
+        return next(
+            (Outcome.model_validate_json(row[0]) for row in self._rows(query, attempt)), None
+        )
+
     def story(self, item: str) -> list[tuple[str, Outcome | None, list[Call]]]:
         """Each step that touched an item, also one that a crash left with no outcome."""
         query = "SELECT step FROM {} WHERE item = ? GROUP BY step ORDER BY min(rowid)"

@@ -77,6 +77,12 @@ class Manifest(Record):
     def id(self) -> str:
         return hashes.sha256(encode(self))
 
+    def __copy__(self) -> Self:
+        """A copy is made in order to be changed, so it must work out its own id."""
+        copied = super().__copy__()
+        vars(copied).pop("id", None)
+        return copied
+
     def identified(self, bundle_id: str) -> Self:
         """Keep the id that it was stored under, which a later version's encoding might not give."""
         self.__dict__["id"] = bundle_id

@@ -33,6 +33,8 @@ class Input(Part):
     source: str
     sha256: Sha256
     items: int
+    read: bool = True
+    """False where a scheduled run failed before it had its input. The snapshot is then empty."""
 
 
 class Plan(Part):

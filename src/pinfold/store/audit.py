@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from pinfold import hashes
-from pinfold.errors import DamageError
+from pinfold import hashes, progress
+from pinfold.errors import DamageError, UsageError
 from pinfold.records.bundles import Blob, Manifest
 from pinfold.records.encoding import R, Record
 from pinfold.records.runs import End, Marker, Start
@@ -55,13 +55,15 @@ class Audit:
             problem.runs = sorted(self._users[problem.key])
         return sorted(self._found.values(), key=lambda problem: problem.key)
 
-    def run(self, run_id: str) -> None:
+    def run(self, run_id: str) -> list[str]:
+        """Check a run, and give every key that it consists of."""
         folder = RunFolder(self._store, run_id)
         touched = [IDENTITY, *self._run(folder)]
         self._record(IDENTITY, Record, "the store's identity")
         for key in touched:
             if key in self._found:
                 self._users[key].add(run_id)
+        return list(dict.fromkeys(touched))
 
     def bundle(self, bundle_id: str) -> list[str]:
         """Check a bundle, and give its keys."""
@@ -75,10 +77,12 @@ class Audit:
             self._bundles[bundle_id] = [key, *(file.key for file in files)]
         return self._bundles[bundle_id]
 
-    def everything(self, advance: Callable[[int], None] = lambda _: None) -> None:
-        for done, run_id in enumerate(all_run_ids(self._store), 1):
-            self.run(run_id)
-            advance(done)
+    def everything(self) -> None:
+        run_ids = all_run_ids(self._store)
+        with progress.meter("Checking runs", len(run_ids)) as advance:
+            for done, run_id in enumerate(run_ids, 1):
+                self.run(run_id)
+                advance(done)
         for key in self._store.keys("bundles/"):
             self.bundle(key.removeprefix("bundles/").removesuffix(".json"))
         for prefix in _SEALED:
@@ -196,10 +200,22 @@ class Audit:
 def all_run_ids(store: Store) -> list[str]:
     """Runs that began. A folder with only an input belongs to one that is just about to."""
     stored = {key.split("/")[1] for key in store.keys("runs/") if not key.endswith("/input.jsonl")}
-    return sorted(stored | set(map(runs.listed_run, store.keys("listings/"))))
+    listed = set(map(runs.listed_run, store.keys("listings/")))
+    return sorted((stored | listed) - runs.being_erased(store))
 
 
-def of_run(folder: RunFolder) -> list[Problem]:
-    audit = Audit(folder.store)
-    audit.run(folder.run_id)
-    return audit.problems
+def replayable(run: runs.Run) -> list[str]:
+    """The keys of a run that has come to an end, once every byte under them has been checked."""
+    audit = Audit(run.folder.store)
+    keys = audit.run(run.id)
+    if problems := audit.problems:
+        raise DamageError(
+            f"run {run.id} cannot be replayed: {problems[0]}; see: pinfold verify {run.id}"
+        )
+    run.check_it_had_input()
+    if run.status not in ("succeeded", "failed"):
+        raise UsageError(
+            f"run {run.id} is {run.status}, so it has no ending to replay; finish it first: "
+            f"pinfold run --resume {run.id}"
+        )
+    return keys

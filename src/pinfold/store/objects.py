@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlencode
 
 from pinfold import hashes, progress
-from pinfold.errors import DamageError, UsageError
+from pinfold.errors import DamageError, UsageError, suggest
 from pinfold.records.bundles import Blob, Claim, Manifest
 from pinfold.records.encoding import R, Record, decode, encode, now, seal, unseal
 from pinfold.store.backend import Backend, Missing
@@ -20,6 +21,8 @@ from pinfold.store.local import LocalBackend
 IDENTITY = "store.json"
 SWEEP_LASTS = timedelta(minutes=15)
 """After this long, a `gc` that has not withdrawn its mark is dead, and deletes no more."""
+
+_PLACE = ("endpointurl", "region", "sse", "sse_kms_key_id")
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -36,6 +39,34 @@ class Address:
 
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def parse(cls, text: str, defaults: Mapping[str, Any]) -> "Address":
+        """A URL, which may end in options: `s3://bucket/path?endpointurl=…&region=…`."""
+        url, _, query = text.partition("?")
+        options = dict(parse_qsl(query))
+        for name in options.keys() - {*_PLACE, "profile"}:
+            raise UsageError(
+                f'PINFOLD_STORE takes no option "{name}"; {suggest(name, [*_PLACE, "profile"])}'
+            )
+        return cls(url.rstrip("/"), {**defaults, **options})
+
+    @property
+    def public_url(self) -> str:
+        """What another machine needs, and nothing that is this one's own."""
+        return self._url_with(_PLACE)
+
+    def variables(self) -> dict[str, str]:
+        """The environment in which a child process reaches this store from any folder."""
+        keys = ("access_key_id", "secret_access_key", "session_token")
+        given = {f"AWS_{key.upper()}": self.options[key] for key in keys if key in self.options}
+        return {"PINFOLD_STORE": self._url_with([*_PLACE, "profile"]), **given}
+
+    def _url_with(self, names: Iterable[str]) -> str:
+        query = urlencode(
+            {name: self.options[name] for name in names if name in self.options}, safe=":/"
+        )
+        return f"{self.url}?{query}" if query else self.url
 
     def backend(self) -> Backend:
         if self.url.startswith("s3://"):

@@ -13,7 +13,7 @@ from typing import Literal
 
 import psutil
 
-from pinfold import hashes
+from pinfold import hashes, progress
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.encoding import Record, now, seal, unseal
 from pinfold.records.runs import End, Ending, Marker, Plan, Process, Start
@@ -44,6 +44,11 @@ def this_process() -> Process:
     return Process(
         user=user, host=socket.gethostname(), pid=process.pid, born=process.create_time()
     )
+
+
+def someone() -> str:
+    process = this_process()
+    return f"{process.user}@{process.host}"
 
 
 def is_gone(process: Process) -> bool:
@@ -168,7 +173,15 @@ class Run:
         heard = max([self.start.started_at, *(each.modified for each in self.folder.segments())])
         return "crashed" if now() - heard > SILENCE_OF_A_CRASH else "running"
 
+    def check_it_had_input(self) -> None:
+        if not self.plan.input.read:
+            raise UsageError(
+                f"run {self.id} failed before it had read its input, so there is nothing to take "
+                "up again; retry its Prefect flow run, or use: pinfold backfill"
+            )
+
     def download_input(self, target: Path) -> None:
+        self.check_it_had_input()
         self.folder.store.download(self.folder.input_key, self.plan.input.sha256, target)
 
     def download_results(self, target: Path) -> None:
@@ -184,8 +197,22 @@ def load(store: Store, run_id: str) -> Run:
     return Run(folder, folder.start(attempt), folder.end(attempt))
 
 
+def load_if_whole(store: Store, run_id: str) -> Run | None:
+    """For listings, where one damaged run must not hide the others."""
+    try:
+        return load(store, run_id)
+    except DamageError as error:
+        progress.warn(f"{error}; see: pinfold verify {run_id}")
+        return None
+
+
 def newest(store: Store, listing: str = "runs", *, page: int = 1000) -> Iterator[str]:
     return map(listed_run, store.keys(f"listings/{listing}/", page=page))
+
+
+def being_erased(store: Store) -> set[str]:
+    """Runs that a `gc` has begun to delete. What is left of them is not damage."""
+    return {key.removeprefix("erasing/") for key in store.keys("erasing/")}
 
 
 def resolve(store: Store, name: str) -> str:

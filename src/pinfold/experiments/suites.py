@@ -1,0 +1,145 @@
+"""An eval suite: its cases, split into what the flow gets and what only the judge does."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pinfold import handwritten, hashes, tables
+from pinfold.artifacts import code
+from pinfold.bundles.copies import Bundle
+from pinfold.bundles.project import Project
+from pinfold.errors import UsageError, suggest
+from pinfold.gate.expressions import Condition, Unanswerable
+from pinfold.items import Item
+from pinfold.orchestration import inputs
+from pinfold.specs import Suite
+from pinfold.store import Store
+
+FOLDER = "evals"
+
+Expect = Callable[[dict[str, Any], Item], bool]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The same judge faces every bundle, so that only the bundle varies."""
+
+    spec: Suite
+    cases: list[tables.Row]
+    """As the flow gets them."""
+    digest: str
+    _whole: dict[str, dict[str, Any]]
+    _expectations: Mapping[str, Expect]
+
+    def faults(self, line: Mapping[str, Any]) -> list[str]:
+        """Why a line of a results file does not pass. It names no expected value."""
+        if line["status"] != "accepted":
+            rules = dict.fromkeys(each["rule"] for each in line["violations"])
+            return [line["error"] or f"rejected by {', '.join(rules)}"]
+        case = self._whole[line["id"]]
+        outputs = dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
+        result = Item(line["id"], case, outputs)
+        return [fault for name in self._expectations if (fault := self._fault(name, case, result))]
+
+    def _fault(self, name: str, case: dict[str, Any], result: Item) -> str | None:
+        try:
+            return None if self._expectations[name](case, result) else f"{name} does not hold"
+        except Unanswerable as error:
+            return f"{name} could not be worked out ({error})"
+        except Exception as error:
+            return f"{name} raised {code.describe(error)}"
+
+
+def path_of(project: Project, flow: str) -> Path | None:
+    found = (project.root / FOLDER / f"{flow}{ending}" for ending in (".yaml", ".yml"))
+    return next((path for path in found if path.exists()), None)
+
+
+def document_of(project: Project, flow: str) -> handwritten.Document:
+    if (path := path_of(project, flow)) is None:
+        raise UsageError(
+            f"there is no {FOLDER}/{flow}.yaml; write one with cases, expect, threshold and target"
+        )
+    return handwritten.load(path, f"{FOLDER}/{path.name}")
+
+
+def load(
+    project: Project,
+    store: Store,
+    flow: str,
+    bundles: list[Bundle],
+    scratch: Path,
+    overrides: Mapping[str, Any],
+) -> Judge:
+    """`cases` in `overrides` is a path from here; in the suite, from the project."""
+    document = document_of(project, flow)
+    given = {name: value for name, value in overrides.items() if value is not None}
+    spec = document.validate(Suite).model_copy(update=given)
+    if not 0 < spec.threshold < spec.target < 1:
+        raise UsageError("the threshold must be below the target, and both between 0 and 1")
+    needs = [column for each in bundles for column in each.manifest.flows[flow].needs]
+    base = Path.cwd() if "cases" in given else project.root
+    rows = list(inputs.rows(spec.cases, base, store, scratch, needs))
+    if not rows:
+        raise UsageError(f"{spec.cases} has no case; add some")
+
+    def withheld(column: str) -> bool:
+        return column in spec.withheld or column.startswith("expected")
+
+    for column in filter(withheld, needs):
+        raise UsageError(
+            f'{document.where("withheld")}: an agent sees "{column}", which is for the judge '
+            'alone; take it out of "sees"'
+        )
+    columns = dict.fromkeys(["id", *(column for row in rows for column in row.fields)])
+    if "withheld" in spec.model_fields_set:
+        for column in (each for each in spec.withheld if each not in columns):
+            raise UsageError(
+                f'{document.where("withheld")}: {spec.cases} has no column "{column}"; '
+                f"{suggest(column, columns)}"
+            )
+    scope = {"case": columns, "output": None, "outputs": None}
+    expectations = {
+        name: _condition(Condition(each, where), scope)
+        if isinstance(each, str)
+        else _function(project, each.python, where)
+        for name, each in spec.expect.items()
+        for where in [document.where("expect", name)]
+    }
+    whole = {row.id: {"id": row.id, **row.fields} for row in rows}
+    judging = spec.model_dump(exclude={"cases", "factors", "margin"})
+    return Judge(
+        spec,
+        [
+            tables.Row(row.id, {k: v for k, v in row.fields.items() if not withheld(k)}, row.line)
+            for row in rows
+        ],
+        hashes.digest([judging, whole, _own_code(project, spec)]),
+        whole,
+        expectations,
+    )
+
+
+def _condition(condition: Condition, scope: Mapping[str, Any]) -> Expect:
+    condition.check_names(scope)
+    return lambda case, result: condition.holds(
+        {"case": case, "output": result.output, "outputs": result.outputs}
+    )
+
+
+def _function(project: Project, reference: str, where: str) -> Expect:
+    if str(project.root) not in sys.path:
+        sys.path.insert(0, str(project.root))
+    function = code.resolve(reference, where)
+    return lambda case, result: function(case, result) is True
+
+
+def _own_code(project: Project, spec: Suite) -> list[str]:
+    """The hashes of the modules that hold its Python expectations."""
+    names = [
+        each.python.partition(":")[0] for each in spec.expect.values() if not isinstance(each, str)
+    ]
+    files = [sys.modules[name].__file__ for name in names]
+    return [hashes.of_file(Path(file)).sha256 for file in files if file]

@@ -1,0 +1,202 @@
+"""Where experiments run their trials: one Prefect flow, and a process for each version of the code.
+
+The experiment's own process imports no bundle's code. So its judge stays fixed whatever varies,
+and a bundle that dies as it is imported takes nothing with it.
+"""
+
+import dataclasses
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import prefect
+from prefect.context import serialize_context
+
+from pinfold import hashes, tables
+from pinfold.bundles.copies import Bundle
+from pinfold.bundles.entering import code_of
+from pinfold.bundles.freezing import Findings
+from pinfold.bundles.workspace import Origin
+from pinfold.errors import PinfoldError
+from pinfold.orchestration import inputs, outputs, server
+from pinfold.orchestration.job import Borrowing, Job
+from pinfold.orchestration.processes import Child
+from pinfold.recording.archive import Archive
+from pinfold.records.recording import Failure, Usage
+from pinfold.records.runs import Plan
+from pinfold.specs import RunSettings
+from pinfold.store import Store, runs
+
+T = TypeVar("T")
+
+_IDLE_PROCESSES = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A small run with actions off."""
+
+    run_id: str
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Lines of its results file, by item."""
+    failures: dict[str, Failure] = field(default_factory=dict)
+    """Of the errored items."""
+    breakdown: PinfoldError | None = None
+    """Why there are no results at all."""
+    usage: Usage = field(default_factory=Usage)
+    steps: tuple[str, ...] = ()
+
+    def accepted(self, item: str) -> bool:
+        return item in self.results and self.results[item]["status"] == "accepted"
+
+    def why_not(self, item: str) -> str:
+        if self.breakdown:
+            return str(self.breakdown)
+        line = self.results[item]
+        rules = dict.fromkeys(each["rule"] for each in line["violations"])
+        return str(line["error"] or f"rejected by {', '.join(rules)}")
+
+
+class Bench:
+    """Safe to use from several threads."""
+
+    def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
+        self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
+        self.usage = Usage()
+        self._context = cloudpickle.dumps(serialize_context())
+        self._processes = OrderedDict[str, Child]()
+        self._lock = threading.Lock()
+
+    def inspect(self, bundle: Bundle) -> Findings:
+        """Check a varied bundle as the `bundle` stage would. Raises what that would."""
+        findings: Findings = self._ask(bundle, "inspect", bundle.root, bundle.manifest.params)
+        return findings
+
+    def prepare(self, bundle: Bundle, source: str, moment: datetime) -> None:
+        """All that a scheduled run does before its first item. Raises what that would."""
+        target = self.scratch / f"prepared-{runs.new_id()}" / "input.jsonl"
+        arguments = (self.store.address, dataclasses.replace(bundle), self.flow, source, moment)
+        self._ask(bundle, "prepare", *arguments, target)
+
+    def trial(
+        self,
+        name: str,
+        bundle: Bundle,
+        origin: Origin,
+        rows: Sequence[tables.Row],
+        settings: RunSettings,
+        *,
+        borrows: Borrowing | None = None,
+        again: bool = False,
+    ) -> Trial:
+        """A trial of this name that has ended is not paid for twice. `again` retries its errors."""
+        run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
+        folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
+        described = inputs.snapshot("cases", rows, scratch / "input.jsonl")
+        if again or not folder.attempts() or runs.load(self.store, run_id).status not in _ENDED:
+            plan = Plan(
+                run_id=run_id,
+                flow=self.flow,
+                bundle_id=bundle.id,
+                commit=origin.commit,
+                dirty=origin.dirty,
+                input=described,
+                actions=False,
+                purpose="trial",
+                parent=self.experiment,
+            )
+            portable = dataclasses.replace(bundle)
+            job = Job(
+                self.store,
+                plan,
+                portable,
+                scratch / "input.jsonl",
+                settings,
+                scratch,
+                borrows=borrows,
+            )
+            try:
+                self._ask(bundle, "attempt", job)
+            except PinfoldError as error:
+                return Trial(run_id, breakdown=error)
+        trial = _read(runs.load(self.store, run_id), scratch)
+        with self._lock:
+            self.usage += trial.usage
+        return trial
+
+    def _ask(self, bundle: Bundle, *request: object) -> Any:
+        with self._lock:
+            version = code_of(bundle.manifest)
+            process = self._processes.pop(version, None)
+            if process is None or not process.alive:
+                process = Child(bundle.root, self._context)
+            self._processes[version] = process
+            future = process.ask(*request)
+            for name in list(self._processes)[:-_IDLE_PROCESSES]:
+                if self._processes[name].idle:
+                    self._processes.pop(name).close()
+        return future.result()
+
+    def close(self) -> None:
+        with self._lock:
+            for process in self._processes.values():
+                process.close()
+
+
+_ENDED = ("succeeded", "failed")
+
+
+def _read(run: runs.Run, scratch: Path) -> Trial:
+    end = run.end
+    assert end
+    if not end.results:
+        breakdown = PinfoldError(end.reason)
+        breakdown.exit_status = end.exit_status
+        return Trial(run.id, breakdown=breakdown, usage=end.usage)
+    run.download_results(scratch / "results.jsonl")
+    outcomes: Collection[Any] = list(Archive.of(run).outcomes()) if end.counts.errored else ()
+    return Trial(
+        run.id,
+        results={line["id"]: line for line in outputs.lines(scratch / "results.jsonl")},
+        failures={each.item: each.failure for each in outcomes if each.failure},
+        usage=end.usage,
+        steps=tuple(step.name for step in end.steps),
+    )
+
+
+_work = ContextVar[Callable[[], None]]("work")
+
+
+def _experiment() -> None:
+    _work.get()()
+
+
+def conduct(
+    kind: str, experiment: str, flow: str, store: Store, scratch: Path, work: Callable[[Bench], T]
+) -> T:
+    """Do `work` as one Prefect flow run, whose tasks are those of all its trials."""
+    outcome: list[T] = []
+
+    def carry_out() -> None:
+        bench = Bench(store, experiment, flow, scratch)
+        try:
+            outcome.append(work(bench))
+        finally:
+            bench.close()
+
+    token = _work.set(carry_out)
+    try:
+        with server.connection() as ready:
+            ready()
+            prefect.flow(name=f"pinfold-{kind}", flow_run_name=f"{flow}-{experiment}")(
+                _experiment
+            )()
+    finally:
+        _work.reset(token)
+    return outcome[0]

@@ -1,0 +1,104 @@
+"""The far side of `processes.Child`: it imports one version of a project's code, and uses it."""
+
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from prefect.context import hydrated_context
+
+from pinfold import progress
+from pinfold.artifacts import code
+from pinfold.bundles.copies import Bundle
+from pinfold.errors import PinfoldError, UsageError
+from pinfold.orchestration import (
+    attempts,
+    building,
+    environment,
+    flows,
+    inputs,
+    launching,
+    server,
+    session,
+)
+from pinfold.orchestration.job import Job
+from pinfold.recording.tape import in_thread
+from pinfold.records.runs import Input
+from pinfold.secrets import Secrets
+from pinfold.store import Address, Store
+
+_importing = threading.Lock()
+
+
+def _attempt(job: Job) -> None:
+    with _importing:
+        function = flows.function_of(launching.declared_flow(job))
+        launching.make_ready(job)
+    assert function
+    attempts.attempt(job, function)
+
+
+def _inspect(*arguments: Any) -> object:
+    with _importing:
+        return building.inspect_code(*arguments)
+
+
+def _prepare(
+    address: Address, bundle: Bundle, flow: str, source: str, moment: datetime, target: Path
+) -> Input:
+    """What a scheduled run does before its first item, any of which a bad release can die in."""
+    environment.check_fits(bundle.root)
+    with _importing:
+        code.resolve(bundle.manifest.flows[flow].entrypoint, f"the flow {flow}")
+        try:
+            return inputs.take(source, inputs.home(), Store(address), bundle, flow, moment, target)
+        except UsageError as error:
+            raise UsageError(f"{inputs.UNREADABLE}{error}") from None
+
+
+_REQUESTS: dict[str, Callable[..., object]] = {
+    "attempt": _attempt,
+    "inspect": _inspect,
+    "prepare": _prepare,
+}
+
+
+def _serve(connection: Connection) -> None:
+    sending = threading.Lock()
+
+    def answer(number: int, request: str, *arguments: Any) -> None:
+        value, error = None, None
+        try:
+            value = _REQUESTS[request](*arguments)
+        except BaseException as raised:
+            error = PinfoldError(Secrets.of().clean(code.describe(raised)))
+            error.exit_status = getattr(raised, "exit_status", error.exit_status)
+        with sending, suppress(OSError):
+            connection.send((number, value, error))
+
+    home, context = connection.recv()
+    code.adopt(home)
+    with (
+        hydrated_context(pickle.loads(context) if context else None),
+        progress.muted(),
+        suppress(EOFError, OSError),
+    ):
+        server.quieten()
+        try:
+            while True:
+                in_thread(partial(answer, *connection.recv()))
+        finally:
+            session.cancel_all()
+
+
+if __name__ == "__main__":
+    # A Ctrl-C reaches the whole process group. The parent decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _serve(Connection(int(sys.argv[1])))

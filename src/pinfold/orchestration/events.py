@@ -1,0 +1,46 @@
+"""Releases and alarms as Prefect events, for a team's own automations to act on."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pinfold import progress
+
+
+def _may_have_a_server() -> bool:
+    """Importing Prefect takes a second, which a rollback with no server should not wait for."""
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    places = (home / "profiles.toml", Path("prefect.toml"), Path(".env"))
+    return "PREFECT_API_URL" in os.environ or any(place.exists() for place in places)
+
+
+def emit(happening: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
+    """The store already has the fact, so a server that is down costs only a warning."""
+    if not _may_have_a_server():
+        return
+
+    import httpx
+    from prefect import get_client, settings
+    from prefect.events import Event
+    from prefect.exceptions import PrefectException
+
+    if not settings.get_current_settings().api.url:
+        return
+    event = Event.model_validate(
+        {
+            "event": f"pinfold.{happening}",
+            "resource": {
+                "prefect.resource.id": f"pinfold.channel.{flow}.{channel}",
+                "prefect.resource.name": f"{flow}/{channel}",
+            },
+            "payload": payload,
+        }
+    )
+    try:
+        with (
+            settings.temporary_settings({settings.PREFECT_CLIENT_MAX_RETRIES: 0}),
+            get_client(sync_client=True, httpx_settings={"timeout": 5}) as client,
+        ):
+            client.request("POST", "/events", json=[event.model_dump(mode="json")])
+    except (httpx.HTTPError, PrefectException, RuntimeError) as error:
+        progress.warn(f"Prefect did not take the event {event.event} ({type(error).__name__})")

@@ -1,0 +1,125 @@
+"""Child processes for a project's code, and the rights that they are given."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from pinfold.errors import PinfoldError
+from pinfold.store import Address
+
+_WORKER_RIGHTS = "PINFOLD_WORKER_"
+
+
+def worker_variables() -> dict[str, str]:
+    """The environment for a process that runs a bundle's code.
+
+    Where `PINFOLD_WORKER_AWS_…` variables are set, they take the place of this process's `AWS_…`
+    credentials, so that a releaser's rights are not handed on.
+    """
+    narrow = {
+        name.removeprefix(_WORKER_RIGHTS): value
+        for name, value in os.environ.items()
+        if name.startswith(f"{_WORKER_RIGHTS}AWS_")
+    }
+    wide = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
+    return {
+        name: value for name, value in os.environ.items() if not (narrow and name in wide)
+    } | narrow
+
+
+class Child:
+    """A child that serves requests side by side, and ends when its connection does."""
+
+    def __init__(self, home: Path, context: bytes | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
+                env=worker_variables(),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+            )
+        self._socket, self._connection = ours, Connection(os.dup(ours.fileno()))
+        self._waiting: dict[int, Future[Any]] = {}
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._death: PinfoldError | None = None
+        self._connection.send((home, context))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._death is None
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting
+
+    def ask(self, *request: object) -> Future[Any]:
+        future = Future[Any]()
+        with self._lock:
+            if self._death:
+                future.set_exception(self._death)
+                return future
+            self._waiting[number := next(self._numbers)] = future
+            with suppress(OSError):  # The listener reports a child that has died.
+                self._connection.send((number, *request))
+        return future
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                number, value, error = self._connection.recv()
+                future = self._waiting.pop(number)
+                future.set_exception(error) if error else future.set_result(value)
+        death = PinfoldError(f"its process died with status {self._child.wait()}")
+        with self._lock:
+            self._death = death
+            while self._waiting:
+                self._waiting.popitem()[1].set_exception(death)
+
+    def close(self) -> None:
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        try:
+            self._child.wait(15)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+
+
+def command(
+    *arguments: str,
+    options: Mapping[str, object],
+    cwd: Path | None = None,
+    store: Address | None = None,
+    env: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """A Pinfold command's JSON answer, from a process of its own. Raises where it fails."""
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if each is True else f"={each}")
+        for name, value in options.items()
+        for each in (value if isinstance(value, list) else [value])
+        if each is not None and each is not False
+    ]
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "pinfold", *arguments, *flags, "--json"],
+        cwd=cwd,
+        env={**(env or os.environ), **(store.variables() if store else {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+    )
+    answer: dict[str, Any] = json.loads(done.stdout or "{}")
+    if done.returncode:
+        said = answer.get("error") or answer.get("reason")
+        raise PinfoldError(said or f"pinfold {arguments[0]} exited with status {done.returncode}")
+    return answer

@@ -1,0 +1,35 @@
+"""A move of a channel."""
+
+from datetime import datetime
+from typing import Literal
+
+from pinfold.records.encoding import Part, Record, Sha256
+
+
+class Evidence(Part):
+    eval_id: str | None = None
+    verdict: str | None = None
+    """Of the eval behind a promotion, or of the diagnosis behind a rollback."""
+    pass_rate: float | None = None
+    interval: tuple[float, float] | None = None
+    run_id: str | None = None
+    """The run whose failure led to a rollback."""
+    diagnosis_id: str | None = None
+
+
+class Release(Record):
+    flow: str
+    channel: str
+    number: int
+    kind: Literal["promote", "rollback"]
+    bundle_id: Sha256
+    previous: Sha256 | None
+    commit: str | None
+    dirty: bool
+    at: datetime
+    by: str
+    reason: str | None
+    overrode: list[str]
+    """The objections that `--force` set aside."""
+    evidence: Evidence
+    writer: str

@@ -1,0 +1,184 @@
+"""`pinfold gc`: deciding what nothing needs, and deleting it safely beside runs in progress."""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+from pinfold.errors import DamageError, ServiceError, UsageError
+from pinfold.records.bundles import Claim
+from pinfold.records.encoding import Record, now
+from pinfold.records.runs import Start
+from pinfold.store import audit, channels, runs
+from pinfold.store.backend import Missing
+from pinfold.store.objects import SWEEP_LASTS, Store, bundle_key, in_parallel
+
+SETTLE_SECONDS = 2.0
+_CLAIM_LASTS = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Retention:
+    days: float = 90
+    last: int = 100
+    """This many of each flow's newest runs stay, however old."""
+    erase: str | None = None
+    """Delete this one run, and no other."""
+
+
+@dataclass(frozen=True)
+class Garbage:
+    runs: dict[str, list[str]]
+    """Each run's keys."""
+    others: list[str]
+    """Manifests, objects, and what killed writers left behind."""
+    sizes: dict[str, int]
+    kept_runs: int
+
+    @property
+    def keys(self) -> list[str]:
+        return [*(key for keys in self.runs.values() for key in keys), *self.others]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes[key] for key in self.keys)
+
+    @property
+    def bundles(self) -> list[str]:
+        manifests = (key for key in self.others if key.startswith("bundles/"))
+        return [key.removeprefix("bundles/").removesuffix(".json") for key in manifests]
+
+
+def survey(store: Store, retention: Retention, claimed: Collection[str] = ()) -> Garbage:
+    # Objects are listed before what refers to them, so a newcomer is never taken for an orphan.
+    places = ("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/")
+    listed = {each.key: each for place in places for each in store.backend.list(place)}
+    by_run: dict[str, list[str]] = defaultdict(list)
+    for key in listed:
+        if key.startswith(("runs/", "listings/")):
+            by_run[key.split("/")[1] if key.startswith("runs/") else runs.listed_run(key)].append(
+                key
+            )
+    try:
+        begun = [each for each in audit.all_run_ids(store) if each != retention.erase]
+        known = in_parallel(lambda run_id: runs.load(store, run_id), begun)
+        releases = channels.every_release(store)
+        cited = {
+            each
+            for release in releases
+            for each in (
+                release.evidence.eval_id,
+                release.evidence.run_id,
+                release.evidence.diagnosis_id,
+            )
+            if each
+        }
+        kept = _kept(known, retention, cited, claimed)
+        needed = _needed(store, kept, {release.bundle_id for release in releases}, claimed)
+    except DamageError as error:
+        raise DamageError(
+            f"{error}, so it is unknown what must be kept, and nothing was deleted; see: "
+            "pinfold verify"
+        ) from None
+    if retention.erase:
+        with suppress(DamageError):
+            if runs.load(store, retention.erase).status == "running":
+                raise UsageError(f"run {retention.erase} is still running; stop it first")
+    kept_ids = {run.id for run in kept}
+    return Garbage(
+        runs={
+            run_id: keys
+            for run_id, keys in sorted(by_run.items())
+            if run_id not in kept_ids and not any(key in claimed for key in keys)
+        },
+        others=[
+            key
+            for key, each in listed.items()
+            if (key.startswith(("files/", "bundles/")) and key not in needed)
+            or (key.startswith(("claims/", "sweeps/")) and now() - each.modified > _CLAIM_LASTS)
+        ],
+        sizes={key: each.size for key, each in listed.items()},
+        kept_runs=len(kept),
+    )
+
+
+def _kept(
+    known: list[runs.Run], retention: Retention, cited: set[str], claimed: Collection[str]
+) -> list[runs.Run]:
+    newer: dict[str, int] = defaultdict(int)
+    kept = []
+    for run in sorted(known, key=lambda run: run.start.started_at, reverse=True):
+        listed = run.plan.purpose != "trial"
+        newer[run.plan.flow] += listed
+        if (
+            retention.erase
+            or (now() - run.start.started_at) / timedelta(days=1) < retention.days
+            or (listed and newer[run.plan.flow] <= retention.last)
+            or (run.id if listed else run.plan.parent) in cited
+            or run.folder.input_key in claimed
+            or run.status == "running"
+        ):
+            kept.append(run)
+    return kept
+
+
+def _needed(
+    store: Store, kept: list[runs.Run], released: set[str], claimed: Collection[str]
+) -> set[str]:
+    def starts(run: runs.Run) -> list[Start]:
+        return [run.start, *map(run.folder.start, range(1, run.start.attempt))]
+
+    wheels = (start.environment.pinfold for run in kept for start in starts(run))
+    needed = {*claimed, *(wheel.key for wheel in wheels if wheel)}
+    for manifest in in_parallel(store.manifest, released | {run.plan.bundle_id for run in kept}):
+        needed |= {bundle_key(manifest.id), *(file.key for file in manifest.files)}
+    return needed
+
+
+def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
+    """Delete what was planned and is still garbage: mark it, wait, and look again."""
+    mark = f"sweeps/{secrets.token_hex(8)}.json"
+    deadline = time.monotonic() + SWEEP_LASTS.total_seconds() / 2
+    store.create(mark, Claim(keys=planned.keys))
+
+    def delete(key: str) -> None:
+        if time.monotonic() > deadline:
+            raise ServiceError("gc stopped before writers would cease to wait for it; run it again")
+        store.backend.delete(key)
+
+    try:
+        time.sleep(SETTLE_SECONDS)
+        # Claims before runs: a claim is withdrawn only once its run can be seen.
+        again = survey(store, retention, _claimed(store))
+        marked = set(planned.keys)
+        spared = any(not marked.issuperset(keys) for keys in again.runs.values())
+        doomed = Garbage(
+            runs={run_id: keys for run_id, keys in again.runs.items() if marked.issuperset(keys)},
+            # A run that changed meanwhile stays for now, and so must all that it may need.
+            others=[] if spared else [key for key in again.others if key in marked],
+            sizes=again.sizes,
+            kept_runs=again.kept_runs,
+        )
+        for run_id, keys in doomed.runs.items():
+            store.create(f"erasing/{run_id}", Record())
+            for place in ("listings/", "runs/"):
+                in_parallel(delete, [key for key in keys if key.startswith(place)])
+            delete(f"erasing/{run_id}")
+        # A reference goes before what it refers to.
+        for places in ("bundles/", ("files/", "claims/", "sweeps/")):
+            in_parallel(delete, [key for key in doomed.others if key.startswith(places)])
+        return doomed
+    finally:
+        store.backend.delete(mark)
+
+
+def _claimed(store: Store) -> set[str]:
+    keys: set[str] = set()
+    for each in store.backend.list("claims/"):
+        with suppress(Missing):
+            if now() - each.modified < _CLAIM_LASTS:
+                keys.update(store.read(each.key, Claim).keys)
+    return keys

@@ -1,0 +1,5 @@
+cases: data/cases.csv
+expect:
+  right-label: output.label == case.expected
+threshold: 0.9
+target: 0.97

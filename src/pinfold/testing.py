@@ -1,0 +1,111 @@
+"""Assertions for a project's own tests. `hunt` needs Pinfold's `testing` extra."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pinfold import errors
+from pinfold.agents.agent import Agent
+from pinfold.artifacts.catalog import Catalog
+from pinfold.bundles.project import Project
+from pinfold.gate.draft import Draft
+
+__all__ = ["assert_pass_rate", "hunt"]
+
+
+def assert_pass_rate(
+    flow: str | None = None,
+    *,
+    project: str | Path = ".",
+    cases: str | Path | None = None,
+    threshold: float | None = None,
+    target: float | None = None,
+) -> dict[str, Any]:
+    """Run the flow's eval, live, and fail unless it passes. Returns what `--json` gives.
+
+    An outage or a mistake in the project raises `RuntimeError`, since it is no verdict.
+    """
+    __tracebackhide__ = True
+    options = {"cases": cases and Path(cases).absolute(), "threshold": threshold, "target": target}
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "pinfold", "eval", "--json", *filter(None, [flow])]
+        + [f"--{name}={value}" for name, value in options.items() if value is not None],
+        cwd=project,
+        stdout=subprocess.PIPE,
+    )
+    report: dict[str, Any] = json.loads(done.stdout or "{}")
+    if "verdict" not in report or done.returncode == errors.ServiceError.exit_status:
+        raise RuntimeError(report.get("error") or report.get("reason"))
+    if report["verdict"] != "pass":
+        missed = [
+            f"{c['id']}: {'; '.join(c['reasons'])}" for c in report["results"] if c["reasons"]
+        ]
+        low, high = report["interval"]
+        raise AssertionError(
+            f"the eval's verdict is {report['verdict']} after {report['cases']} cases, with a pass "
+            f"rate of {low:.0%} to {high:.0%}\n" + "\n".join(missed[:20])
+        )
+    return report
+
+
+def hunt(
+    agent: str,
+    invariant: Callable[[dict[str, Any]], bool],
+    *,
+    project: str | Path = ".",
+    item: Mapping[str, Any] | None = None,
+    retrieved: Sequence[dict[str, Any]] = (),
+    tools: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    values: Mapping[str, Sequence[Any]] | None = None,
+    examples: int = 500,
+) -> None:
+    """Look for an output that passes the agent's gate and breaks `invariant`. No model is called.
+
+    Hypothesis draws outputs from the agent's schema, and the smallest one found fails the test.
+    `item`, `retrieved`, `tools` and `params` are what the gate sees beside them. `values` adds,
+    for an output field, likely values that chance would not hit. It also fails where no output
+    passed at all, since it has then shown nothing.
+    """
+    __tracebackhide__ = True
+    hypothesis = errors.require("hypothesis", extra="testing", purpose="hunt")
+    schemas = errors.require("hypothesis_jsonschema", extra="testing", purpose="hunt")
+    root = Project.find(Path(project)).root
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    catalog = Catalog.read(root)
+    catalog.agents.need(agent, "hunt")
+    found = Agent(root, catalog, agent, {})
+    given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params or {}))
+    choices: dict[str, Any] = {
+        name: list(found.templates.value(expression, vars(given)))  # type: ignore[arg-type]
+        for name, expression in found.spec.choices.items()
+    }
+    st = hypothesis.strategies
+    likely = {name: st.sampled_from(each) for name, each in (choices | dict(values or {})).items()}
+    shaped = schemas.from_schema(found.output_model.model_json_schema())
+    steered = st.one_of(st.fixed_dictionaries(likely), st.fixed_dictionaries({}, optional=likely))
+    passed = 0
+
+    def breaks(output: dict[str, Any]) -> bool:
+        nonlocal passed
+        accepted = found.gate.judge(json.dumps(output), given, choices).output
+        passed += accepted is not None
+        return accepted is not None and not invariant(accepted)
+
+    settings = hypothesis.settings(max_examples=examples, derandomize=True, database=None)
+    try:
+        culprit = hypothesis.find(
+            st.builds(dict.__or__, shaped, steered), breaks, settings=settings
+        )
+    except hypothesis.errors.NoSuchExample:
+        if not passed:
+            raise AssertionError(
+                f"no generated output passed the gate of {agent}, so nothing was shown; give "
+                "likely `values`, and the `item` and `params` that its rules read"
+            ) from None
+        return
+    raise AssertionError(f"this passes the gate of {agent} and breaks the invariant: {culprit!r}")

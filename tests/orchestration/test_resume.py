@@ -1,0 +1,150 @@
+import random
+import signal
+import threading
+import time
+from collections import Counter
+
+from harness.endpoint import Fail, Say
+from harness.services import eventually
+from pinfold.recording import journal
+from pinfold.store import runs
+
+CONCURRENCY = 3
+
+
+def _two_calls_an_item(project):
+    project.write("tasks/tools.py", "def ping() -> str:\n    return 'pong'\n")
+    project.append("artifacts/agents/classify.yaml", "tools: [tasks.tools:ping]\n")
+    project.append("artifacts/policies/classify.yaml", "tools: [ping]\n")
+    project.edit("params.yaml", "concurrency: 8", f"concurrency: {CONCURRENCY}")
+    return project.freeze()
+
+
+def _reply(request):
+    return {"label": "neutral"} if request.turn else Say(calls=[("ping", {})])
+
+
+def _asked(endpoint):
+    return Counter((request.text, request.turn) for request in endpoint.requests)
+
+
+def test_twenty_kills_lose_no_item_and_repeat_only_calls_in_flight(project, endpoint):
+    _two_calls_an_item(project).items(f"text {n}" for n in range(120))
+    generator = random.Random(5)
+    arguments = ["run"]
+    for kills in range(20):
+        point = len(endpoint.requests) + generator.randint(1, 9)
+        delay, reached = generator.random() / 100, threading.Event()
+
+        def script(request, point=point, reached=reached):
+            if len(endpoint.requests) >= point:
+                reached.set()
+                time.sleep(0.004)
+            return _reply(request)
+
+        endpoint.script = script
+        command = project.start(*arguments)
+        assert reached.wait(60), command.stderr
+        time.sleep(delay)
+        command.signal(signal.SIGKILL)
+        command.wait(-signal.SIGKILL)
+        assert runs.find(project.store, "latest").status == "crashed"
+        # What an attempt repeats is what the one before it had in flight.
+        assert len(endpoint.requests) - len(_asked(endpoint)) <= kills * CONCURRENCY
+        arguments = ["run", "--resume", "latest"]
+    [listed] = project.json("runs")["runs"]
+    assert listed["status"] == "crashed"
+    assert "--resume" in project.pinfold("replay", "latest", status=2).error
+
+    endpoint.script = _reply
+    finished = project.json(*arguments, "--out", "out.jsonl")
+
+    assert (finished["run_id"], finished["attempt"]) == (listed["run_id"], 21)
+    assert [line["id"] for line in project.lines("out.jsonl")] == [str(n) for n in range(1, 121)]
+    assert finished["counts"]["accepted"] == 120
+    assert len(_asked(endpoint)) == 240
+    assert len(endpoint.requests) <= 240 + 20 * CONCURRENCY
+    project.pinfold("replay", "latest", "--out", "again.jsonl")
+    assert project.read("again.jsonl") == project.read("out.jsonl")
+    assert project.json("verify")["ok"]
+
+
+def _stall_at(endpoint, text):
+    """Answers until the item with this text. Gives events for having stalled and going on."""
+    stalled, go_on = threading.Event(), threading.Event()
+
+    def script(request):
+        if request.text == text and not go_on.is_set():
+            stalled.set()
+            go_on.wait(60)
+        return {"label": "neutral"}
+
+    endpoint.script = script
+    return stalled, go_on
+
+
+def test_another_machine_resumes_from_what_was_uploaded(project, endpoint, bucket, tmp_path):
+    project.use(bucket).freeze().items("abcdef")
+    stalled, go_on = _stall_at(endpoint, "e")
+    command = project.start("run", "--concurrency", 1)
+    assert stalled.wait(60)
+    run = runs.find(project.store, "latest")
+    assert "still running" in project.pinfold("run", "--resume", run.id, status=2).error
+    eventually(lambda: not list(journal.spool(run.id).iterdir()))
+    command.signal(signal.SIGKILL)
+    command.wait(None)
+    go_on.set()
+    endpoint.requests.clear()
+
+    (tmp_path / "empty").mkdir()
+    elsewhere = {
+        "PINFOLD_CACHE": tmp_path / "another-cache",
+        "PINFOLD_STORE": f"{bucket.url}/pinfold",
+        "AWS_ENDPOINT_URL": bucket.endpoint_url,
+    }
+    finished = type(project)(tmp_path / "empty").json("run", "--resume", run.id, env=elsewhere)
+
+    assert finished["counts"]["accepted"] == 6
+    assert [request.text for request in endpoint.requests] == ["e", "f"]
+
+
+def test_a_run_on_another_machine_is_crashed_once_it_falls_silent(project, monkeypatch):
+    project.pinfold("run")
+    finished = runs.find(project.store, "latest")
+    far_away = finished.start.started_by.model_copy(update={"host": "elsewhere"})
+    start = finished.start.model_copy(update={"started_by": far_away})
+
+    assert runs.Run(finished.folder, start, None).status == "running"
+    later = runs.now() + runs.SILENCE_OF_A_CRASH
+    monkeypatch.setattr(runs, "now", lambda: later)
+    assert runs.Run(finished.folder, start, None).status == "crashed"
+
+
+def test_an_interrupted_run_says_so_and_resumes(project, endpoint):
+    project.items("abcdef")
+    stalled, go_on = _stall_at(endpoint, "c")
+    command = project.start("run", "--concurrency", 1)
+    assert stalled.wait(60)
+    command.signal(signal.SIGINT)
+    assert "pinfold run --resume" in command.wait(130).stderr
+    go_on.set()
+    assert project.json("show", "latest")["status"] == "interrupted"
+
+    assert project.json("run", "--resume", "latest")["live_calls"] == 4
+
+
+def test_prefects_retry_pays_only_for_what_failed(project, endpoint):
+    project.edit("flows/classify.py", "@pinfold.flow", "@pinfold.flow(retries=1)")
+    project.freeze().items("abcd")
+
+    def script(request):
+        first_time = _asked(endpoint)[request.text, 0] == 1
+        return Fail(400) if request.text in "ab" and first_time else {"label": "neutral"}
+
+    endpoint.script = script
+    run = project.json("run")
+
+    assert (run["status"], run["attempt"], run["counts"]["accepted"]) == ("succeeded", 2, 4)
+    assert sorted(request.text for request in endpoint.requests) == [*"aabbcd"]
+    assert (run["live_calls"], run["usage"]["model_calls"]) == (6, 4)
+    assert project.json("replay", "latest")["identical"]
