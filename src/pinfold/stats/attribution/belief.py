@@ -56,12 +56,12 @@ class Posterior:
             )
         return accounts
 
-    def is_likely(self, certainty: float) -> bool:
-        """Whether one set of findings has this chance."""
+    def favourite(self, certainty: float) -> frozenset[Finding] | None:
+        """The set of findings that has at least this chance, if one has."""
         # Lengths must agree for findings to, and are far quicker to compare.
         if np.bincount(self.explanations.lengths, self.chances).max() < certainty:
-            return False
-        return max(self.accounts.values()) >= certainty
+            return None
+        return next((found for found, chance in self.accounts.items() if chance >= certainty), None)
 
 
 class Belief:
@@ -108,15 +108,16 @@ class Belief:
             )
         self._summarise()
 
-    def beats_chance(self, alpha: float) -> bool:
-        """Whether the trials were foretold 1/alpha times better than any constant rate could.
+    @property
+    def p_value(self) -> float:
+        """How well the best constant rate fits the trials, relative to how they were foretold.
 
-        If no factor has an effect, the chance that this ever holds is at most alpha, however
-        wrong the prior or poor the sample.
+        If no factor has an effect, the chance that this ever falls to alpha is at most alpha,
+        however wrong the prior or poor the sample.
         """
         counts = np.array([self.passed.sum(), (~self.passed).sum()])
         hindsight = xlogy(counts, counts / max(len(self.passed), 1)).sum()
-        return bool(self._log_foresight - hindsight >= -math.log(alpha))
+        return math.exp(min(hindsight - self._log_foresight, 0))
 
     def _index_trials(self) -> None:
         self._by_factor = by_factor(self.masks)

@@ -2,27 +2,34 @@
 
 import numpy as np
 
-from pinfold.stats.attribution.belief import Posterior
+from pinfold.stats.attribution.belief import Belief
 from pinfold.stats.attribution.bits import Flags
 from pinfold.stats.attribution.explanations import Floats
 
 _RANDOM_STARTS, _SUSPECTS = 24, 6
 _CLIMBS = 2
 _FUTURES = 32
+_SCEPTIC = 0.25
 
 
 class Design:
-    """Plans masks one by one, each to add most to those whose outcomes are still awaited."""
+    """Plans masks one by one, each to add most to those whose outcomes are still awaited.
 
-    def __init__(self, posterior: Posterior, rng: np.random.Generator) -> None:
-        self._posterior, self._rng = posterior, rng
-        self._factors = posterior.explanations.factors
-        # The posterior as it may stand once the awaited outcomes are in, a future in each row.
-        self._futures = posterior.chances[None]
+    Nothing is named until a constant pass rate is refuted. So a sceptic who believes in one stands
+    beside the explanations, with a weight that fades as the evidence grows.
+    """
+
+    def __init__(self, belief: Belief, rng: np.random.Generator) -> None:
+        self._posterior, self._rng = belief.posterior, rng
+        self._factors = belief.masks.shape[1]
+        self._constant = (belief.passed.sum() + 1) / (len(belief.passed) + 2)
+        chances = np.append(self._posterior.chances, _SCEPTIC * belief.p_value)
+        # The chances as they may stand once the awaited outcomes are in, a future in each row.
+        self._futures = chances[None] / chances.sum()
 
     def expect(self, mask: Flags) -> None:
         """Take account of a trial that is under way."""
-        passes = self._posterior.predict(mask[None])[:, 0]
+        passes = self._predict(mask[None])[:, 0]
         passed = self._rng.random(_FUTURES) < self._futures @ passes
         futures = self._futures * np.where(passed[:, None], passes, 1 - passes)
         self._futures = futures / futures.sum(axis=1, keepdims=True)
@@ -50,12 +57,15 @@ class Design:
                 starts += [alone, ~spared]
         return np.array(starts)
 
+    def _predict(self, masks: Flags) -> Floats:
+        return np.vstack([self._posterior.predict(masks), np.full(len(masks), self._constant)])
+
     def _best_of(self, masks: Flags) -> Flags:
         return np.asarray(masks[self._information(masks).argmax()])
 
     def _information(self, masks: Flags) -> Floats:
         """The mutual information between each mask's outcome and the explanation."""
-        passes = self._posterior.predict(masks)
+        passes = self._predict(masks)
         noise = self._futures.mean(axis=0) @ _entropy(passes.astype(np.float32))
         return np.asarray(_entropy(self._futures @ passes).mean(axis=0) - noise)
 

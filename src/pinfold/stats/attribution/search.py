@@ -8,10 +8,10 @@ from pinfold.stats.attribution.belief import Belief, Finding
 from pinfold.stats.attribution.bits import Flags
 from pinfold.stats.attribution.conclusion import Conclusion, causes_of, effects_of, likely_findings
 from pinfold.stats.attribution.design import Design
-from pinfold.stats.attribution.effects import UNTESTED
+from pinfold.stats.attribution.effects import UNTESTED, Tally
 from pinfold.stats.attribution.rates import Rates
 
-_BASELINE_TRIALS = 3
+_FEWEST_BASELINE, _MOST_BASELINE = 3, 16
 _FALSE_ATTRIBUTION = 0.05
 # A sample can lose a close rival to its favourite. Look this hard for one before stopping.
 _LAST_LOOK = 6
@@ -32,7 +32,7 @@ class Search:
     """Finds the factors, numbered from 0, whose perturbation changes a pass rate.
 
     It looks for changes of at least `smallest`, and for gains as well as losses if `helpful`. It
-    stops when one account of them has the chance `certainty`, or after `budget` trials.
+    stops when one account of them is all but certain, or after `budget` trials.
 
     Its state follows from the seed, the excluded factors and the results in the order told. To
     resume, tell a new search the stored results in that order; there is no need to ask first.
@@ -47,14 +47,13 @@ class Search:
         budget: int,
         helpful: bool = True,
         smallest: float = 0.3,
-        certainty: float = 0.97,
     ) -> None:
         if min(factors, seed, budget) < 0 or cases < 1:
             raise ValueError("a search needs a case, and no negative factors, seed or budget")
-        if not 0 < smallest <= 0.9 or not 0.5 < certainty < 1:
-            raise ValueError("a search needs 0 < smallest <= 0.9 and 0.5 < certainty < 1")
+        if not 0 < smallest <= 0.9:
+            raise ValueError(f"the smallest effect must be above 0 and at most 0.9, not {smallest}")
         self._factors, self._cases, self._seed, self._budget = factors, cases, seed, budget
-        self._rates, self._certainty = Rates(smallest, helpful), certainty
+        self._rates = Rates(smallest, helpful)
         # The belief knows only the factors that run, and numbers them by their place here.
         self._active = list(range(factors))
         self._told: list[tuple[Probe, bool]] = []
@@ -66,14 +65,13 @@ class Search:
         begun = len(self._told) + len(self._awaited)
         if self._belief is None or self._complete:
             return []
-        design = Design(self._belief.posterior, self._rng(_DESIGN, begun))
+        design = Design(self._belief, self._rng(_DESIGN, begun))
         for probe in self._awaited:
             design.expect(self._flags(probe))
-        probes = []
+        owed = self._baseline_owed() - sum(not probe.mask for probe in self._awaited)
+        probes: list[Probe] = []
         for number in range(begun, min(begun + n, self._budget)):
-            places = self._fixed_mask(number)
-            if places is None:
-                places = frozenset(np.flatnonzero(design.best_mask()).tolist())
+            places = () if len(probes) < owed else np.flatnonzero(design.best_mask())
             probes.append(Probe(frozenset(self._active[i] for i in places), self._case(number)))
             design.expect(self._flags(probes[-1]))
         self._awaited += probes
@@ -84,7 +82,6 @@ class Search:
         self._require_known(probe.mask)
         if probe in self._awaited:
             self._awaited.remove(probe)
-        self._told.append((probe, bool(passed)))
         self._learn(probe, bool(passed))
 
     def exclude(self, factor: int) -> None:
@@ -100,15 +97,14 @@ class Search:
         findings: list[Finding] = []
         effects = {}
         if self._belief is not None:
-            if self._belief.beats_chance(_FALSE_ATTRIBUTION):
-                findings = likely_findings(self._belief, self._certainty)
+            if self._belief.p_value <= _FALSE_ATTRIBUTION:
+                findings = likely_findings(self._belief, self._certainty())
             measured = effects_of(self._belief, findings, self._complete)
             effects = dict(zip(self._active, measured, strict=True))
-        baseline = [passed for probe, passed in self._told if not probe.mask]
         return Conclusion(
             verdict="found" if findings else "none" if self._complete else "undecided",
             trials=len(self._told),
-            baseline=(sum(baseline), len(baseline)),
+            baseline=self._baseline(),
             causes=causes_of(findings, self._active),
             complete=self._complete,
             effects=[effects.get(factor, UNTESTED) for factor in range(self._factors)],
@@ -117,35 +113,41 @@ class Search:
     def _rethink(self) -> None:
         """Build the belief anew, so that it is the same whenever a factor was excluded."""
         self._belief = None
-        self._unproven: list[Finding] = []
         self._complete = self._factors == 0
         if self._active:
             self._belief = Belief(len(self._active), self._rates, self._rng(_BELIEF))
-        for probe, passed in self._told:
+        told, self._told = self._told, []
+        for probe, passed in told:
             self._learn(probe, passed)
 
     def _learn(self, probe: Probe, passed: bool) -> None:
+        self._told.append((probe, passed))
         if (belief := self._belief) is None:
             return
         belief.observe(self._flags(probe), passed)
-        if self._is_sure(belief) and not (self._complete or self._unproven):
+        if self._is_settled(belief) and not self._complete:
             belief.explore(_LAST_LOOK)
-        sure = self._is_sure(belief)
-        proven = belief.beats_chance(_FALSE_ATTRIBUTION)
-        self._unproven = likely_findings(belief, self._certainty) if sure and not proven else []
-        self._complete = sure and not self._unproven
+        self._complete = self._is_settled(belief)
 
-    def _is_sure(self, belief: Belief) -> bool:
-        measured = len(belief.passed) >= _BASELINE_TRIALS
-        return measured and belief.posterior.is_likely(self._certainty)
+    def _is_settled(self, belief: Belief) -> bool:
+        if self._baseline_owed() > 0:
+            return False
+        account = belief.posterior.favourite(self._certainty())
+        return account is not None and (not account or belief.p_value <= _FALSE_ATTRIBUTION)
 
-    def _fixed_mask(self, number: int) -> frozenset[int] | None:
-        """The mask for a trial that is run to measure, and not to tell explanations apart."""
-        if number < _BASELINE_TRIALS or (self._unproven and number % 2):
-            return frozenset()
-        if self._unproven:
-            return self._unproven[number // 2 % len(self._unproven)].term
-        return None
+    def _certainty(self) -> float:
+        """A long search has had more chances to be misled, and a few more trials cost it little."""
+        return float(np.interp(len(self._told), (40, 100), (0.96, 0.99)))
+
+    def _baseline(self) -> Tally:
+        outcomes = [passed for probe, passed in self._told if not probe.mask]
+        return sum(outcomes), len(outcomes)
+
+    def _baseline_owed(self) -> int:
+        """A shaky baseline, with a failure in every four trials, is measured for longer."""
+        passes, trials = self._baseline()
+        wanted = 4 * (trials - passes) + 1
+        return min(max(wanted, _FEWEST_BASELINE), _MOST_BASELINE) - trials
 
     def _case(self, number: int) -> int:
         """Cases take turns, in a new order each lap, so that a hard one favours no mask."""
