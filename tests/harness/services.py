@@ -24,6 +24,7 @@ OFFLINE = {
     "DO_NOT_TRACK": "1",
     "DVC_NO_ANALYTICS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LANGSMITH_TRACING": "false",
     "MINIO_BROWSER": "off",
     "MINIO_UPDATE": "off",
     "ORT_DISABLE_TELEMETRY": "1",

@@ -12,6 +12,7 @@ for _group in (
     "rebuilding",
     "judging",
     "production",
+    "varying",
     "undoing",
     "upkeep",
 ):

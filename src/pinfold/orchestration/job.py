@@ -8,7 +8,9 @@ from typing import Any
 
 from pinfold.bundles.copies import Bundle
 from pinfold.recording.tape import Divergence
+from pinfold.records.encoding import decode
 from pinfold.records.runs import End, Plan
+from pinfold.records.variation import VARIATION, Variation
 from pinfold.specs import RunSettings
 from pinfold.store import Store
 
@@ -60,3 +62,8 @@ class Finish:
     end: End
     """Of a replay: what the end record would have been."""
     divergence: Divergence | None = None
+
+
+def variation_of(bundle: Bundle) -> Variation:
+    path = bundle.root / VARIATION
+    return decode(Variation, path.read_bytes(), VARIATION) if path.exists() else Variation()

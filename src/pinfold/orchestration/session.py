@@ -16,16 +16,13 @@ from pinfold.agents.agent import Agent
 from pinfold.agents.answering import Services
 from pinfold.agents.models import Models
 from pinfold.artifacts import code
-from pinfold.bundles.copies import Bundle
 from pinfold.errors import UsageError, suggest
 from pinfold.items import Item
-from pinfold.orchestration.job import Job
+from pinfold.orchestration.job import Job, variation_of
 from pinfold.recording import journal, varied
 from pinfold.recording.archive import Archive
 from pinfold.recording.tape import Diverged, Divergence, Live, Tape, difference, playing
-from pinfold.records.encoding import decode
 from pinfold.records.recording import Call, Outcome
-from pinfold.records.variation import VARIATION, Variation
 from pinfold.secrets import Secrets
 from pinfold.specs import RunSettings
 from pinfold.store import Store, runs
@@ -188,11 +185,6 @@ def cancel_all() -> None:
 @lru_cache(maxsize=8)
 def _recording_of(store: Store, run_id: str) -> Archive:
     return Archive.of(runs.load(store, run_id))
-
-
-def variation_of(bundle: Bundle) -> Variation:
-    path = bundle.root / VARIATION
-    return decode(Variation, path.read_bytes(), VARIATION) if path.exists() else Variation()
 
 
 def compile_agent(job: Job, name: str) -> Agent:

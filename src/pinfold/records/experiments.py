@@ -3,8 +3,6 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import JsonValue
-
 from pinfold.records.encoding import Part, Record, Sha256
 from pinfold.records.recording import Usage
 
@@ -127,12 +125,14 @@ class Attribution(Evidence):
     causes: list[Cause]
     effects: list[Effect]
     probes: list[Probe]
+    screened: int = 0
+    """Trials that a bisection spent on choosing its cases."""
+    stopped: str | None = None
+    """The outage that ended it early."""
 
-
-class Setup(Record):
-    """The command that began an experiment, so that it can be resumed."""
-
-    arguments: dict[str, JsonValue]
+    @property
+    def trials(self) -> int:
+        return len(self.probes) + self.screened
 
 
 class Pair(Part):

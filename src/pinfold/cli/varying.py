@@ -1,0 +1,293 @@
+"""Commands that vary things on purpose, to learn what mattered."""
+
+import secrets
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pinfold.cli.frame import Answer, FlowName, RunName, command, the_store
+from pinfold.cli.judging import Cases
+from pinfold.cli.running import Concurrency, Out, Rev, ran
+from pinfold.errors import UsageError
+from pinfold.progress import counted
+
+if TYPE_CHECKING:
+    from pinfold.bundles.project import Project
+    from pinfold.cli.screen import Screen
+    from pinfold.specs import Factors
+
+Item = Annotated[str | None, typer.Option(metavar="ID", help="This item of the run alone.")]
+OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Of this run's bundle.")]
+Only = Annotated[
+    list[str] | None, typer.Option("--factor", metavar="PATTERN", help="Only these; repeat it.")
+]
+Fields = Annotated[
+    list[str] | None, typer.Option("--field", help="Compare only this output field; repeat it.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="FACTOR=VALUE", help="The value is YAML, or @FILE; repeat it."),
+]
+Budget = Annotated[int, typer.Option(min=1, help="The most trials.")]
+Usd = Annotated[float | None, typer.Option(min=0, help="Start no trial once this is spent.")]
+Seed = Annotated[
+    int | None,
+    typer.Option("--seed", "--resume", min=0, help="With an earlier one, go on from its trials."),
+]
+_SIDE = "A commit, run, channel or bundle id."
+
+
+def _declared(project: "Project | None", flow: str) -> "Factors":
+    from pinfold.experiments import suites
+    from pinfold.specs import Factors, Suite
+
+    if project and suites.path_of(project, flow):
+        return suites.document_of(project, flow).validate(Suite).factors
+    return Factors()
+
+
+@command()
+def fork(
+    run: RunName,
+    settings: Settings = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="FACTOR", help="Leave this out; repeat it.")
+    ] = None,
+    item: Item = None,
+    out: Out = None,
+) -> Answer:
+    """Ask one what-if of a run. Only what the change reaches runs live, and no action is taken."""
+    from pinfold import cache
+    from pinfold.cli import diff_views
+    from pinfold.experiments import forking
+    from pinfold.orchestration import comparing, outputs, running, server
+    from pinfold.store import runs
+
+    store = the_store()
+    parent, values = runs.find(store, run), [forking.setting(each) for each in settings or ()]
+    with cache.scratch() as scratch, server.connection() as ready:
+        if out:
+            outputs.check(out, scratch)
+        job, changes = forking.job(parent, values, without or (), item, {}, scratch)
+        finish = running.live(job, ready)
+        agreement = comparing.of_runs(parent, runs.load(store, job.plan.run_id), scratch)
+
+        def compared(screen: "Screen") -> None:
+            screen.line("With " + "; ".join(f"{each.name} {each.how}" for each in changes) + ":")
+            if agreement:
+                shared = agreement.model_copy(update={"only_before": 0})
+                diff_views.agreement(screen, shared, ("as it ran", "forked"))
+
+        answer = ran(job, finish, out, instead_of_results=compared)
+    answer.document["agreement"] = agreement.model_dump() if agreement else None
+    return answer
+
+
+@command()
+def ablate(
+    flow: FlowName = None,
+    run: Annotated[
+        str | None, typer.Option("--run", metavar="RUN", help="Explain this run, with no labels.")
+    ] = None,
+    item: Item = None,
+    fields: Fields = None,
+    only: Only = None,
+    settings: Settings = None,
+    rev: Rev = None,
+    cases: Cases = None,
+    budget: Budget = 200,
+    budget_usd: Usd = None,
+    seed: Seed = None,
+    concurrency: Concurrency = None,
+) -> Answer:
+    """Find which factors carry a suite's pass rate, or a run's outcome, by varying them."""
+    from pinfold import cache
+    from pinfold.bundles import copies
+    from pinfold.bundles.project import Project
+    from pinfold.cli import attribution_views as views
+    from pinfold.experiments import ablating, factors, forking, searching, suites
+    from pinfold.orchestration import planning
+    from pinfold.store import runs
+
+    if (rev or cases) if run else (item or fields):
+        raise UsageError("--item and --field go with --run; --rev and --cases go without it")
+    store, overrides = the_store(), {"concurrency": concurrency}
+    asked: dict[str, Any] = {
+        "seed": secrets.randbits(31) if seed is None else seed,
+        "allowance": searching.Allowance(budget, budget_usd),
+    }
+    with cache.scratch() as scratch:
+        if run:
+            project, explained = Project.around(), runs.find(store, run)
+            flow, judged_by = explained.plan.flow, [explained.id, item, fields]
+            bundle = copies.materialise(store, explained.plan.bundle_id, scratch / "bundle")
+            rows, passes, asked["donor"] = ablating.recorded(explained, item, fields or (), scratch)
+            calls = forking.calls_of(explained, item) if item else []
+            run_settings = planning.overridden(explained.start.settings, overrides)
+        else:
+            project = Project.find()
+            bundle = planning.pin(project, rev, scratch).bundle
+            flow = planning.choose_flow(flow, bundle.manifest.flows)
+            judge = suites.load(project, store, flow, [bundle], scratch, {"cases": cases})
+            rows, passes, judged_by, calls = (
+                judge.cases,
+                lambda line: not judge.faults(line),
+                [judge.digest],
+                [],
+            )
+            run_settings, asked["seeks_gains"] = (
+                planning.settings_of(project, flow, overrides),
+                True,
+            )
+        declared = _declared(project, flow)
+        alternatives = declared.alternatives | dict(map(forking.setting, settings or ()))
+        declared = declared.model_copy(update={"alternatives": alternatives})
+        chosen = factors.chosen(factors.of(bundle, flow, calls), declared, only or ())
+        question = searching.Question(chosen, rows, passes, **asked)
+        record = ablating.ablate(store, flow, bundle, question, judged_by, run_settings, scratch)
+    return Answer(
+        views.document(record), lambda s: views.show(s, record), views.exit_status(record)
+    )
+
+
+@command()
+def bisect(
+    good: Annotated[str, typer.Option(metavar="REV", help=_SIDE)],
+    bad: Annotated[str, typer.Option(metavar="REV", help="Likewise, or `.` for the working tree.")],
+    flow: FlowName = None,
+    cases: Cases = None,
+    budget: Budget = 200,
+    budget_usd: Usd = None,
+    seed: Seed = None,
+    concurrency: Concurrency = None,
+) -> Answer:
+    """Find the smallest set of changes between two versions that brings a regression."""
+    from pinfold import cache
+    from pinfold.bundles.project import Project
+    from pinfold.cli import attribution_views as views
+    from pinfold.experiments import bisecting, changes, searching, suites
+    from pinfold.orchestration import naming, planning
+
+    project, store = Project.find(), the_store()
+    with cache.scratch() as scratch:
+        a = naming.resolve(good, store, project, flow, scratch / "good")
+        b = naming.resolve(bad, store, project, flow, scratch / "bad")
+        before, after = a.pinned.bundle, b.pinned.bundle
+        name = planning.choose_flow(
+            flow or (b.run.plan.flow if b.run else None), after.manifest.flows
+        )
+        planning.choose_flow(name, before.manifest.flows)
+        record, found = bisecting.bisect(
+            store,
+            name,
+            before,
+            after,
+            suites.load(project, store, name, [before, after], scratch, {"cases": cases}),
+            searching.Allowance(budget, budget_usd),
+            secrets.randbits(31) if seed is None else seed,
+            planning.settings_of(project, name, {"concurrency": concurrency}),
+            scratch,
+        )
+    named = {
+        part for c in record.causes for each in c.factors for part in each.split(bisecting.JOINED)
+    }
+    first, last = a.pinned.origin.commit, b.pinned.origin.commit
+    culprits = [
+        {"factor": each.factor.name, "path": each.paths[0], "diff": each.diff}
+        | dict(zip(("commit", "subject"), commit or (None, None), strict=True))
+        for each in found
+        if each.factor.name in named
+        for commit in [changes.commit_of(project, each, first, last) if first and last else None]
+    ]
+
+    def show(screen: "Screen") -> None:
+        views.show(screen, record)
+        for each in culprits:
+            screen.heading(f"{each['factor']} ({each['path']})")
+            screen.diff(each["diff"] or "")
+            came = f"came with {each['commit'][:12]} {each['subject']}" if each["commit"] else ""
+            screen.block(came or "no commit between the two has this change")
+
+    return Answer(views.document(record) | {"culprits": culprits}, show, views.exit_status(record))
+
+
+@command()
+def shadow(
+    run: RunName,
+    share: Annotated[float, typer.Option(min=0, max=1, help="Of the run's items.")] = 0.05,
+    only: Only = None,
+    fields: Fields = None,
+    budget: Budget = 100,
+    budget_usd: Usd = None,
+) -> Answer:
+    """Try a share of a finished run's items with one factor perturbed. `factors` adds these up."""
+    from pinfold import cache
+    from pinfold.cli.screen import spent
+    from pinfold.experiments import searching, shadowing
+    from pinfold.store import runs
+
+    allowance, shadowed = searching.Allowance(budget, budget_usd), runs.find(the_store(), run)
+    with cache.scratch() as scratch:
+        record = shadowing.shadow(shadowed, share, allowance, only or (), fields or (), scratch)
+
+    def show(screen: "Screen") -> None:
+        screen.line(f"Tried {counted(len(record.pairs), 'item')}: {spent(record.usage)}")
+        screen.next((f"pinfold factors --run {shadowed.id[:8]}", "all that is known of its bundle"))
+
+    return Answer(record.model_dump(mode="json", exclude={"format"}), show)
+
+
+@command("factors")
+def list_factors(
+    flow: FlowName = None,
+    run: OfRun = None,
+    item: Item = None,
+    channel: Annotated[str | None, typer.Option(metavar="NAME", help="Of its bundle.")] = None,
+) -> Answer:
+    """List what can be varied in a bundle, and what ablations and shadows have shown of each."""
+    from pinfold import cache
+    from pinfold.bundles.project import Project
+    from pinfold.cli import attribution_views as views
+    from pinfold.experiments import factors, forking, shadowing
+    from pinfold.orchestration import naming, planning
+
+    if (item and not run) or (run and channel):
+        raise UsageError("give --run, with or without --item, or else --channel")
+    store, project = the_store(), Project.around() if run or channel else Project.find()
+    source = f"run:{run}" if run else f"channel:{channel}" if channel else naming.WORKING_TREE
+    with cache.scratch() as scratch:
+        found = naming.resolve(source, store, project, flow, scratch)
+        bundle = found.pinned.bundle
+        name = (
+            found.run.plan.flow if found.run else planning.choose_flow(flow, bundle.manifest.flows)
+        )
+        calls = forking.calls_of(found.run, item) if found.run and item else []
+        chosen = factors.chosen(factors.of(bundle, name, calls), _declared(project, name))
+    known = shadowing.knowledge(store, name, bundle.id, chosen)
+
+    def evidence(each: shadowing.Knowledge) -> str:
+        sources = {
+            "ablation": each.ablated,
+            f"shadow, {counted(each.pairs, 'item')}": each.shadowed,
+        }
+        said = [f"{title}: {e.state}, {views.in_words(e)}" for title, e in sources.items() if e]
+        return "\n".join(said) or "never tested"
+
+    def show(screen: "Screen") -> None:
+        screen.line(f"{counted(len(known), 'factor')} of {name}, in bundle {bundle.id[:12]}")
+        screen.table(
+            ["factor", "varied by", "evidence"],
+            ([k.factor.name, k.factor.how, evidence(k)] for k in known),
+        )
+
+    listed = [
+        {
+            "name": each.factor.name,
+            "perturbation": each.factor.how,
+            "tested": bool(each.ablated or each.shadowed),
+            "ablation": each.ablated and each.ablated.model_dump(),
+            "shadow": each.shadowed and each.shadowed.model_dump() | {"items": each.pairs},
+        }
+        for each in known
+    ]
+    return Answer({"flow": name, "bundle_id": bundle.id, "factors": listed}, show)

@@ -1,0 +1,106 @@
+"""`pinfold ablate`: which factors carry a suite's pass rate, or the outcome of a run's items."""
+
+import heapq
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pinfold import hashes, progress, tables
+from pinfold.bundles.copies import Bundle
+from pinfold.errors import UsageError, suggest
+from pinfold.experiments import laboratory, searching
+from pinfold.experiments.laboratory import Laboratory, Line
+from pinfold.experiments.searching import Question
+from pinfold.orchestration import bench as benches
+from pinfold.orchestration import inputs, outputs
+from pinfold.orchestration.bench import Bench, Trial
+from pinfold.progress import counted
+from pinfold.records.encoding import now
+from pinfold.records.experiments import Attribution
+from pinfold.specs import RunSettings
+from pinfold.store import Store, evidence, runs
+
+_MOST_ITEMS = 1000
+
+
+def recorded(
+    run: runs.Run, item: str | None, fields: Sequence[str], scratch: Path
+) -> tuple[list[tables.Row], Callable[[Line], bool], Trial]:
+    """A run's items as cases, a judge that compares with its results, and the run as a donor."""
+    run.download_results(results := scratch / "recorded.jsonl")
+    pairs = zip(inputs.stored_rows(run, scratch), outputs.lines(results), strict=True)
+    wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
+    draw = random.Random(run.id).random
+    kept = heapq.nsmallest(_MOST_ITEMS, wanted, key=lambda _: draw())
+    if not kept:
+        raise UsageError(
+            f'run {run.id} has no item "{item}"'
+            if item
+            else f"run {run.id} has no item with a result"
+        )
+    lines = {row.id: line for row, line in kept}
+    known = {
+        name
+        for line in lines.values()
+        for agent, output in (line["earlier"] | {line["agent"]: line["output"] or {}}).items()
+        for key in output
+        for name in (key, f"{agent}.{key}")
+    }
+    for name in (each for each in fields if each not in known):
+        raise UsageError(f'no output of run {run.id} has "{name}"; {suggest(name, known)}')
+    donor = Trial(run.id, steps=tuple(step.name for step in run.end.steps) if run.end else ())
+    return [row for row, _ in kept], laboratory.agreement(lines, fields), donor
+
+
+def ablate(
+    store: Store,
+    flow: str,
+    bundle: Bundle,
+    question: Question,
+    judged_by: object,
+    settings: RunSettings,
+    scratch: Path,
+) -> Attribution:
+    """`judged_by` tells this question from another with the same factors and seed."""
+    factors = question.factors
+    progress.note(
+        f"Varying {counted(len(factors), 'factor')}: {question.allowance.in_words(bundle, flow)}"
+    )
+
+    def work(bench: Bench) -> dict[str, Any]:
+        findings = searching.Search(Laboratory(bench, bundle, settings), question).run()
+        return searching.described(findings, factors)
+
+    identity = [bundle.id, judged_by, [(each.name, each.how) for each in factors]]
+    run_id = question.donor.run_id if question.donor else None
+    return attribute(
+        store, "ablate", flow, bundle.id, question.seed, identity, scratch, work, run_id=run_id
+    )
+
+
+def attribute(
+    store: Store,
+    kind: Any,
+    flow: str,
+    bundle_id: str,
+    seed: int,
+    identity: object,
+    scratch: Path,
+    work: Callable[[Bench], dict[str, Any]],
+    **fields: Any,
+) -> Attribution:
+    """The same question and seed are the same experiment, so asking again resumes it."""
+    experiment = hashes.digest([kind, flow, identity, seed])[:16]
+    progress.note(f"If this is interrupted, give the same command with: --resume {seed}")
+
+    def recorded_work(bench: Bench) -> Attribution:
+        found = work(bench)
+        known = {"id": experiment, "flow": flow, "bundle_id": bundle_id, "kind": kind, "seed": seed}
+        return Attribution(
+            **known, at=now(), by=runs.someone(), usage=bench.usage, **found, **fields
+        )
+
+    record = benches.conduct(kind, experiment, flow, store, scratch, recorded_work)
+    evidence.add(store, record)
+    return record

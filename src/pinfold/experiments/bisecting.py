@@ -1,0 +1,116 @@
+"""`pinfold bisect`: the smallest set of changes between two bundles that brings a regression."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pinfold import progress, tables
+from pinfold.bundles.copies import Bundle
+from pinfold.errors import UsageError
+from pinfold.experiments import ablating, changes, searching
+from pinfold.experiments.changes import Change
+from pinfold.experiments.factors import Factor
+from pinfold.experiments.laboratory import Laboratory
+from pinfold.experiments.searching import Allowance, Question
+from pinfold.experiments.suites import Judge
+from pinfold.experiments.variants import Variant
+from pinfold.orchestration.bench import Bench
+from pinfold.progress import counted
+from pinfold.records.experiments import Attribution
+from pinfold.specs import RunSettings
+from pinfold.store import Store
+
+JOINED = " + "
+_SCREENED_AT_ONCE = 10
+_TELLING_CASES = 5
+
+
+def bisect(
+    store: Store,
+    flow: str,
+    good: Bundle,
+    bad: Bundle,
+    judge: Judge,
+    allowance: Allowance,
+    seed: int,
+    settings: RunSettings,
+    scratch: Path,
+) -> tuple[Attribution, list[Change]]:
+    found = changes.between(good, bad, flow)
+    progress.note(
+        f"Between them lie {counted(len(found), 'change')}: {allowance.in_words(bad, flow)}"
+    )
+    ground = changes.common_ground(good, bad).write(scratch / "ground")
+
+    def work(bench: Bench) -> dict[str, Any]:
+        laboratory = Laboratory(bench, ground, settings, mixes_code=True)
+        factors = _made_runnable(laboratory, [each.factor for each in found])
+        cases, screened = _telling_cases(laboratory, factors, judge, allowance.trials // 3, seed)
+        question = Question(
+            factors,
+            cases,
+            lambda line: not judge.faults(line),
+            seed,
+            replace(allowance, trials=allowance.trials - screened),
+            crashes_count=True,
+        )
+        findings = searching.Search(laboratory, question).run()
+        return searching.described(findings, factors) | {"screened": screened}
+
+    identity = [good.id, bad.id, judge.digest]
+    record = ablating.attribute(
+        store, "bisect", flow, bad.id, seed, identity, scratch, work, good=good.id
+    )
+    return record, found
+
+
+def _made_runnable(laboratory: Laboratory, factors: list[Factor]) -> list[Factor]:
+    """Join changes that only make sense together, such as a new param and its first use."""
+    possible = [each for each in factors if each.perturb]
+    if obstacle := laboratory.obstacle(*possible):
+        raise UsageError(
+            f"the bad bundle cannot run at all here, which needs no search: {obstacle}"
+        )
+    groups = [[each] for each in possible]
+    while stuck := next((each for each in groups if laboratory.obstacle(*each)), None):
+        others = [each for each in groups if each is not stuck]
+        needed = list(others)
+        for other in others:
+            without = [each for each in needed if each is not other]
+            if not laboratory.obstacle(*stuck, *(f for group in without for f in group)):
+                needed = without
+        groups = [each for each in others if each not in needed]
+        groups.append([*stuck, *(factor for group in needed for factor in group)])
+    return [*map(_joined, groups), *(each for each in factors if not each.perturb)]
+
+
+def _joined(group: Sequence[Factor]) -> Factor:
+    def perturb(variant: Variant) -> None:
+        for each in group:
+            assert each.perturb
+            each.perturb(variant)
+
+    return replace(group[0], name=JOINED.join(each.name for each in group), perturb=perturb)
+
+
+def _telling_cases(
+    laboratory: Laboratory, factors: list[Factor], judge: Judge, most_trials: int, seed: int
+) -> tuple[list[tables.Row], int]:
+    """Cases that pass on the good side and fail on the bad, and the trials spent finding them.
+
+    A regression may touch few cases. Luck can choose these, so they count for nothing themselves.
+    """
+    everything = [each for each in factors if each.perturb]
+    rows = random.Random(seed).sample(judge.cases, min(len(judge.cases), most_trials // 2))
+    telling: list[tables.Row] = []
+    tried = 0
+    while everything and tried < len(rows) and len(telling) < _TELLING_CASES:
+        some = rows[tried : tried + _SCREENED_AT_ONCE]
+        sides = [laboratory.trial(f"screen {tried}", side, some) for side in ([], everything)]
+        for row in some:
+            passed = [not (t.breakdown or judge.faults(t.results[row.id])) for t in sides]
+            telling += [row] * (passed == [True, False])
+        tried += len(some)
+    return telling or judge.cases, 2 * tried

@@ -1,0 +1,129 @@
+"""Experiments in the shadow of a finished run, and what their evidence adds up to."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold import hashes, progress, tables
+from pinfold.bundles import copies
+from pinfold.experiments import ablating, factors
+from pinfold.experiments.factors import Factor
+from pinfold.experiments.laboratory import Laboratory, upstream
+from pinfold.experiments.searching import Allowance
+from pinfold.orchestration import bench as benches
+from pinfold.orchestration import planning
+from pinfold.orchestration.bench import Bench
+from pinfold.orchestration.job import Borrowing
+from pinfold.records.encoding import now
+from pinfold.records.experiments import Attribution, Effect, Pair, Shadow
+from pinfold.specs import Factors
+from pinfold.stats.attribution import paired_effect
+from pinfold.store import Store, evidence, runs
+
+
+def shadow(
+    run: runs.Run,
+    share: float,
+    allowance: Allowance,
+    only: Sequence[str],
+    fields: Sequence[str],
+    scratch: Path,
+) -> Shadow:
+    """Each chosen item gets two fresh trials, one with a factor perturbed and one without.
+
+    Both are held against the real result, so a model's own noise is not taken for an effect.
+    """
+    store, plan = run.folder.store, run.plan
+    experiment, seed = hashes.digest(["shadow", run.id])[:16], int(run.id[:8], 16)
+    for earlier in evidence.about(store, Shadow, plan.flow, plan.bundle_id):
+        if earlier.id == experiment:
+            return earlier
+    bundle = copies.materialise(store, plan.bundle_id, scratch / "bundle")
+    candidates = factors.chosen(factors.of(bundle, plan.flow), Factors(), only)
+    rows, agrees, donor = ablating.recorded(run, None, fields, scratch)
+    generator = random.Random(seed)
+    # `rows` may be a sample of a large run, and the share is of the whole.
+    chance = share * plan.input.items / max(len(rows), 1)
+    picked = [row for row in rows if generator.random() < chance][: allowance.trials // 2]
+    progress.note(f"Shadowing {len(picked):,} items: {allowance.in_words(bundle, plan.flow)}")
+
+    def work(bench: Bench) -> Shadow:
+        laboratory = Laboratory(bench, bundle, planning.overridden(run.start.settings, {}))
+        runnable = [each for each in candidates if picked and not laboratory.obstacle(each)]
+
+        def pair(row: tables.Row, factor: Factor) -> Pair | None:
+            if allowance.usd and (bench.usage.cost or 0) >= allowance.usd:
+                return None
+            borrows = Borrowing(run.id, upstream(donor.steps, [factor]))
+            trials = [laboratory.trial(row.id, side, [row], borrows) for side in ([], [factor])]
+            if any(each.breakdown or each.failures for each in trials):
+                return None
+            same, varied = (agrees(each.results[row.id]) for each in trials)
+            return Pair(
+                factor=factor.name, item=row.id, unchanged_agrees=same, perturbed_agrees=varied
+            )
+
+        assigned = [(row, generator.choice(runnable)) for row in picked if runnable]
+        pairs = laboratory.side_by_side(lambda each: pair(*each), assigned)
+        return Shadow(
+            id=experiment,
+            flow=plan.flow,
+            bundle_id=plan.bundle_id,
+            at=now(),
+            by=runs.someone(),
+            usage=bench.usage,
+            run_id=run.id,
+            seed=seed,
+            pairs=list(filter(None, pairs)),
+        )
+
+    record = benches.conduct("shadow", experiment, plan.flow, store, scratch, work)
+    evidence.add(store, record)
+    return record
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """All that the store holds about one factor of one bundle."""
+
+    factor: Factor
+    ablated: Effect | None
+    """By the latest ablation that varied it."""
+    shadowed: Effect | None
+    pairs: int
+
+
+def knowledge(store: Store, flow: str, bundle_id: str, found: Sequence[Factor]) -> list[Knowledge]:
+    ablated = {
+        effect.factor: effect
+        for record in reversed(evidence.about(store, Attribution, flow, bundle_id))
+        for effect in record.effects
+        if record.kind == "ablate"
+    }
+    shadows = {each.id: each for each in evidence.about(store, Shadow, flow, bundle_id)}
+    cells = Counter(
+        (pair.factor, pair.unchanged_agrees, pair.perturbed_agrees)
+        for each in shadows.values()
+        for pair in each.pairs
+    )
+
+    def known(factor: Factor) -> Knowledge:
+        table = [
+            cells[factor.name, same, varied] for same in (True, False) for varied in (True, False)
+        ]
+        shadowed = None
+        if any(table):
+            effect = paired_effect(*table)
+            shadowed = Effect(
+                factor=factor.name,
+                state=effect.state,
+                effect=effect.effect,
+                interval=effect.interval,
+                bound=effect.bound if effect.state == "idle" else None,
+                tokens=factor.tokens,
+            )
+        return Knowledge(factor, ablated.get(factor.name), shadowed, sum(table))
+
+    return [known(each) for each in found]

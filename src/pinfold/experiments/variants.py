@@ -1,0 +1,77 @@
+"""A bundle with some things changed, which is just another bundle."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pinfold import handwritten, hashes
+from pinfold.bundles import freezing
+from pinfold.bundles.copies import Bundle
+from pinfold.orchestration.job import variation_of
+from pinfold.records.bundles import MANIFEST, File, Kind, Manifest
+from pinfold.records.encoding import encode
+from pinfold.records.variation import VARIATION, Variation
+
+
+class Variant:
+    """A draft. Files that it leaves alone are linked, so a large index costs nothing."""
+
+    def __init__(self, base: Bundle) -> None:
+        self.base, self.flows = base, base.manifest.flows
+        self.params: dict[str, Any] = copy.deepcopy(base.manifest.params)
+        self.variation = variation_of(base).model_copy(deep=True)
+        self.notes: dict[str, dict[str, Any]] = {}
+        """By path, for edits that are made together and must know of each other."""
+        self._files: dict[str, tuple[Path, File] | bytes] = {
+            file.path: (base.root, file) for file in base.manifest.files
+        }
+
+    def path(self, kind: Kind, name: str) -> str:
+        return next(f.path for f in self.base.manifest.files if (f.kind, f.name) == (kind, name))
+
+    def text(self, path: str) -> str:
+        entry = self._files[path]
+        data = entry if isinstance(entry, bytes) else (entry[0] / path).read_bytes()
+        return handwritten.decode(data, path)
+
+    def put(self, path: str, content: str | bytes) -> None:
+        self._files[path] = content.encode() if isinstance(content, str) else content
+
+    def take(self, source: Bundle, file: File) -> None:
+        self._files[file.path] = (source.root, file)
+
+    @contextmanager
+    def editing(self, path: str) -> Iterator[dict[str, Any]]:
+        """A YAML file's data. It is written back as JSON, which is YAML too."""
+        data: Any = handwritten.parse(self.text(path), path).data
+        yield data
+        self.put(path, json.dumps(data, indent=2, ensure_ascii=False))
+
+    def write(self, folder: Path) -> Bundle:
+        if self.variation != Variation():
+            self.put(VARIATION, encode(self.variation))
+        files = []
+        for path, entry in sorted(self._files.items()):
+            if isinstance(entry, bytes):
+                hashes.save([entry], folder / path)
+                files.append(freezing.describe(folder, path))
+            else:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                os.link(entry[0] / path, folder / path)
+                files.append(entry[1])
+        manifest = Manifest(flows=self.flows, params=self.params, files=files)
+        hashes.save([encode(manifest)], folder / MANIFEST)
+        return Bundle(folder, manifest)
+
+
+def refrozen(bundle: Bundle, findings: freezing.Findings, folder: Path) -> Bundle:
+    """With the flows and schemas that its code really has, where that code is a new mixture."""
+    variant = Variant(bundle)
+    variant.flows = findings.flows
+    for path, content in findings.schemas.items():
+        variant.put(path, content)
+    return variant.write(folder)

@@ -1,0 +1,1 @@
+"""Static HTML reports, which need no server and no network."""

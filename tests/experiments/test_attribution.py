@@ -1,0 +1,236 @@
+"""Ablate, bisect, fork and shadow, against a model that reacts only to what it is sent."""
+
+import hashlib
+from collections import Counter
+
+import pytest
+
+from harness.endpoint import Fail, Say
+from pinfold.records.experiments import Attribution
+from pinfold.store import evidence
+
+PROMPT = "artifacts/prompts/classify.md"
+SECTIONS = "".join(f"## Part {n}\n\nword-{n}.\n\n" for n in range(12))
+
+
+class Noise:
+    """One answer in ten is the other one. It follows from the request and how often that has
+    come, so that the order in which parallel trials arrive cannot make a test flaky."""
+
+    def __init__(self):
+        self.seen = Counter()
+
+    def __call__(self, request, works):
+        key = request.system + request.text
+        self.seen[key] += 1
+        unlucky = hashlib.sha256(f"{key}{self.seen[key]}".encode()).digest()[0] < 26
+        return {"label": "positive" if works != unlucky else "negative"}
+
+
+def _cases(project):
+    project.write(
+        "data/cases.csv",
+        "id,text,expected\n" + "".join(f"{n},case {n},positive\n" for n in range(40)),
+    )
+
+
+def _causes(report):
+    return sorted((sorted(each["factors"]), each["relation"]) for each in report["causes"])
+
+
+def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
+    _cases(project)
+    project.write(PROMPT, SECTIONS)
+    project.write(
+        "tasks/tools.py",
+        "def facts() -> str:\n    return 'f'\n\n\ndef plan() -> str:\n    return 'p'\n",
+    )
+    project.append(
+        "artifacts/agents/classify.yaml",
+        """
+        tools: [tasks.tools:facts]
+        lookups: {plan: {tool: "tasks.tools:plan"}}
+        message: "{{ item.text }} {{ tools.plan }}"
+        """,
+    )
+    project.append("artifacts/policies/classify.yaml", "tools: [facts, plan]")
+    noise = Noise()
+
+    def script(request):
+        if "facts" in request.tools and not request.results:
+            return Say(calls=[("facts", {})])
+        told = "word-3." in request.system or "word-8." in request.system
+        return noise(request, told and bool(request.results))
+
+    endpoint.script = script
+    done = project.freeze().pinfold("ablate", "--seed", 1, "--json")
+    report, paid = done.json, len(endpoint.requests)
+
+    assert "at most 200 trials, and so at most 2,000 model calls" in done.stderr
+    assert report["verdict"] == "found"
+    assert _causes(report) == [
+        (["prompt:classify#part-3", "prompt:classify#part-8"], "all"),
+        (["tool:facts"], "any"),
+    ]
+    effects = {each["factor"]: each for each in report["effects"]}
+    assert effects["tool:plan"]["state"] == "cannot run"
+    assert (
+        effects["prompt:classify#part-0"]["state"],
+        effects["prompt:classify#part-0"]["tokens"],
+    ) == ("idle", 5)
+    assert effects["tool:facts"]["interval"][0] < 0.8 < effects["tool:facts"]["interval"][1]
+    assert [probe["factors"] for probe in report["probes"][:3]] == [[], [], []]
+    assert evidence.every(project.store, Attribution)[0].trials == report["trials"]
+    assert project.json("runs")["runs"] == []
+
+    resumed = project.pinfold("ablate", "--resume", 1)
+    assert "only changing all of these together does the harm" in resumed.stdout
+    assert len(endpoint.requests) == paid
+    listed = {each["name"]: each for each in project.json("factors")["factors"]}
+    assert listed["tool:facts"]["ablation"]["state"] == "matters"
+
+
+def test_bisect_names_two_changes_that_are_harmless_apart_and_none_between_equals(
+    project, endpoint
+):
+    _cases(project)
+    project.write(PROMPT, SECTIONS)
+    good = project.freeze().json("run")
+    commits = {}
+    for n in range(9):
+        project.edit(PROMPT, f"word-{n}.", f"edited-{n}.")
+        commits[n] = project.commit(f"Reword part {n}")
+    project.append("artifacts/policies/classify.yaml", "rules: {said: \"output.label != ''\"}")
+    project.edit("params.yaml", "params: {}", "params: {shop: Acme}")
+    project.edit(PROMPT, "word-11.", "{{ params.shop }}")
+    project.commit()
+    project.edit(
+        "flows/classify.py",
+        ".map(items)",
+        '.map(items.with_field("text", lambda i: i["text"] + "!"))',
+    )
+    shouting = project.commit("Add emphasis")
+    bad = project.freeze().json("run")
+    noise = Noise()
+    endpoint.script = lambda r: noise(r, not ("edited-4." in r.system and r.text.endswith("!")))
+    sides = ["--good", good["run_id"], "--bad", bad["run_id"], "--seed", 1]
+
+    report = project.json("bisect", *sides)
+
+    assert len(report["effects"]) == 12
+    assert _causes(report) == [(["code:flows/classify.py", "prompt:classify#part-4"], "all")]
+    culprits = {each["factor"]: each for each in report["culprits"]}
+    assert culprits["prompt:classify#part-4"]["commit"] == commits[4]
+    assert "-word-4.\n+edited-4." in culprits["prompt:classify#part-4"]["diff"]
+    assert (
+        culprits["code:flows/classify.py"]["commit"],
+        culprits["code:flows/classify.py"]["subject"],
+    ) == (shouting, "Add emphasis")
+
+    endpoint.script = lambda request: noise(request, True)
+    alike = project.json("bisect", *sides[:-1], 2)
+    assert (alike["verdict"], alike["causes"], alike["culprits"]) == ("none", [], [])
+
+
+@pytest.fixture
+def two_agents(project, endpoint):
+    """`second` repeats the plan that its lookup found. A rule makes it mend its first answer."""
+    project.write("tasks/tools.py", "def plan() -> dict:\n    return {'mood': 'positive'}\n")
+    project.write(
+        "artifacts/prompts/second.md",
+        "SECOND\n\n## Mood\n\n{{ tools.plan.mood }}\n\n## Filler\n\nblah\n",
+    )
+    project.write(
+        "artifacts/agents/second.yaml",
+        """
+        instructions: second
+        policy: second
+        sees: [text, classify]
+        lookups: {plan: {tool: "tasks.tools:plan"}}
+        output: tasks.schemas:Sentiment
+        """,
+    )
+    project.write(
+        "artifacts/policies/second.yaml",
+        "{tools: [plan], max_not_accepted: 1, rules: {upbeat: \"output.label != 'negative'\"}}",
+    )
+    project.edit(
+        "flows/classify.py",
+        'pinfold.agent("classify").map(items)',
+        'pinfold.agent("second").map(pinfold.agent("classify").map(items))',
+    )
+
+    def script(request):
+        moods = [each for each in ("positive", "negative") if f"\n{each}\n" in request.system]
+        return {"label": moods[0] if moods else "neutral"}
+
+    endpoint.script = script
+    project.run = project.freeze().json("run", "--out", "real.jsonl")
+    endpoint.requests.clear()
+    return project
+
+
+def _of_first_agent(endpoint):
+    return [each for each in endpoint.requests if not each.system.startswith("SECOND")]
+
+
+def test_a_fork_of_the_second_agent_makes_no_live_call_for_the_first(two_agents, endpoint):
+    project, parent = two_agents, two_agents.run["run_id"]
+
+    fork = project.json("fork", parent, "--without", "prompt:second#mood", "--out", "fork.jsonl")
+
+    assert (fork["parent"], fork["purpose"], fork["live_calls"], fork["actions"]) == (
+        parent,
+        "fork",
+        5,
+        False,
+    )
+    assert fork["agreement"]["changed"][0]["after"]["output"] == {"label": "neutral"}
+    project.pinfold("replay", fork["run_id"], "--out", "again.jsonl")
+    assert project.read("again.jsonl") == project.read("fork.jsonl")
+
+    gloomy = ["--set", "result:plan={mood: negative}", "--item", "2"]
+    assert project.json("fork", parent, *gloomy)["counts"] == {
+        "accepted": 0,
+        "rejected": 1,
+        "errored": 0,
+    }
+    unruled = project.pinfold("fork", parent, *gloomy, "--without", "rule:second.upbeat")
+    assert "label: negative" in unruled.stdout
+    fallback = project.json("fork", parent, "--set", "step:second={label: negative}")
+    assert (fallback["live_calls"], fallback["agreement"]["same"]) == (0, 0)
+    assert _of_first_agent(endpoint) == []
+    assert "cannot run" in project.pinfold("fork", parent, "--without", "tool:plan", status=2).error
+
+
+def test_one_item_of_a_run_is_explained_with_no_labels(two_agents, endpoint):
+    only = [f"--factor={each}" for each in ("prompt:second#*", "result:*", "rule:*")]
+
+    report = two_agents.json("ablate", "--run", "latest", "--item", "1", "--seed", 1, *only)
+
+    assert _causes(report) == [(["prompt:second#mood", "result:plan"], "any")]
+    # The first agent is asked only by the trials that change nothing, which are wholly fresh.
+    assert len(_of_first_agent(endpoint)) == report["baseline"][1] < report["trials"]
+
+    endpoint.script = lambda request: Fail(400)
+    down = two_agents.json("ablate", "--run", "latest", "--seed", 2, status=4)
+    assert (down["verdict"], down["causes"]) == ("undecided", [])
+
+
+def test_shadows_add_up_for_a_bundle_and_show_what_was_never_tested(two_agents, endpoint):
+    project = two_agents
+    project.items(range(20))
+    run_id = project.json("run")["run_id"]
+    before = {key: project.store.get(key) for key in project.store.keys(f"runs/{run_id}/")}
+    options = ["--share", 1, "--factor", "prompt:second#mood", "--budget", 30]
+
+    assert len(project.json("shadow", run_id, *options)["pairs"]) == 15
+
+    listed = {each["name"]: each for each in project.json("factors", "--run", run_id)["factors"]}
+    shadow = listed["prompt:second#mood"]["shadow"]
+    assert (shadow["state"], shadow["items"], listed["prompt:second#filler"]["tested"]) == (
+        "matters",
+        15,
+        False,
+    )
+    assert before == {key: project.store.get(key) for key in project.store.keys(f"runs/{run_id}/")}
