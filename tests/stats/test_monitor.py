@@ -10,7 +10,7 @@ def test_the_evidence_sums_the_likelihood_ratio_of_every_starting_point():
     stream = [True, False, True, True, False, False]
     monitor = Monitor(0.9)
     assert not any(monitor.add(passed) for passed in stream)
-    head_start = [0] * 5
+    head_start = [0] * 10
     sums = [
         math.prod(rate / 0.9 if passed else (1 - rate) / 0.1 for passed in stream[start:])
         for rate in (0.855, 0.765, 0.675, 0.45, 0.18)
@@ -26,7 +26,7 @@ def test_a_healthy_stream_seldom_raises_the_alarm():
 
 def test_a_collapse_raises_the_alarm_and_the_next_item_starts_afresh():
     monitor = Monitor(0.95)
-    assert [monitor.add(False) for _ in range(5)] == [False, False, False, True, False]
+    assert [monitor.add(False) for _ in range(4)] == [False, False, True, False]
 
 
 def test_the_healthy_rate_is_the_exact_lower_bound():

@@ -7,8 +7,8 @@ ITEMS_PER_FALSE_ALARM = 10_000
 
 # The drops to watch for, as shares of the healthy rate.
 _DROPS = (0.95, 0.85, 0.75, 0.5, 0.2)
-# Near where the sums settle on a healthy stream. From 0, a drop at the start would be seen late.
-_HEAD_START = 5.0
+# With this, a drop at the very first item is seen about as soon as a later one.
+_HEAD_START = 10.0
 
 
 class Monitor:
