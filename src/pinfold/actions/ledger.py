@@ -1,6 +1,8 @@
-"""The history of each business key. Whoever creates its next entry has the key to themselves."""
+"""The history of each business key. The process that creates its next entry holds the key."""
 
+import os
 import secrets
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,12 +44,14 @@ class Page:
         self, state: State, request: str, receipt: JsonValue = None, *, at_work: bool = True
     ) -> bool:
         """False where someone else wrote first. The page then shows what they wrote."""
+        last, moment = self.last, now()
         entry = Entry(
             state=state,
             run_id=request.split("/")[1],
             request=request,
             receipt=receipt,
-            at=now(),
+            at=moment,
+            began=last.began if last and self.holds(request) else moment,
             by=runs.this_process() if at_work else None,
             during=self.during,
             writer=secrets.token_hex(8),
@@ -79,16 +83,24 @@ class Page:
         self.append("done" if in_effect else "released", held.request, held.receipt)
         return in_effect
 
+    def holds(self, request: str) -> bool:
+        """Whether the effect of this request is, or may be, in the world."""
+        last = self.last
+        return bool(last and last.request == request and last.state not in ("released", "undone"))
+
     @property
     def unsettled(self) -> bool:
         return self.last is not None and self.last.state in ("intended", "undoing")
 
     @property
     def busy(self) -> bool:
-        """Whether someone may still be carrying out the last entry."""
+        """Whether another process may still be carrying out the last entry."""
         entry = self.last
         if not (entry and self.unsettled and entry.by) or runs.is_gone(entry.by):
             return False
+        if entry.by.host == socket.gethostname():
+            # However long it has been silent: a process that was paused goes on where it was.
+            return entry.by.pid != os.getpid()
         if entry.during is None:
             return now() - entry.at < runs.SILENCE_OF_A_CRASH
         run_id, attempt = entry.during

@@ -4,37 +4,63 @@ import asyncio
 import shlex
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
+from pinfold import hashes
 from pinfold.actions.action import Action
 from pinfold.actions.ledger import Page, requests_prefix
 from pinfold.items import Item
 from pinfold.recording.tape import CallFailed, Tape, in_thread
 from pinfold.recording.tools import as_json
-from pinfold.records.encoding import now
 from pinfold.records.ledger import Request
 from pinfold.records.recording import Failure
 from pinfold.secrets import Secrets
 from pinfold.store import Store
+from pinfold.store.objects import in_parallel
 
 _PATIENCE_SECONDS = 120
 
 Effect = Literal["done", "done before", "off"]
+
+_turns: WeakValueDictionary[tuple[str, str], threading.Semaphore] = WeakValueDictionary()
+_turns_lock = threading.Lock()
 
 
 def _stopped(message: str) -> CallFailed:
     return CallFailed(Failure(kind="stopped", message=message))
 
 
+def _still_busy(action: str, key: str) -> CallFailed:
+    return _stopped(f'another run or attempt is still at {action} for the key "{key}"')
+
+
+@contextmanager
+def _turn(action: str, key: str) -> Iterator[None]:
+    """The ledger keeps processes apart, and this the threads of one.
+
+    The effect of an attempt that timed out may still be under way when Prefect starts the next.
+    """
+    with _turns_lock:
+        turn = _turns.setdefault((action, key), threading.Semaphore())
+    if not turn.acquire(timeout=_PATIENCE_SECONDS):
+        raise _still_busy(action, key)
+    try:
+        yield
+    finally:
+        turn.release()
+
+
 def in_doubt(action: str, key: str) -> str:
     return (
-        f'{action} is in doubt for the key "{key}": it began and left no receipt. Find out, then '
-        f"say so: pinfold settle {action} {shlex.quote(key)} --in-effect (or --not-in-effect)"
+        f'{action} is in doubt for the key "{key}": it, or its undo, began and left no receipt. '
+        f"Find out, then say so: pinfold settle {action} {shlex.quote(key)} --in-effect "
+        "(or --not-in-effect)"
     )
 
 
@@ -46,7 +72,7 @@ class Performer:
     ) -> None:
         self._store, self._run_id, self._attempt = store, run_id, attempt
         self._secrets, self._enabled = secrets, enabled
-        self._next_slot: dict[str, int] = {}
+        self._slots: dict[str, _Slots] = {}
         self._lock = threading.Lock()
 
     async def take(
@@ -69,8 +95,13 @@ class Performer:
     def once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
     ) -> Effect:
+        with _turn(action.name, key):
+            return self._once(action, key, arguments, item, cap)
+
+    def _once(
+        self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
+    ) -> Effect:
         page = Page.of(self._store, action.name, key, (self._run_id, self._attempt))
-        request: str | None = None
         waited_until = time.monotonic() + _PATIENCE_SECONDS
         while True:
             last = page.last
@@ -78,7 +109,7 @@ class Performer:
                 return "done" if last.run_id == self._run_id else "done before"
             if page.busy:
                 if time.monotonic() > waited_until:
-                    raise _stopped(f'another run is still at {action.name} for the key "{key}"')
+                    raise _still_busy(action.name, key)
                 time.sleep(0.2)
                 page.refresh()
             elif page.unsettled and action.checkable:
@@ -88,9 +119,7 @@ class Performer:
                 if page.number == page.refresh().number:
                     raise _stopped(in_doubt(action.name, key))
             else:
-                if last and last.run_id == self._run_id:
-                    request = last.request
-                request = request or self._request(action, key, arguments, item, cap)
+                request = self._request(action, key, arguments, item, cap)
                 if page.append("intended", request):
                     self._carry_out(page, request, action, arguments)
                     return "done"
@@ -109,14 +138,15 @@ class Performer:
                 if page.settle_by(lambda: action.happened(arguments)):
                     return
             raise
-        receipt = to_jsonable_python(returned, fallback=str, inf_nan_mode="null")
+        receipt = to_jsonable_python(
+            returned, fallback=str, inf_nan_mode="null", bytes_mode="base64"
+        )
         page.append("done", request, self._secrets.clean(receipt))
 
     def _request(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
     ) -> str:
-        """Store the request in a numbered slot. There are `cap` slots, whoever races for them."""
-        prefix = f"{requests_prefix(self._run_id)}{action.name}/"
+        """Store what an undo will need, and give its place in the store."""
         request = Request(
             action=action.name,
             reference=action.reference,
@@ -124,15 +154,42 @@ class Performer:
             item=item,
             arguments=self._secrets.clean(as_json(arguments)),
             mapped=any(isinstance(each, Item) for each in arguments.values()),
-            at=now(),
+            reversible=action.reversible,
         )
-        while True:
+        with self._lock:
+            if action.name not in self._slots:
+                prefix = f"{requests_prefix(self._run_id)}{action.name}/"
+                self._slots[action.name] = _Slots(self._store, prefix)
+        return self._slots[action.name].take(request, cap)
+
+
+class _Slots:
+    """A run's requests of one action. Each takes a numbered slot, and there are only `cap`."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store, self._prefix = store, prefix
+        names = list(store.keys(prefix))
+        stored = in_parallel(lambda name: _identity(store.read(name, Request)), names)
+        self._known = dict(zip(stored, names, strict=True))
+        self._taken, self._next, self._lock = set(names), 0, threading.Lock()
+
+    def _name(self, number: int) -> str:
+        return f"{self._prefix}{number:08d}.json"
+
+    def take(self, request: Request, cap: int) -> str:
+        """A request that an earlier attempt stored keeps its slot, so a crash costs none."""
+        identity = _identity(request)
+        while identity not in self._known:
             with self._lock:
-                if action.name not in self._next_slot:
-                    self._next_slot[action.name] = sum(1 for _ in self._store.keys(prefix))
-                slot = self._next_slot[action.name]
-                if slot >= cap:
-                    raise _stopped(f"{action.name} has reached its cap of {cap:,} for a run")
-                self._next_slot[action.name] += 1
-            if self._store.create(name := f"{prefix}{slot:08d}.json", request):
-                return name
+                while (name := self._name(self._next)) in self._taken:
+                    self._next += 1
+                if self._next >= cap:
+                    raise _stopped(f"{request.action} has reached its cap of {cap:,} for a run")
+                self._next += 1
+            if self._store.create(name, request):
+                self._known[identity] = name
+        return self._known[identity]
+
+
+def _identity(request: Request) -> str:
+    return hashes.digest(request.model_dump(include={"key", "item", "arguments"}))

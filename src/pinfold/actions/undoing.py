@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
+
+from pydantic import TypeAdapter
 
 from pinfold.actions.action import Action
 from pinfold.actions.ledger import Page, requests_prefix
@@ -15,6 +18,10 @@ from pinfold.secrets import Secrets
 from pinfold.store import Store
 from pinfold.store.objects import in_parallel
 
+Result = Literal["undone", "never happened", "irreversible", "in doubt", "failed"]
+
+_ITEMS = TypeAdapter(dict[str, Item])
+
 
 @dataclass(frozen=True)
 class Taken:
@@ -24,13 +31,22 @@ class Taken:
     name: str
     page: Page
 
+    @property
+    def in_effect(self) -> bool:
+        return self.page.holds(self.name)
+
+    @property
+    def began(self) -> datetime:
+        assert self.page.last
+        return self.page.last.began
+
 
 @dataclass(frozen=True)
 class Reversal:
     action: str
     key: str
     item: str
-    result: Literal["undone", "never happened", "irreversible", "in doubt", "failed"]
+    result: Result
     detail: str = ""
 
     @property
@@ -44,12 +60,8 @@ def outstanding(store: Store, run_id: str) -> list[Taken]:
         return Taken(request, name, Page.of(store, request.action, request.key))
 
     found = in_parallel(look_up, store.keys(requests_prefix(run_id)))
-    return sorted(filter(_in_effect, found), key=lambda each: each.request.at, reverse=True)
-
-
-def _in_effect(taken: Taken) -> bool:
-    last = taken.page.last
-    return bool(last and last.request == taken.name and last.state not in ("released", "undone"))
+    in_effect = (each for each in found if each.in_effect)
+    return sorted(in_effect, key=lambda each: each.began, reverse=True)
 
 
 def undo(actions: list[Taken]) -> Iterator[Reversal]:
@@ -65,14 +77,14 @@ def undo(actions: list[Taken]) -> Iterator[Reversal]:
         yield Reversal(request.action, request.key, request.item, result, detail)
 
 
-def _reverse(taken: Taken, action: Action) -> tuple[Any, str]:
+def _reverse(taken: Taken, action: Action) -> tuple[Result, str]:
     request, page = taken.request, taken.page
     arguments: dict[str, Any]
     if request.mapped:
-        arguments = {name: Item(**value) for name, value in request.arguments.items()}  # type: ignore[arg-type]
+        arguments = _ITEMS.validate_python(request.arguments)
     else:
         arguments = action.bind(request.arguments)
-    while _in_effect(taken):
+    while taken.in_effect:
         last = page.last
         assert last
         if page.busy:

@@ -23,15 +23,26 @@ def undo(run: RunName, yes: Yes = False) -> Answer:
 
     found = runs.find(the_store(), run)
     taken = reversing.plan(found)
-    planned = [each.request.model_dump(include={"action", "key", "item"}) for each in taken]
+    requests = [each.request for each in taken]
+    planned = [
+        each.model_dump(include={"action", "key", "item", "reversible"}) for each in requests
+    ]
     document = {"run_id": found.id, "planned": planned, "undone": [], "remaining": []}
 
     def plan(screen: "Screen") -> None:
         if not taken:
-            return screen.line(f"Run {found.id} has no action in effect.")
+            screen.line(f"Run {found.id} has no action in effect.")
+            return
         screen.line(f"To undo, newest first: {counted(len(taken), 'action')} of run {found.id}")
-        screen.table(["action", "key", "item"], ([*p.values()] for p in planned[:_MOST_LISTED]))
-        return screen.block("…" if len(taken) > _MOST_LISTED else "", 0)
+        screen.table(
+            ["action", "key", "item", ""],
+            (
+                [each.action, each.key, each.item, "" if each.reversible else "irreversible"]
+                for each in requests[:_MOST_LISTED]
+            ),
+        )
+        if len(taken) > _MOST_LISTED:
+            screen.line(f"… and {len(taken) - _MOST_LISTED:,} more")
 
     if not taken or not agreed(yes, plan):
         return Answer(document, plan).unless_agreed(not taken)
@@ -41,10 +52,9 @@ def undo(run: RunName, yes: Yes = False) -> Answer:
     def show(screen: "Screen") -> None:
         done = len(reversals) - len(left)
         screen.line(f"Undid {done:,} of {counted(len(reversals), 'action')} of run {found.id}.")
-        screen.table(
-            ["action", "key", "not undone", ""],
-            ([r.action, r.key, r.result, r.detail] for r in left),
-        )
+        for each in left:
+            screen.block(f'{each.action} "{each.key}": {each.result}')
+            screen.block(each.detail, 4)
 
     document["undone"] = [asdict(each) for each in reversals if each.settled]
     document["remaining"] = [asdict(each) for each in left]

@@ -21,7 +21,7 @@ class Request(Record):
     arguments: dict[str, JsonValue]
     mapped: bool
     """The one argument is a whole item."""
-    at: datetime
+    reversible: bool
 
 
 class Entry(Record):
@@ -33,6 +33,8 @@ class Entry(Record):
     """The store key of the request that the effect answers."""
     receipt: JsonValue = None
     at: datetime
+    began: datetime
+    """When the effect was first intended, which is the order that `undo` reverses."""
     by: Process | None
     """Who is at work on an `intended` or `undoing` entry. None once they have given up."""
     during: tuple[str, int] | None

@@ -1,0 +1,297 @@
+"""One key takes effect once, and can be taken back: real processes, stores and SQLite."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sqlite3
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+import pinfold
+from harness.projects import REPOSITORY
+from pinfold.actions import performing, undoing
+from pinfold.actions.action import Action
+from pinfold.actions.ledger import Page
+from pinfold.artifacts import code
+from pinfold.errors import UsageError
+from pinfold.items import Item
+from pinfold.recording.tape import CallFailed
+from pinfold.secrets import Secrets
+from pinfold.store import Address, Store
+
+FORKS = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+
+
+class World:
+    """The root project's queue, behind an action that a test can vary and trip."""
+
+    def __init__(self, folder, monkeypatch):
+        self.database, self.store = folder / "helpdesk.db", Store(Address(str(folder / "store")))
+        monkeypatch.setenv("HELPDESK_DB", str(self.database))
+        self.queue = queue = _root_queue(monkeypatch)
+        monkeypatch.setattr(code, "resolve", lambda *_: self.action)
+        self.declare(check=queue.is_queued)
+        with queue.helpdesk.connect():
+            pass
+
+    def declare(self, before=lambda: None, after=lambda: None, **options):
+        def route_ticket(ticket):
+            before()
+            self.queue.route_ticket.function(ticket)
+            after()
+            return {"row": ticket.id}
+
+        usual = {"undo": self.queue.withdraw, "irreversible": False, "check": None}
+        self.action = Action(
+            route_ticket, key=lambda ticket: ticket.id, **usual | {"idempotent": False} | options
+        )
+
+    def performer(self, run="a", attempt=1):
+        return performing.Performer(self.store, run, attempt, Secrets({}), enabled=True)
+
+    def route(self, *keys, run="a", attempt=1, cap=100, answer="Sorry."):
+        performer = self.performer(run, attempt)
+        outputs = {"classify": {"intent": "billing"}, "reply": {"answer": answer}}
+        return [
+            performer.once(self.action, key, {"ticket": Item(key, {}, outputs)}, key, cap)
+            for key in keys
+        ]
+
+    def undo(self, run="a"):
+        reversals = undoing.undo(undoing.outstanding(self.store, run))
+        return [(each.key, each.result) for each in reversals]
+
+    @property
+    def queued(self):
+        with closing(sqlite3.connect(self.database)) as database:
+            return [key for (key,) in database.execute("SELECT ticket_id FROM queue")]
+
+
+def _root_queue(monkeypatch):
+    """Imported so as to leave no `tasks` package behind for the tests of other projects."""
+    monkeypatch.syspath_prepend(REPOSITORY)
+    others = {name: sys.modules.pop(name) for name in [*sys.modules] if _is_tasks(name)}
+    try:
+        return importlib.import_module("tasks.queue")
+    finally:
+        for name in [*filter(_is_tasks, sys.modules)]:
+            del sys.modules[name]
+        sys.modules.update(others)
+
+
+def _is_tasks(module):
+    return module.partition(".")[0] == "tasks"
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    return World(tmp_path, monkeypatch)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail(*_):
+    raise ConnectionError("the line dropped")
+
+
+def killed(work):
+    process = FORKS.Process(target=work)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
+def crash(world, moment, **options):
+    """Route T-1 in a process that is killed at this moment of it."""
+
+    def work():
+        if moment == "before the intent":
+            Page.append = die
+        elif moment == "in the transaction":
+
+            def half():
+                with world.queue.helpdesk.connect() as database:
+                    database.execute("INSERT INTO queue VALUES ('T-1', '', '')")
+                    die()
+
+            world.declare(before=half)
+        elif moment == "after the receipt":
+            world.route("T-1", cap=1)
+            die()
+        else:
+            world.declare(**{moment.split()[0]: die})
+        world.route("T-1", cap=1)
+
+    killed(work)
+    if options:
+        world.declare(**options)
+
+
+MOMENTS = [
+    "before the intent",
+    "before the effect",
+    "in the transaction",
+    "after the effect",
+    "after the receipt",
+]
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_ticket_is_queued_once_whenever_its_run_is_killed(world, moment):
+    crash(world, moment)
+    assert world.route("T-1", attempt=2, cap=1) == ["done"]
+    assert world.route("T-1", run="b") == ["done before"]
+    assert world.queued == ["T-1"]
+    assert (world.undo("b"), world.undo("a"), world.queued) == ([], [("T-1", "undone")], [])
+    assert (world.route("T-1", run="c"), world.queued) == (["done"], ["T-1"])
+
+
+def test_eight_processes_racing_on_minio_queue_each_ticket_once(world, minio_bucket):
+    keys, start, effects = ["T-1", "T-2", "T-3"], FORKS.Barrier(8), FORKS.SimpleQueue()
+
+    def race(run):
+        world.store = minio_bucket.store()
+        list(world.store.keys("ledger/"))
+        for key in keys:
+            start.wait()
+            effects.put((key, *world.route(key, run=run), run))
+
+    racers = [FORKS.Process(target=race, args=[f"{n}"]) for n in range(8)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert [racer.exitcode for racer in racers] == [0] * 8
+    winners = [each for _ in range(24) if (each := effects.get())[1] == "done"]
+    assert [key for key, *_ in winners] == world.queued == keys
+    world.store = minio_bucket.store()
+    undone = [(key, f"{n}") for n in range(8) for key, _ in world.undo(f"{n}")]
+    assert (sorted(undone), world.queued) == ([(key, run) for key, _, run in winners], [])
+
+
+def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkeypatch):
+    monkeypatch.setattr(performing, "_PATIENCE_SECONDS", 0)
+    begun, go_on = threading.Event(), threading.Event()
+    world.declare(before=lambda: (begun.set(), go_on.wait()), check=world.queue.is_queued)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(world.route, "T-1")
+        begun.wait()
+        try:
+            with pytest.raises(CallFailed, match="still at route_ticket"):
+                world.route("T-1", attempt=2)
+        finally:
+            go_on.set()
+    assert (first.result(), world.route("T-1", attempt=2)) == (["done"], ["done"])
+    assert world.queued == ["T-1"]
+
+
+def test_a_paused_process_keeps_its_key(world, monkeypatch):
+    monkeypatch.setattr(performing, "_PATIENCE_SECONDS", 0)
+
+    def work():
+        world.declare(before=lambda: os.kill(os.getpid(), signal.SIGSTOP))
+        world.route("T-1")
+
+    paused = FORKS.Process(target=work)
+    paused.start()
+    os.waitpid(paused.pid, os.WUNTRACED)
+    try:
+        with pytest.raises(CallFailed, match="still at route_ticket"):
+            world.route("T-1", run="b")
+        with pytest.raises(UsageError, match="wait for it to end"):
+            undoing.settle(world.store, "route_ticket", "T-1", in_effect=False)
+        assert world.undo() == [("T-1", "failed")]
+    finally:
+        os.kill(paused.pid, signal.SIGCONT)
+        paused.join()
+    assert (world.route("T-1", run="b"), world.queued) == (["done before"], ["T-1"])
+
+
+def test_an_idempotent_action_is_repeated_after_a_crash(world):
+    crash(world, "before the effect", idempotent=True)
+    assert (world.route("T-1", attempt=2, cap=1), world.queued) == (["done"], ["T-1"])
+
+
+@pytest.mark.parametrize("moment", ["before the effect", "after the effect"])
+def test_with_no_way_to_tell_it_is_in_doubt_until_a_person_settles_it(world, moment):
+    crash(world, moment, check=None)
+    found = world.queued
+    with pytest.raises(CallFailed, match="pinfold settle route_ticket T-1 --in-effect"):
+        world.route("T-1", run="b")
+    assert (world.undo(), world.queued) == ([("T-1", "in doubt")], found)
+    undoing.settle(world.store, "route_ticket", "T-1", in_effect=bool(found))
+    assert world.route("T-1", run="b") == ["done before" if found else "done"]
+    assert world.queued == ["T-1"]
+    with pytest.raises(UsageError, match="nothing to settle"):
+        undoing.settle(world.store, "route_ticket", "T-1", in_effect=False)
+
+
+def test_an_effect_that_raises_is_not_taken_to_have_done_nothing(world):
+    world.declare(after=fail, check=world.queue.is_queued)
+    assert world.route("lost reply") == ["done"]
+    for key, check in ("refused", world.queue.is_queued), ("unknown", None):
+        world.declare(before=fail, check=check)
+        with pytest.raises(ConnectionError):
+            world.route(key)
+    world.declare()
+    assert world.route("refused") == ["done"]
+    with pytest.raises(CallFailed, match="in doubt"):
+        world.route("unknown")
+    assert world.queued == ["lost reply", "refused"]
+
+
+def test_the_cap_holds_across_attempts_and_counts_only_the_runs_own(world):
+    world.route("T-0", run="earlier")
+    assert world.route("T-0", "T-1", cap=2) == ["done before", "done"]
+    with pytest.raises(CallFailed, match="reached its cap of 2"):
+        world.route("T-1", "T-2", "T-3", attempt=2, cap=2)
+    assert world.queued == ["T-0", "T-1", "T-2"]
+
+
+def test_undo_goes_newest_first_with_the_arguments_and_receipt_of_what_took_effect(world):
+    world.declare(before=fail, check=world.queue.is_queued)
+    with pytest.raises(ConnectionError):
+        world.route("T-1", answer="never sent")
+    seen = []
+    world.declare(undo=lambda ticket, receipt: seen.append((ticket.output["answer"], receipt)))
+    world.route("T-2", "T-1", answer="sent")
+    assert world.undo() == [("T-1", "undone"), ("T-2", "undone")]
+    assert seen == [("sent", {"row": "T-1"}), ("sent", {"row": "T-2"})]
+
+
+def test_an_undo_that_failed_or_was_killed_goes_on_in_the_same_order(world):
+    queue = world.queue
+    world.route("T-1", "T-2", "T-3")
+    world.declare(undo=fail, check=queue.is_queued)
+    assert world.undo() == [("T-3", "failed"), ("T-2", "failed"), ("T-1", "failed")]
+
+    def withdraw_and_die(ticket):
+        queue.withdraw(ticket)
+        if ticket.id == "T-2":
+            die()
+
+    world.declare(undo=withdraw_and_die, check=queue.is_queued)
+    killed(world.undo)
+    assert world.queued == ["T-1"]
+    assert world.undo() == [("T-2", "undone"), ("T-1", "undone")]
+    assert (world.queued, world.undo()) == ([], [])
+
+
+def test_undo_finds_that_a_crashed_action_never_happened(world):
+    crash(world, "before the effect")
+    assert world.undo() == [("T-1", "never happened")]
+
+
+def test_an_action_says_how_it_is_undone_and_cannot_be_called(world):
+    with pytest.raises(UsageError, match="either undo=… or irreversible=True"):
+        pinfold.action(key=str)(lambda item: None)
+    with pytest.raises(UsageError, match=r"use route_ticket\.map"):
+        world.queue.route_ticket(Item("T-1", {}))
