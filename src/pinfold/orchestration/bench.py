@@ -7,7 +7,7 @@ and a bundle that dies as it is imported takes nothing with it.
 import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -68,10 +68,16 @@ class Bench:
 
     def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
         self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
-        self.usage = Usage()
         self._context = cloudpickle.dumps(serialize_context())
         self._processes = OrderedDict[str, Child]()
+        self._spent: dict[str, Usage] = {}
+        self._closed = False
         self._lock = threading.Lock()
+
+    @property
+    def usage(self) -> Usage:
+        """Of all the trials so far. One that was taken up again counts once."""
+        return sum(self._spent.copy().values(), Usage())
 
     def inspect(self, bundle: Bundle) -> Findings:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
@@ -99,7 +105,7 @@ class Bench:
         run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
         described = inputs.snapshot("cases", rows, scratch / "input.jsonl")
-        if again or not folder.attempts() or runs.load(self.store, run_id).status not in _ENDED:
+        if again or not _has_results(folder):
             plan = Plan(
                 run_id=run_id,
                 flow=self.flow,
@@ -126,12 +132,13 @@ class Bench:
             except PinfoldError as error:
                 return Trial(run_id, breakdown=error)
         trial = _read(runs.load(self.store, run_id), scratch)
-        with self._lock:
-            self.usage += trial.usage
+        self._spent[run_id] = trial.usage
         return trial
 
     def _ask(self, bundle: Bundle, *request: object) -> Any:
         with self._lock:
+            if self._closed:  # An interrupted experiment's threads may still have work in hand.
+                raise PinfoldError("the experiment has ended")
             version = code_of(bundle.manifest)
             process = self._processes.pop(version, None)
             if process is None or not process.alive:
@@ -145,11 +152,15 @@ class Bench:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             for process in self._processes.values():
                 process.close()
 
 
-_ENDED = ("succeeded", "failed")
+def _has_results(folder: runs.RunFolder) -> bool:
+    """A trial that was cut short also ends as failed, which is no finding about its bundle."""
+    end = folder.end(folder.attempts())
+    return bool(end and end.results)
 
 
 def _read(run: runs.Run, scratch: Path) -> Trial:
@@ -160,7 +171,7 @@ def _read(run: runs.Run, scratch: Path) -> Trial:
         breakdown.exit_status = end.exit_status
         return Trial(run.id, breakdown=breakdown, usage=end.usage)
     run.download_results(scratch / "results.jsonl")
-    outcomes: Collection[Any] = list(Archive.of(run).outcomes()) if end.counts.errored else ()
+    outcomes = Archive.of(run).outcomes() if end.counts.errored else ()
     return Trial(
         run.id,
         results={line["id"]: line for line in outputs.lines(scratch / "results.jsonl")},
@@ -194,9 +205,8 @@ def conduct(
     try:
         with server.connection() as ready:
             ready()
-            prefect.flow(name=f"pinfold-{kind}", flow_run_name=f"{flow}-{experiment}")(
-                _experiment
-            )()
+            declare = prefect.flow(name=f"pinfold-{kind}", flow_run_name=f"{flow}-{experiment}")
+            declare(_experiment)()
     finally:
         _work.reset(token)
     return outcome[0]

@@ -54,7 +54,8 @@ class Child:
         self._waiting: dict[int, Future[Any]] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._death: PinfoldError | None = None
-        self._connection.send((home, context))
+        with suppress(OSError):
+            self._connection.send((home, context))
         threading.Thread(target=self._listen, daemon=True).start()
 
     @property
@@ -81,10 +82,14 @@ class Child:
             while True:
                 number, value, error = self._connection.recv()
                 future = self._waiting.pop(number)
-                future.set_exception(error) if error else future.set_result(value)
-        death = PinfoldError(f"its process died with status {self._child.wait()}")
+                if error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(value)
+        death = PinfoldError(f"the bundle's process died with status {self._child.wait()}")
         with self._lock:
             self._death = death
+            self._connection.close()
             while self._waiting:
                 self._waiting.popitem()[1].set_exception(death)
 
