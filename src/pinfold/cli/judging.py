@@ -8,12 +8,16 @@ import typer
 
 from pinfold.cli.frame import Answer, FlowName, command, moment_of, the_store
 from pinfold.cli.running import Concurrency, Rev
-from pinfold.errors import UsageError
+from pinfold.errors import DamageError, UsageError
 
 if TYPE_CHECKING:
+    from pinfold.bundles.copies import Bundle
     from pinfold.cli.screen import Screen
     from pinfold.records.experiments import Eval
     from pinfold.records.releases import Release
+    from pinfold.store import Store
+
+_MOST_RUNS_LISTED = 20
 
 Cases = Annotated[str | None, typer.Option(metavar="FILE", help="Other cases than the suite's.")]
 Channel = Annotated[str, typer.Option(metavar="NAME", help="Each flow has its own channels.")]
@@ -78,13 +82,12 @@ def promote(
     ] = False,
 ) -> Answer:
     """Release a bundle to a channel, once it has passed its eval."""
-    from pinfold import cache, progress
-    from pinfold.bundles import diff
+    from pinfold import cache
     from pinfold.bundles.project import Project
-    from pinfold.cli import diff_views, eval_views
+    from pinfold.cli import eval_views
     from pinfold.cli.screen import Screen
     from pinfold.experiments import evaluating, suites
-    from pinfold.orchestration import naming, planning
+    from pinfold.orchestration import planning
     from pinfold.releases import moving, promoting
     from pinfold.store import channels
 
@@ -103,9 +106,7 @@ def promote(
             said = f"Bundle {bundle.id[:12]} is live on {channel} already."
             return Answer(document, lambda screen: screen.line(said))
         if live:
-            before = naming.from_channel(store, project, name, channel, scratch / "live")
-            progress.note(f"From {live[:12]} to {bundle.id[:12]}, this would change:")
-            diff_views.changes(Screen(), diff.compare(before.bundle, bundle))
+            _show_changes(store, live, bundle, scratch / "live")
 
         def verdict() -> "Eval | None":
             if force and not suites.path_of(project, name):
@@ -136,6 +137,22 @@ def promote(
     return Answer(document | _moved(release) | {"promoted": True, "tag": tag}, show)
 
 
+def _show_changes(store: "Store", live: str, bundle: "Bundle", scratch: Path) -> None:
+    """Damage to the live bundle must not stand in the way of its replacement."""
+    from pinfold import progress
+    from pinfold.bundles import copies, diff
+    from pinfold.cli import diff_views
+    from pinfold.cli.screen import Screen
+
+    try:
+        before = copies.materialise(store, live, scratch)
+    except DamageError as error:
+        progress.warn(f"the changes cannot be shown: {error}")
+        return
+    progress.note(f"From {live[:12]} to {bundle.id[:12]}, this would change:")
+    diff_views.changes(Screen(), diff.compare(before, bundle))
+
+
 def _moved(release: "Release") -> dict[str, Any]:
     return release.model_dump(mode="json", exclude={"format", "writer"})
 
@@ -152,7 +169,7 @@ def rollback(
     """Return a channel to its last known-good bundle, code and artifacts together."""
     from pinfold.cli.screen import when
     from pinfold.orchestration import naming
-    from pinfold.releases import moving, rolling_back
+    from pinfold.releases import mending, moving, rolling_back
     from pinfold.store import channels
 
     store = the_store()
@@ -163,15 +180,9 @@ def rollback(
         release = rolling_back.roll_back(store, history, to=to, reason=reason)
     except moving.Refused as refusal:
         return Answer.refusal({"channel": channel, "bundle_id": bad, "previous": None}, refusal)
-    made = [run for run in rolling_back.runs_on(store, name, bad) if run.plan.actions]
-    mending = [
-        {
-            "run_id": run.id,
-            "status": run.status,
-            "undo": f"pinfold undo {run.id}",
-            "again": f"pinfold run {name} --channel {channel} --input run:{run.id}",
-        }
-        for run in made
+    made = rolling_back.runs_on(store, name, channel, bad, _MOST_RUNS_LISTED)
+    listed = [
+        {"run_id": run.id, "status": run.status} | mending.commands(run, channel) for run in made
     ]
 
     def show(screen: "Screen") -> None:
@@ -181,11 +192,11 @@ def rollback(
         )
         if made:
             screen.heading(f"The newest runs made on {bad[:12]}, and how to make good each")
-        for run, commands in zip(made, mending, strict=True):
+        for run, commands in zip(made, listed, strict=True):
             screen.line(f"{run.id}  {when(run.start.started_at)}  ", run.status)
             screen.block(f"{commands['undo']}\n{commands['again']}")
 
-    return Answer(_moved(release) | {"runs": mending}, show)
+    return Answer(_moved(release) | {"runs": listed}, show)
 
 
 @command()

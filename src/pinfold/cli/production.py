@@ -1,6 +1,7 @@
 """Commands that put a flow on a schedule, and that find out why one of its runs failed."""
 
-from dataclasses import asdict
+import shlex
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,13 +9,15 @@ import typer
 
 from pinfold.cli.frame import Answer, FlowName, RunName, command, the_store
 from pinfold.cli.judging import Channel
-from pinfold.errors import UsageError
+from pinfold.errors import PinfoldError, UsageError
 from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
     from pinfold.orchestration.deploying import Deployed
     from pinfold.records.experiments import Diagnosis
+    from pinfold.records.releases import Release
+    from pinfold.records.runs import Plan
 
 _UNDECIDED = 3
 
@@ -34,13 +37,15 @@ def deploy(
     from pinfold.bundles.project import Project
     from pinfold.orchestration import deploying
 
-    deployed = deploying.deploy(Project.find(), the_store(), pool)
+    project = Project.find()
+    deployed = deploying.deploy(project, the_store(), pool)
 
     def show(screen: "Screen") -> None:
         _listed(screen, deployed)
         pools = dict.fromkeys(each.pool for each in deployed)
         screen.next(
-            *((f"prefect worker start --pool {each}", "where it should run") for each in pools)
+            (f"export PINFOLD_PROJECT={shlex.quote(str(project.root))}", "where paths begin"),
+            *((f"prefect worker start --pool {each}", "where it should run") for each in pools),
         )
 
     return Answer({"deployments": [asdict(each) for each in deployed]}, show)
@@ -52,7 +57,6 @@ def serve(
 ) -> Answer:
     """Run the schedules on this machine: a Prefect server, the deployments and their workers."""
     import os
-    import signal
 
     from pinfold import progress
     from pinfold.bundles.project import Project
@@ -64,7 +68,6 @@ def serve(
     if not channels.names(store):
         progress.warn("no channel has a release yet, so runs will fail until: pinfold promote")
     os.environ.update(store.address.variables())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving.a_server(port):
         deployed = deploying.deploy(project, store)
         _listed(Screen(), deployed)
@@ -101,8 +104,8 @@ def _diagnosed(screen: "Screen", found: "Diagnosis") -> None:
     screen.line(f"Run {found.run_id}: ", found.verdict, f", {found.finding}")
     good = (found.known_good or "")[:12]
     trials = {
-        f"the failed items, on its own bundle {found.bundle_id[:12]}": found.same,
-        f"the failed items, on the known-good {good}": found.good,
+        f"what failed, on its own bundle {found.bundle_id[:12]}": found.same,
+        f"what failed, on the known-good {good}": found.good,
         "items that passed before, on its own bundle": found.control,
     }
     for title, tried in trials.items():
@@ -116,32 +119,40 @@ def _diagnosed(screen: "Screen", found: "Diagnosis") -> None:
         )
 
 
+def _next_step(found: "Diagnosis", plan: "Plan", live: "Release | None") -> tuple[str, str]:
+    short = found.run_id[:8]
+    if found.verdict == "release" and not found.new_rules:
+        if live is None or live.bundle_id != plan.bundle_id:
+            return f"pinfold diff {found.known_good or '':.12} {short}", "see what it changed"
+        return f"pinfold rollback {plan.flow} --channel {live.channel}", "return to the good one"
+    if not plan.input.read:
+        return "pinfold backfill DEPLOYMENT --from TIME --until TIME", "once it can start"
+    if found.verdict == "transient":
+        return f"pinfold run --resume {short}", "try again what did not finish"
+    if found.verdict == "environment":
+        return f"pinfold run --resume {short}", "once the service or package is mended"
+    return f"pinfold show {short} --item ID", "see what happened to an item"
+
+
 @command()
 def diagnose(run: RunName) -> Answer:
     """Try a run's failed items again, and say what is to blame. It takes no action."""
     from pinfold import cache
     from pinfold.experiments import diagnosing
-    from pinfold.releases import watching
-    from pinfold.store import runs
+    from pinfold.releases import lineage
+    from pinfold.store import channels, runs
 
     store = the_store()
     failed = runs.find(store, run)
+    plan = failed.plan
+    history = channels.history(store, plan.flow, plan.channel or channels.DEFAULT)
+    good = lineage.known_good_for(history, plan.bundle_id)
     with cache.scratch() as scratch:
-        found = diagnosing.diagnose(failed, watching.known_good_for(store, failed), scratch)
+        found = diagnosing.diagnose(failed, good.bundle_id if good else None, scratch)
 
     def show(screen: "Screen") -> None:
         _diagnosed(screen, found)
-        resume = f"pinfold run --resume {failed.id[:8]}"
-        look = f"pinfold show {failed.id[:8]} --item ID"
-        screen.next(
-            {
-                "transient": (resume, "finish it; no recorded call is paid for twice"),
-                "environment": (resume, "once the service or package is mended"),
-                "input": (look, "see what is wrong with an item"),
-                "release": (f"pinfold rollback {failed.plan.flow}", "return to the known-good one"),
-                "undecided": (look, "see what happened to an item"),
-            }[found.verdict]
-        )
+        screen.next(_next_step(found, plan, history[-1] if history else None))
 
     status = _UNDECIDED if found.verdict == "undecided" else 0
     return Answer(found.model_dump(mode="json", exclude={"format"}), show, status)
@@ -176,13 +187,17 @@ def watch(
             else f"{channel} stays as it is."
         )
         for done in seen.mended:
-            screen.block(
-                ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in done.items() if v is not None)
-            )
+            if done.undone is not None:
+                screen.block(f"undid {counted(done.undone, 'action')} of run {done.run_id}")
+            if done.reprocessed_as:
+                screen.block(f"ran the input of {done.run_id} again, as run {done.reprocessed_as}")
 
     document = {
         "diagnoses": [each.model_dump(mode="json", exclude={"format"}) for each in seen.diagnoses],
         "rollback": seen.rollback.model_dump(mode="json") if seen.rollback else None,
-        "mended": seen.mended,
+        "mended": [asdict(each) for each in seen.mended],
     }
-    return Answer(document, show, int(any(each["error"] for each in seen.mended)))
+    if seen.troubles:
+        refusal = Answer.refusal(document, PinfoldError("\n".join(seen.troubles)))
+        return replace(refusal, show=show)
+    return Answer(document, show)

@@ -1,11 +1,14 @@
 """Registering prefect.yaml's deployments, and filling in the runs that a schedule missed."""
 
+import asyncio
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 import httpx
 from prefect import get_client
@@ -15,7 +18,7 @@ from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import construct_schedule
 from prefect.exceptions import ObjectNotFound, PrefectException
 from prefect.utilities.callables import parameter_schema
-from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic import BaseModel, JsonValue, PositiveFloat, ValidationError
 
 from pinfold import handwritten
 from pinfold.bundles.project import Project
@@ -27,11 +30,13 @@ from pinfold.store import Store
 FILE = "prefect.yaml"
 MOST_IN_A_BACKFILL = 1000
 _STEP = "pinfold.pull"
+_ANCHOR = "2024-01-01"
+"""Of an interval. Prefect would take the time of the deploy, so each deploy would move its runs."""
 
 
 class _Schedule(Spec):
     cron: str | None = None
-    interval: float | None = None
+    interval: PositiveFloat | None = None
     anchor_date: str | None = None
     rrule: str | None = None
     timezone: str | None = None
@@ -100,7 +105,7 @@ def _client() -> Iterator[SyncPrefectClient]:
 
 def deploy(project: Project, store: Store, pool: str | None = None) -> list[Deployed]:
     """All are checked before any is registered. No code is imported, and none is uploaded."""
-    planned = [(each, _described(project, each, *place)) for each, *place in _ours(project)]
+    planned = [(found[0], _described(project, *found)) for found in _ours(project)]
     if not planned:
         raise UsageError(f"{FILE} has no deployment whose pull step is {_STEP}; add one")
     deployed = []
@@ -121,9 +126,10 @@ def deploy(project: Project, store: Store, pool: str | None = None) -> list[Depl
     return deployed
 
 
-def _described(project: Project, each: Deployment, *place: Any) -> tuple[str, dict[str, Any]]:
+def _described(
+    project: Project, each: Deployment, document: handwritten.Document, number: int
+) -> tuple[str, dict[str, Any]]:
     """The Prefect flow's name, and the deployment's parameters and schedules."""
-    document, number = place
 
     def where(*keys: str | int) -> str:
         return str(document.where("deployments", number, *keys))
@@ -133,7 +139,8 @@ def _described(project: Project, each: Deployment, *place: Any) -> tuple[str, di
         name, function, needed = watcher.watch.name, watcher.watch.fn, "flow"
     else:
         name, function, needed = pulling.flow_of(each.entrypoint), flows.PARAMETERS, "input"
-        if not (project.root / each.entrypoint.rpartition(":")[0]).is_file():
+        file = project.root / each.entrypoint.rpartition(":")[0]
+        if not (file.is_file() and name in re.findall(r"\w+", file.read_text(errors="replace"))):
             raise UsageError(f"{where('entrypoint')}: it must be a flow's FILE:FUNCTION")
         # A worker has no params.yaml, so the run settings travel with the deployment.
         settings = project.section(name).run.model_dump(exclude_defaults=True)
@@ -153,12 +160,26 @@ def _described(project: Project, each: Deployment, *place: Any) -> tuple[str, di
 
 
 def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:
+    given = schedule.model_dump(exclude={"active"})
     try:
-        built = construct_schedule(**schedule.model_dump(exclude={"active"}))
+        zone = ZoneInfo(schedule.timezone or "UTC")
+        if schedule.interval:
+            anchor = datetime.fromisoformat(schedule.anchor_date or _ANCHOR)
+            given["anchor_date"] = _aware(anchor, zone)
+        built = construct_schedule(**given)
+    except ZoneInfoNotFoundError:
+        advice = suggest(schedule.timezone or "", available_timezones())
+        raise UsageError(
+            f'{where}: there is no time zone "{schedule.timezone}"; {advice}'
+        ) from None
     except ValueError as error:
         said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         raise UsageError(f"{where}: {said.removeprefix('Value error, ')}") from None
     return DeploymentScheduleCreate(schedule=built, active=schedule.active)
+
+
+def _aware(moment: datetime, zone: ZoneInfo) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=zone)
 
 
 def _in_words(schedule: _Schedule) -> str:
@@ -199,18 +220,13 @@ def backfill(
 
 def _instants(deployment: DeploymentResponse, start: datetime, end: datetime) -> list[datetime]:
     """By the server's own reckoning. A bound with no offset is in the schedule's time zone."""
-    import asyncio
-    from zoneinfo import ZoneInfo
-
     from prefect.server.schemas import schedules
 
     found: set[datetime] = set()
     for each in deployment.schedules:
         schedule = getattr(schedules, type(each.schedule).__name__)(**each.schedule.model_dump())
         zone = ZoneInfo(schedule.timezone or "UTC")
-        first, last = (
-            bound if bound.tzinfo else bound.replace(tzinfo=zone) for bound in (start, end)
-        )
+        first, last = _aware(start, zone), _aware(end, zone)
         before = min(last, datetime.now(UTC)) - timedelta(microseconds=1)
         dates = asyncio.run(schedule.get_dates(n=MOST_IN_A_BACKFILL + 1, start=first, end=before))
         found |= {date.astimezone(UTC) for date in dates if first <= date <= before}

@@ -47,6 +47,13 @@ def home() -> Path:
     return Path(os.environ.get("PINFOLD_PROJECT") or Path.home())
 
 
+def from_home(place: str) -> str:
+    """A path made absolute, so that a message or a record says where it was. Others stay."""
+    if "://" in place or _FUNCTION.fullmatch(place):
+        return place
+    return str(home() / Path(place).expanduser())
+
+
 def at_time(template: str, moment: datetime) -> str:
     """A path or URL with each `{scheduled}` or `{scheduled:%Y-%m-%d}` in it filled in."""
     return _SCHEDULED.sub(lambda found: moment.strftime(found[1] or "%Y-%m-%dT%H%M%S%z"), template)

@@ -21,7 +21,7 @@ from pinfold.bundles import copies
 from pinfold.bundles.copies import Bundle
 from pinfold.bundles.project import store_address
 from pinfold.errors import PinfoldError, UsageError
-from pinfold.orchestration import attempts, inputs, planning
+from pinfold.orchestration import attempts, inputs, outputs, planning
 from pinfold.orchestration.job import Job
 from pinfold.orchestration.processes import Child
 from pinfold.records.bundles import FROZEN
@@ -56,7 +56,11 @@ def pull(store: str | None = None) -> dict[str, str]:
     if deployment.entrypoint == WATCHER:
         return {"directory": str(Path.cwd())}
     scratch = Path(tempfile.mkdtemp(prefix="pinfold-", dir=Path.cwd()))
-    job = _job(Store(store_address(None)), flow_run, deployment, scratch)
+    try:
+        job = _job(Store(store_address(None)), flow_run, deployment, scratch)
+    except BaseException:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
     _stand_in_for_entrypoint(job, deployment.entrypoint or "")
     (job.bundle.root / _NOTE).write_text(
         _Pulled(plan=job.plan, settings=job.settings).model_dump_json()
@@ -111,9 +115,9 @@ def _job(store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratc
     run_id, earlier = run_for(
         store, occasion(deployment, moment) if on_schedule else [str(flow_run.id)]
     )
-    output = given.get("output") and inputs.at_time(given["output"], moment)
-    if output and "://" not in output:
-        output = str(inputs.home() / output)
+    output = given.get("output") and inputs.from_home(inputs.at_time(given["output"], moment))
+    if output:
+        outputs.check(output, scratch)
     settings = planning.overridden(
         {}, (given.get("settings") or {}) | {"input": given.get("input"), "output": output}
     )
@@ -127,8 +131,8 @@ def _job(store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratc
     retried = earlier and earlier.start.prefect_run_id == str(flow_run.id)
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = copies.materialise(store, pin.bundle_id, scratch / "bundle")
-    snapshot = scratch / "input.jsonl"
-    taken, failure = _prepared(store, bundle, flow, settings.input, moment, snapshot)
+    source, snapshot = inputs.from_home(settings.input), scratch / "input.jsonl"
+    taken, failure = _prepared(store, bundle, flow, source, moment, snapshot)
     plan = Plan(
         run_id=run_id,
         flow=flow,
@@ -161,10 +165,9 @@ def _prepared(
 ) -> tuple[Input, PinfoldError | None]:
     """In a child, so that even a release that kills its process leaves a failed run behind."""
     with closing(Child(bundle.root)) as child:
+        answer = child.ask("prepare", store.address, bundle, flow, source, moment, snapshot)
         try:
-            return child.ask(
-                "prepare", store.address, bundle, flow, source, moment, snapshot
-            ).result(), None
+            return answer.result(), None
         except PinfoldError as error:
             nothing = inputs.snapshot(source, [], snapshot)
             return nothing.model_copy(update={"read": False}), error

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,12 +17,15 @@ from pinfold import progress
 from pinfold.errors import ServiceError, UsageError
 from pinfold.orchestration import server
 
+_START = "-P -m prefect server start --host=127.0.0.1"
 _START_SECONDS = 180
 
 
 @contextmanager
 def a_server(port: int) -> Iterator[None]:
     """The configured one, or else one on loopback that has a scheduler and a UI."""
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     if server.configured():
         yield
         return
@@ -35,21 +39,14 @@ def a_server(port: int) -> Iterator[None]:
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as output:
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "prefect",
-                "server",
-                "start",
-                "--host=127.0.0.1",
-                f"--port={port}",
-            ],
+            [sys.executable, *_START.split(), f"--port={port}"],
             env=os.environ
             | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_API_URL": f"{url}/api"},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            # Out of a Ctrl-C's reach, since the workers need it while they stop.
+            start_new_session=True,
         )
     try:
         with temporary_settings({PREFECT_API_URL: f"{url}/api"}):

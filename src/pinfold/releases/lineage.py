@@ -38,3 +38,11 @@ class Lineage:
 
 def live_at(history: Sequence[Release], moment: datetime) -> Release | None:
     return next((each for each in reversed(history) if each.at <= moment), None)
+
+
+def known_good_for(history: Sequence[Release], bundle_id: str) -> Release | None:
+    """As it was when this bundle was last live. For one that never was, the live release."""
+    for release in reversed(history):
+        if release.bundle_id == bundle_id:
+            return Lineage.of(history[: release.number]).known_good
+    return history[-1] if history else None

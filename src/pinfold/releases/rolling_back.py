@@ -11,8 +11,6 @@ from pinfold.releases.moving import Refused, move
 from pinfold.store import Store, runs
 from pinfold.store.objects import in_parallel
 
-MOST_RUNS_LISTED = 20
-
 
 def roll_back(
     store: Store,
@@ -73,11 +71,8 @@ def _check_present(store: Store, target: Release) -> None:
         ) from None
 
 
-def runs_on(
-    store: Store, flow: str, bundle_id: str, most: int = MOST_RUNS_LISTED
-) -> list[runs.Run]:
-    """Newest first."""
+def runs_on(store: Store, flow: str, channel: str, bundle_id: str, most: int) -> list[runs.Run]:
+    """The newest runs on a bundle, leaving out dry runs and those of other channels."""
     newest = islice(runs.newest(store, f"bundles/{bundle_id}/{flow}", page=most), most)
-    return [
-        run for run in in_parallel(lambda run_id: runs.load_if_whole(store, run_id), newest) if run
-    ]
+    found = filter(None, in_parallel(lambda run_id: runs.load_if_whole(store, run_id), newest))
+    return [run for run in found if run.plan.actions and run.plan.channel in (channel, None)]

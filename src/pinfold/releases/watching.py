@@ -1,20 +1,21 @@
 """One round of the watcher: notice a bad release, prove it, and roll it back.
 
-It keeps no state but the store's, so any number may run, and one may be killed at any point. It
-imports none of the channel's code: trials, undoing and reprocessing are child processes.
+It keeps no state but the store's, so any number may run at once. It imports none of the
+channel's code: trials, undoing and reprocessing are child processes.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pinfold import progress
 from pinfold.errors import PinfoldError
-from pinfold.orchestration import events, processes
+from pinfold.orchestration import events
 from pinfold.records.experiments import Diagnosis
 from pinfold.records.releases import Evidence, Release
-from pinfold.releases import lineage, rolling_back
+from pinfold.records.runs import Counts
+from pinfold.releases import mending, rolling_back
+from pinfold.releases.lineage import Lineage
 from pinfold.releases.moving import Moved
 from pinfold.store import Store, channels, evidence, runs
 
@@ -24,123 +25,105 @@ RUNS_WATCHED = 200
 @dataclass
 class Round:
     diagnoses: list[Diagnosis] = field(default_factory=list)
+    """The new ones. An attempt at a run is diagnosed once."""
     rollback: Release | None = None
-    mended: list[dict[str, Any]] = field(default_factory=list)
-
-
-def known_good_for(store: Store, run: runs.Run) -> str | None:
-    """The release before the run's bundle. For a bundle that was never released, the live one."""
-    plan = run.plan
-    history = channels.history(store, plan.flow, plan.channel or channels.DEFAULT)
-    for length in reversed(range(1, len(history) + 1)):
-        if history[length - 1].bundle_id == plan.bundle_id:
-            good = lineage.Lineage.of(history[:length]).known_good
-            return good.bundle_id if good else None
-    return history[-1].bundle_id if history else None
+    mended: list[mending.Mended] = field(default_factory=list)
+    troubles: list[str] = field(default_factory=list)
+    """What it could not do."""
 
 
 def watch(
     store: Store, flow: str, channel: str, scratch: Path, *, undo: bool, reprocess: bool
 ) -> Round:
-    channels.current(store, flow, channel)
     history, outcome = channels.history(store, flow, channel), Round()
-    live, good = history[-1], lineage.Lineage.of(history).known_good
+    live, good = history[-1], Lineage.of(history).known_good
     made = [run for run in _runs_of(store, live) if run.start.started_at >= live.at]
     suspects = _suspects(made, _runs_of(store, good) if good else [])
     on_record = {
-        (d.run_id, d.attempt): d for d in evidence.about(store, Diagnosis, flow, live.bundle_id)
+        (each.run_id, each.attempt): each
+        for each in evidence.about(store, Diagnosis, flow, live.bundle_id)
     }
-    for run, why in suspects:
-        found = on_record.get((run.id, run.start.attempt))
-        if found is None:
-            from pinfold.experiments.diagnosing import diagnose
 
-            found = diagnose(run, good.bundle_id if good else None, scratch / run.id)
-            outcome.diagnoses.append(found)
-            said = found.model_dump(
-                mode="json", include={"run_id", "verdict", "finding", "new_rules"}
-            )
-            events.emit("alarm", flow, channel, said | {"bundle_id": live.bundle_id, "why": why})
-        if found.verdict != "release" or found.new_rules:
-            continue
-        grounds = Evidence(verdict=found.verdict, run_id=run.id, diagnosis_id=found.id)
+    def alarm(run_id: str, why: str, **more: object) -> None:
+        said = {"run_id": run_id, "bundle_id": live.bundle_id, "why": why}
+        events.emit("alarm", flow, channel, said | more)
+
+    def trouble(run_id: str, why: str) -> None:
+        outcome.troubles.append(why)
+        alarm(run_id, why)
+
+    def diagnosis(run: runs.Run, why: str) -> Diagnosis:
+        if found := on_record.get((run.id, run.start.attempt)):
+            return found
+        from pinfold.experiments.diagnosing import diagnose
+
+        found = diagnose(run, good.bundle_id if good else None, scratch / run.id)
+        outcome.diagnoses.append(found)
+        alarm(run.id, why, **found.model_dump(include={"verdict", "finding", "new_rules"}))
+        return found
+
+    for run, why in suspects:
         try:
-            outcome.rollback = rolling_back.roll_back(store, history, reason=why, evidence=grounds)
+            found = diagnosis(run, why)
+            if found.verdict == "release" and not found.new_rules:
+                grounds = Evidence(verdict=found.verdict, run_id=run.id, diagnosis_id=found.id)
+                outcome.rollback = rolling_back.roll_back(
+                    store, history, reason=why, evidence=grounds
+                )
+                break
         except Moved as moved:
             progress.note(str(moved))
             break
         except PinfoldError as error:
-            events.emit("alarm", flow, channel, {"run_id": run.id, "why": f"no rollback: {error}"})
-            raise
-        outcome.mended = [_mend(each, undo=undo, reprocess=reprocess) for each, _ in suspects]
-        break
+            trouble(run.id, f"{why}, and the watcher could not deal with it: {error}")
+    if outcome.rollback:
+        bad = [run for run, _ in suspects]
+        outcome.mended = mending.mend(bad, channel, undo=undo, reprocess=reprocess)
+    for each in outcome.mended:
+        if each.error:
+            trouble(each.run_id, f"run {each.run_id} was not made good: {each.error}")
     return outcome
 
 
 def _runs_of(store: Store, release: Release) -> list[runs.Run]:
     """The channel's own runs on a release's bundle, oldest first."""
-    found = rolling_back.runs_on(store, release.flow, release.bundle_id, RUNS_WATCHED)
-    return [
-        run for run in reversed(found) if run.plan.channel == release.channel and run.plan.actions
-    ]
+    found = rolling_back.runs_on(
+        store, release.flow, release.channel, release.bundle_id, RUNS_WATCHED
+    )
+    return [run for run in reversed(found) if run.plan.channel]
 
 
 def _suspects(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> list[tuple[runs.Run, str]]:
-    alarmed = {run.id for run in _alarms(made, before)}
-    return [
-        (run, f"run {run.id} {run.status}" if broken else f"the pass rate fell in run {run.id}")
-        for run in made
-        if (broken := run.status in ("failed", "crashed")) or run.id in alarmed
-    ]
+    why = {run_id: f"the pass rate fell in run {run_id}" for run_id in _alarms(made, before)}
+    why |= {
+        run.id: f"run {run.id} {run.status}" for run in made if run.status in ("failed", "crashed")
+    }
+    return [(run, why[run.id]) for run in made if run.id in why]
 
 
-def _alarms(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[runs.Run]:
+def _alarms(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[str]:
     """Runs that succeeded, yet in which the gate's pass rate is seen to have dropped."""
     from pinfold.stats import monitor
 
-    def gated(run: runs.Run) -> tuple[int, int]:
-        """Passes and verdicts. An errored item is no verdict."""
-        counts = run.end.counts if run.end and run.status == "succeeded" else None
-        return (counts.accepted, counts.accepted + counts.rejected) if counts else (0, 0)
-
-    # A first release has nothing to be held against but its own first run.
-    healthy, watched = (
-        (before, made) if any(gated(run)[1] for run in before) else (made[:1], made[1:])
-    )
-    passes, items = (sum(gated(run)[part] for run in healthy) for part in (0, 1))
-    if not (rate := monitor.healthy_rate(passes, items)):
-        return
+    watched, healthy = _gated(made), list(_gated(before).values())
+    if watched and not healthy:
+        # With no run of the known-good bundle, this one's first run sets the standard.
+        healthy = [watched.pop(next(iter(watched)))]
+    passes = sum(counts.accepted for counts in healthy)
+    rate = monitor.healthy_rate(passes, passes + sum(counts.rejected for counts in healthy))
     watcher = monitor.Monitor(rate)
-    for run in watched:
-        passes, items = gated(run)
-        # Spread evenly through the run, so that sorted input does not look like a sudden drop.
-        spread = ((n + 1) * passes // items > n * passes // items for n in range(items))
-        if sum(map(watcher.add, spread)) and passes < items:
-            yield run
+    for run_id, counts in watched.items() if rate else ():
+        if sum(map(watcher.add, _spread_evenly(counts))) and counts.rejected:
+            yield run_id
 
 
-def _mend(run: runs.Run, *, undo: bool, reprocess: bool) -> dict[str, Any]:
-    """With a worker's rights. The input is not processed again unless the undo is complete."""
-    plan = run.plan
-    done: dict[str, Any] = {"run_id": run.id, "undone": None, "reprocessed_as": None, "error": None}
-    place: dict[str, Any] = {"store": run.folder.store.address, "env": processes.worker_variables()}
-    try:
-        if undo:
-            undone = processes.command("undo", run.id, options={"yes": True}, **place)["undone"]
-            done["undone"] = len(undone)
-        if reprocess:
-            options = {
-                "channel": plan.channel,
-                "input": f"run:{run.id}" if plan.input.read else plan.input.source,
-                "at": plan.scheduled_for,
-                "out": run.start.settings.get("output"),
-                "concurrency": run.start.settings.get("concurrency"),
-                "rate_limit": run.start.settings.get("rate_limit"),
-            }
-            again = processes.command("run", plan.flow, options=options, **place)
-            done["reprocessed_as"] = again["run_id"]
-    except PinfoldError as error:
-        done["error"] = str(error)
-        why = f"run {run.id} was not made good: {error}"
-        events.emit("alarm", plan.flow, plan.channel or "", {"run_id": run.id, "why": why})
-    return done
+def _gated(made: Sequence[runs.Run]) -> dict[str, Counts]:
+    """The successful runs in which the gate gave a verdict. An errored item is none."""
+    ends = (run.end for run in made if run.end and run.status == "succeeded")
+    return {end.run_id: end.counts for end in ends if end.counts.errored < end.counts.total}
+
+
+def _spread_evenly(counts: Counts) -> Iterator[bool]:
+    """In their own order, the verdicts on a sorted input could look like a sudden drop."""
+    passes, items = counts.accepted, counts.accepted + counts.rejected
+    return ((n + 1) * passes // items > n * passes // items for n in range(items))

@@ -1,0 +1,73 @@
+"""After a rollback: undoing the bad runs' actions, and processing their input again."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.errors import PinfoldError
+from pinfold.orchestration import inputs, processes
+from pinfold.store.runs import Run
+
+
+@dataclass
+class Mended:
+    run_id: str
+    undone: int | None = None
+    """How many actions."""
+    reprocessed_as: str | None = None
+    error: str | None = None
+
+
+def _repetition(run: Run, channel: str) -> dict[str, Any]:
+    """The options of `pinfold run` that do a run's work again, on the channel as it is by then."""
+    plan = run.plan
+    return {
+        "channel": channel,
+        "input": f"run:{run.id}" if plan.input.read else plan.input.source,
+        "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
+        "out": run.start.settings.get("output"),
+    }
+
+
+def commands(run: Run, channel: str) -> dict[str, str]:
+    """What a person would type to do as `mend` does."""
+    options = _repetition(run, channel).items()
+    words = [word for name, value in options if value for word in (f"--{name}", value)]
+    again = shlex.join(["pinfold", "run", run.plan.flow, *words])
+    return {"undo": f"pinfold undo {run.id}", "again": again}
+
+
+def mend(made: Sequence[Run], channel: str, *, undo: bool, reprocess: bool) -> list[Mended]:
+    """`made` is oldest first. A run's input is not processed again unless its undo is complete."""
+    outcomes = {run.id: Mended(run.id) for run in made}
+
+    def reverse(run: Run) -> None:
+        outcomes[run.id].undone = len(_as_a_worker(run, "undo", run.id, yes=True)["undone"])
+
+    def repeat(run: Run) -> None:
+        pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
+        again = _as_a_worker(run, "run", run.plan.flow, **_repetition(run, channel), **pace)
+        outcomes[run.id].reprocessed_as = again["run_id"]
+
+    def for_each(work: Callable[[Run], None], runs: Sequence[Run]) -> None:
+        for run in (each for each in runs if not outcomes[each.id].error):
+            try:
+                work(run)
+            except PinfoldError as error:
+                outcomes[run.id].error = str(error)
+
+    # Runs may share business keys, and a key that is still in effect is not acted on again.
+    for_each(reverse, made[::-1] if undo else ())
+    for_each(repeat, made if reprocess else ())
+    return list(outcomes.values()) if undo or reprocess else []
+
+
+def _as_a_worker(run: Run, *arguments: str, **options: object) -> dict[str, Any]:
+    return processes.command(
+        *arguments,
+        options=options,
+        cwd=inputs.home(),
+        store=run.folder.store.address,
+        env=processes.worker_variables(),
+    )
