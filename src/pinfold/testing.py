@@ -1,5 +1,6 @@
 """Assertions for a project's own tests. `hunt` needs Pinfold's `testing` extra."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pinfold import errors
+from pinfold import errors, handwritten
 from pinfold.agents.agent import Agent
 from pinfold.artifacts.catalog import Catalog
-from pinfold.bundles.project import Project
+from pinfold.bundles.project import PARAMS, Project
 from pinfold.gate.draft import Draft
 
 __all__ = ["assert_pass_rate", "hunt"]
@@ -34,11 +35,13 @@ def assert_pass_rate(
         [sys.executable, "-P", "-m", "pinfold", "eval", "--json", *filter(None, [flow])]
         + [f"--{name}={value}" for name, value in options.items() if value is not None],
         cwd=project,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
     )
     report: dict[str, Any] = json.loads(done.stdout or "{}")
     if "verdict" not in report or done.returncode == errors.ServiceError.exit_status:
-        raise RuntimeError(report.get("error") or report.get("reason"))
+        said = report.get("error") or report.get("reason")
+        raise RuntimeError(said or f"pinfold eval exited with status {done.returncode}")
     if report["verdict"] != "pass":
         missed = [
             f"{c['id']}: {'; '.join(c['reasons'])}" for c in report["results"] if c["reasons"]
@@ -46,7 +49,8 @@ def assert_pass_rate(
         low, high = report["interval"]
         raise AssertionError(
             f"the eval's verdict is {report['verdict']} after {report['cases']} cases, with a pass "
-            f"rate of {low:.0%} to {high:.0%}\n" + "\n".join(missed[:20])
+            f"rate of {low:.0%} to {high:.0%}\n"
+            + "\n".join(filter(None, [report["reason"], *missed[:20]]))
         )
     return report
 
@@ -66,9 +70,10 @@ def hunt(
     """Look for an output that passes the agent's gate and breaks `invariant`. No model is called.
 
     Hypothesis draws outputs from the agent's schema, and the smallest one found fails the test.
-    `item`, `retrieved`, `tools` and `params` are what the gate sees beside them. `values` adds,
-    for an output field, likely values that chance would not hit. It also fails where no output
-    passed at all, since it has then shown nothing.
+    `item`, `retrieved`, `tools` and `params` are what the gate sees beside them; `params` are by
+    default those of the project's flow, where it has one. `values` adds, for an output field,
+    likely values that chance would not hit. It also fails where no output passed at all, since it
+    has then shown nothing.
     """
     __tracebackhide__ = True
     hypothesis = errors.require("hypothesis", extra="testing", purpose="hunt")
@@ -79,13 +84,21 @@ def hunt(
     catalog = Catalog.read(root)
     catalog.agents.need(agent, "hunt")
     found = Agent(root, catalog, agent, {})
-    given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params or {}))
+    params = _only_params(Project(root)) if params is None else params
+    given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params))
     choices: dict[str, Any] = {
-        name: list(found.templates.value(expression, vars(given)))  # type: ignore[arg-type]
+        name: found.templates.value(expression, vars(given))
         for name, expression in found.spec.choices.items()
     }
+    for name in (name for name, allowed in choices.items() if not allowed):
+        raise AssertionError(
+            f"the choices for {name} are empty, so no output can pass the gate of {agent}; give "
+            "the `item` or `retrieved` that they come from"
+        )
     st = hypothesis.strategies
-    likely = {name: st.sampled_from(each) for name, each in (choices | dict(values or {})).items()}
+    likely = {
+        name: st.sampled_from([*each]) for name, each in {**choices, **(values or {})}.items()
+    }
     shaped = schemas.from_schema(found.output_model.model_json_schema())
     steered = st.one_of(st.fixed_dictionaries(likely), st.fixed_dictionaries({}, optional=likely))
     passed = 0
@@ -98,9 +111,10 @@ def hunt(
 
     settings = hypothesis.settings(max_examples=examples, derandomize=True, database=None)
     try:
-        culprit = hypothesis.find(
-            st.builds(dict.__or__, shaped, steered), breaks, settings=settings
-        )
+        with contextlib.chdir(root):  # As in a run, where a check's paths are the project's.
+            culprit = hypothesis.find(
+                st.builds(_merged, shaped, steered), breaks, settings=settings
+            )
     except hypothesis.errors.NoSuchExample:
         if not passed:
             raise AssertionError(
@@ -109,3 +123,13 @@ def hunt(
             ) from None
         return
     raise AssertionError(f"this passes the gate of {agent} and breaks the invariant: {culprit!r}")
+
+
+def _merged(output: dict[str, Any], likely: dict[str, Any]) -> dict[str, Any]:
+    return output | likely
+
+
+def _only_params(project: Project) -> Mapping[str, Any]:
+    path = project.root / PARAMS
+    flows = handwritten.load(path, PARAMS).data if path.exists() else None
+    return project.section(*flows).params if isinstance(flows, dict) and len(flows) == 1 else {}

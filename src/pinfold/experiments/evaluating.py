@@ -45,7 +45,7 @@ class Outlook:
     def __str__(self) -> str:
         said = (
             f"With {counted(self.cases, 'case')}, a healthy bundle passes {self.passes:.0%} of the "
-            f"time and is left undecided {self.undecided:.0%}."
+            f"time and is left undecided {self.undecided:.0%} of the time."
         )
         if self.passes >= _GOOD_CHANCE:
             return said

@@ -1,19 +1,25 @@
 """An eval suite: its cases, split into what the flow gets and what only the judge does."""
 
+import copy
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pinfold import handwritten, hashes, tables
 from pinfold.artifacts import code
+from pinfold.artifacts.variables import shape_of
 from pinfold.bundles.copies import Bundle
 from pinfold.bundles.project import Project
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.expressions import Condition, Unanswerable
 from pinfold.items import Item
 from pinfold.orchestration import inputs
+from pinfold.secrets import Secrets
 from pinfold.specs import Suite
 from pinfold.store import Store
 
@@ -46,10 +52,10 @@ class Judge:
     def _fault(self, name: str, case: dict[str, Any], result: Item) -> str | None:
         try:
             return None if self._expectations[name](case, result) else f"{name} does not hold"
-        except Unanswerable as error:
+        except (Unanswerable, UsageError) as error:
             return f"{name} could not be worked out ({error})"
         except Exception as error:
-            return f"{name} raised {code.describe(error)}"
+            return f"{name} raised {Secrets.of().clean(code.describe(error))}"
 
 
 def path_of(project: Project, flow: str) -> Path | None:
@@ -86,7 +92,7 @@ def load(
         raise UsageError(f"{spec.cases} has no case; add some")
 
     def withheld(column: str) -> bool:
-        return column in spec.withheld or column.startswith("expected")
+        return column in spec.withheld or column.lower().startswith("expected")
 
     for column in filter(withheld, needs):
         raise UsageError(
@@ -100,7 +106,8 @@ def load(
                 f'{document.where("withheld")}: {spec.cases} has no column "{column}"; '
                 f"{suggest(column, columns)}"
             )
-    scope = {"case": columns, "output": None, "outputs": None}
+    agents = dict.fromkeys(agent for each in bundles for agent in each.catalog.agents)
+    scope = {"case": columns, "output": None, "outputs": agents or None}
     expectations = {
         name: _condition(Condition(each, where), scope)
         if isinstance(each, str)
@@ -124,16 +131,35 @@ def load(
 
 def _condition(condition: Condition, scope: Mapping[str, Any]) -> Expect:
     condition.check_names(scope)
-    return lambda case, result: condition.holds(
-        {"case": case, "output": result.output, "outputs": result.outputs}
-    )
+
+    def holds(case: dict[str, Any], result: Item) -> bool:
+        values = {"case": case, "output": result.output, "outputs": result.outputs}
+        try:
+            return condition.holds(values)
+        except Unanswerable:
+            # An output's fields are known only now. If one is misspelt, say so.
+            condition.check_names({name: shape_of(value) for name, value in values.items()})
+            raise
+
+    return holds
 
 
 def _function(project: Project, reference: str, where: str) -> Expect:
     if str(project.root) not in sys.path:
         sys.path.insert(0, str(project.root))
     function = code.resolve(reference, where)
-    return lambda case, result: function(case, result) is True
+    try:
+        inspect.signature(function).bind("case", "result")
+    except (TypeError, ValueError):
+        raise UsageError(f"{where}: {reference} must be a function of (case, result)") from None
+
+    def holds(case: dict[str, Any], result: Item) -> bool:
+        answer = function(*copy.deepcopy((case, result)))
+        if not isinstance(answer, bool | np.bool_):
+            raise Unanswerable(f"it gives {type(answer).__name__}, and not True or False")
+        return bool(answer)
+
+    return holds
 
 
 def _own_code(project: Project, spec: Suite) -> list[str]:
