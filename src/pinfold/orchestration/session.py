@@ -12,8 +12,9 @@ from typing import Any
 from weakref import WeakSet
 
 from pinfold.actions.performing import Performer
+from pinfold.agents import tracing
 from pinfold.agents.agent import Agent
-from pinfold.agents.answering import Services
+from pinfold.agents.casework import Services
 from pinfold.agents.models import Models
 from pinfold.artifacts import code
 from pinfold.errors import UsageError, suggest
@@ -38,6 +39,10 @@ class Done:
     live_calls: int
 
 
+_first_use = threading.Lock()
+"""`cache` alone would let two trials that start together each make a loop."""
+
+
 @cache
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
     """All of a process's calls go through one loop, so that its tasks share connections."""
@@ -49,6 +54,12 @@ def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
 @cache
 def models_for(settings: RunSettings) -> Models:
     return Models(settings)
+
+
+def _tracer(job: Job) -> tracing.Tracer | None:
+    if job.replay or (provider := tracing.provider()) is None:
+        return None
+    return tracing.Tracer(provider, job.plan.run_id, job.bundle.id, job.bundle.catalog.pointers)
 
 
 class Session:
@@ -63,9 +74,12 @@ class Session:
         self.services = Services(
             models_for(job.settings).send,
             Performer(job.store, job.plan.run_id, attempt, self.secrets, enabled=job.plan.actions),
+            models=None if job.replay else models_for(job.settings),
+            tracer=_tracer(job),
         )
         self._agents: dict[str, Agent] = {}
-        self._loop = _event_loop(os.getpid())
+        with _first_use:
+            self._loop = _event_loop(os.getpid())
         self._places = asyncio.Semaphore(job.settings.concurrency)
         self._running: set[Future[Any]] = set()
         self._cancelled = False
@@ -90,6 +104,8 @@ class Session:
         recorded = self._borrowable(step, item)
         recorded += self.archive.reusable(step, item) if self.archive else []
         live = Live(self.journal.append, self.secrets, borrowed=self._borrowed is not None)
+        if tracer := self.services.tracer:
+            return tracing.TracedTape(tracer, self.variation, step, item, recorded, live, **options)
         return varied.VariedTape(self.variation, step, item, recorded, live, **options)
 
     def _borrowable(self, step: str, item: str) -> list[Call]:
@@ -188,15 +204,13 @@ def _recording_of(store: Store, run_id: str) -> Archive:
 
 
 def compile_agent(job: Job, name: str) -> Agent:
-    """The agent, and unless this is a replay, its model and index made ready."""
+    """The agent, and unless this is a replay, its model, indexes and servers made ready."""
     bundle = job.bundle
     if name not in bundle.catalog.agents:
         raise UsageError(f'there is no agent "{name}"; {suggest(name, bundle.catalog.agents)}')
     agent = Agent(bundle.root, bundle.catalog, name, bundle.manifest.flow_params(job.plan.flow))
-    if retrieve := agent.spec.retrieve:
-        # Checked as the bundle was copied, so a large index need not be hashed again.
-        indexes = (each for each in bundle.manifest.files if each.kind == "index")
-        agent.index_sha256 = next(each.sha256 for each in indexes if each.name == retrieve.index)
+    # Checked as the bundle was copied, so a large index need not be hashed again.
+    agent.index_hashes = {f.name: f.sha256 for f in bundle.manifest.files if f.kind == "index"}
     variation = variation_of(bundle)
     agent.unrepaired = set(variation.unrepaired.get(agent.spec.policy or "", ()))
     for tool in [*agent.lookups.values(), *agent.tools.values()]:
@@ -204,6 +218,8 @@ def compile_agent(job: Job, name: str) -> Agent:
             tool.function = code.resolve(reference, f"the stand-in for {tool.name}")
     if not job.replay and job.plan.input.items and name not in variation.skipped:
         models_for(job.settings).connect(agent.pointer, agent.pointer_where("api_key_env"))
-        if agent.spec.retrieve:
-            agent.index.prepare()
+        for index in agent.index_names:
+            agent.index(index).prepare()
+        for server in agent.servers:
+            server.start(agent.listings[server.name])
     return agent
