@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run test lint lock
+.PHONY: run test lint up down docs lock
 
 run: .venv/.run
 	@$(BIN)/pinfold run
@@ -19,6 +19,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+up down: .venv/.run
+	@$(BIN)/python infra/stack.py $@
+
+docs: .venv/.dev
+	$(BIN)/python docs/generate.py
 
 lock: | $(BIN)/uv
 	$(COMPILE) --extra local --extra anthropic pyproject.toml -o requirements.lock

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schemas/params.json
 triage:
   # These shape behaviour, so they are part of the bundle.
   params:

@@ -106,8 +106,7 @@ def test_a_folder_that_its_repository_ignores_gets_one_of_its_own(tmp_path):
         (["new", "minimal", "s3://me:key@team"], "a login in a URL would be committed"),
         (["new", "minimal", "s4://team"], "cannot hold a store"),
         (["README.md", "minimal"], "is a file; name a folder"),
-        (["README.md/new", "minimal"], "Not a directory; name another folder"),
-        ([".", "minimal"], "README.md exists already"),
+        (["README.md/new", "minimal"], "something else is in the way"),
     ],
 )
 def test_a_refused_init_writes_nothing(tmp_path, arguments, message):

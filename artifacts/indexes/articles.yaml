@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../schemas/index.json
 source: data/articles
 search: dense
 embedder:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../schemas/index.json
 source: data/examples.csv
 search: dense
 embedder:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../schemas/model.json
 # A small model that runs on this machine's CPU and needs no key.
 provider: local
 name: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../schemas/policy.json
 limits: {model_calls: 2, tool_calls: 0, tokens: 4000, seconds: 600}
 tools: [look_up_customer]
 checks:

@@ -106,6 +106,13 @@ def as_someone(folder: Path) -> list[str]:
     return [word for key in unset for word in ("-c", f"{key}={_STAND_IN[key]}")]
 
 
+def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:
+    listed = run(
+        folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *paths
+    )
+    return [path for path in listed.split("\0") if path]
+
+
 def commit_all(folder: Path, message: str, paths: Collection[str] = (".",)) -> None:
     run(folder, "add", "--", *paths)
     run(folder, *as_someone(folder), "commit", "-q", "-m", message, "--", *paths)

@@ -224,10 +224,15 @@ def init_repository(root: Path, remote: str | None = None, endpoint_url: str | N
     if top is None or git.ignores(root):
         git.run(root, "init", "-q")
         top = root
-    if not (root / ".dvc").exists():
+    if new := not (root / ".dvc").exists():
         dvc(root, "init", "-q", *([] if top.samefile(root) else ["--subdir"]))
+    elif not remote:
+        return
     with Config(str(root / ".dvc")).edit() as config:
-        config["core"] |= {"analytics": False, "check_update": False}
+        if new:
+            config["core"] |= {"analytics": False, "check_update": False}
+        elif "remote" in config["core"] or "storage" in config["remote"]:
+            raise UsageError(".dvc/config has its remote already; leave out --remote")
         if remote:
             config["core"]["remote"] = "storage"
             config["remote"]["storage"] = {"url": remote}

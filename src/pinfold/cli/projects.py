@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from pinfold.cli.frame import Answer, command
+from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
@@ -25,7 +26,7 @@ def init(
         str | None, typer.Option(metavar="URL", help="The remote's endpoint, where it is not AWS.")
     ] = None,
 ) -> Answer:
-    """Make a project from a template, and commit it."""
+    """Make a project from a template, or add to a repository what it lacks, and commit that."""
     from pinfold import progress, scaffold
 
     created = scaffold.create(folder, template, remote, endpoint_url)
@@ -37,13 +38,21 @@ def init(
         )
 
     def show(screen: "Screen") -> None:
-        screen.line(f"Made and committed {folder}, from the {template} template.")
-        screen.next(
+        if not (created.files or created.extended):
+            return screen.line(f"{folder} has all of the {template} template already.")
+        done = "and committed them" if created.committed else "and left them for you to commit"
+        added = counted(len(created.files), "file")
+        screen.line(f"Added {added} of the {template} template to {folder}, {done}.")
+        for verb, paths in ("Added lines to", created.extended), ("Kept your own", created.kept):
+            screen.block(f"{verb}: {', '.join(paths)}" if paths else "")
+        if "pyproject.toml" in created.kept:
+            screen.block(f"Add to your dependencies: {created.requirement}")
+        return screen.next(
             (f"cd {shlex.quote(str(folder))}", "artifacts/models/default.yaml names the model"),
             ("pinfold run", "build the bundle, run the flow and record it"),
         )
 
-    return Answer({"path": folder.absolute(), "template": template, "files": created.files}, show)
+    return Answer({"path": folder.absolute(), "template": template, **created._asdict()}, show)
 
 
 @command()

@@ -31,14 +31,24 @@ def trouble() -> str | None:
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
         get_client(sync_client=True) as client,
     ):
-        error = client.api_healthcheck()
-    if error is None:
-        return None
-    place = httpx.URL(configured() or "").copy_with(userinfo=b"")
-    return (
-        f"the Prefect server at {place} does not answer ({type(error).__name__}); start it, or "
-        "unset PREFECT_API_URL to use a temporary one"
-    )
+        place = httpx.URL(configured() or "").copy_with(userinfo=b"")
+        try:
+            # Not the health check, which answers even where the login is wrong.
+            client.read_flows(limit=1)
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (
+                401,
+                403,
+            ):
+                return (
+                    f"the Prefect server at {place} refuses the login; check "
+                    "PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
+                )
+            return (
+                f"the Prefect server at {place} does not answer ({type(error).__name__}); start "
+                "it, or unset PREFECT_API_URL to use a temporary one"
+            )
+    return None
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schemas/params.json
 classify:
   # These shape behaviour, so they are part of the bundle. A prompt reads them as `params`.
   params: {}

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schemas/suite.json
 cases: data/cases.csv
 expect:
   right-label: output.label == case.expected

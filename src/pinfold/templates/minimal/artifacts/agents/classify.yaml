@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../schemas/agent.json
 model: default
 instructions: classify
 policy: classify

@@ -1,23 +1,19 @@
-"""`pinfold init`: a new project from a template, committed and ready to run."""
+"""Writing a template's files where they are missing, and committing them."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from importlib import metadata
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
 from pinfold.artifacts.catalog import LOCK
 from pinfold.bundles import git, pipeline
 from pinfold.errors import UsageError, suggest
-from pinfold.orchestration import environment
+from pinfold.scaffold import joining, locking
 
-_TEMPLATES = Path(__file__).parent / "templates"
-_SHARED = (".dvcignore", ".gitattributes", ".gitignore", "artifacts/models")
+_TEMPLATES = Path(__file__).parents[1] / "templates"
+_SHARED = (".dvcignore", ".gitattributes", ".gitignore", "artifacts/models", "schemas")
 ROOT_PROJECT = (
     *_SHARED[:3],
     "artifacts",
@@ -27,14 +23,19 @@ ROOT_PROJECT = (
     "flows",
     "params.yaml",
     "prefect.yaml",
+    "schemas",
     "tasks",
 )
 """The parts of Pinfold's own repository that are the `triage` template."""
-_EXTRA = "local"
 
 
 class Created(NamedTuple):
     files: list[str]
+    extended: list[str]
+    """Files that were there, and got more lines."""
+    kept: list[str]
+    """Files that were there, and differ from the template's."""
+    committed: bool
     requirement: str
     lacking: list[str]
     """What the template's local model needs and is not installed."""
@@ -46,8 +47,8 @@ def create(
     _check_remote(remote or "", endpoint_url or "")
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file; name a folder")
-    requirement = _own_requirement()
-    pins, lacking = _pins()
+    requirement = locking.own_requirement()
+    pins, lacking = locking.pins()
     name = re.sub("[^a-z0-9]+", "-", target.resolve().name.lower()).strip("-") or "pipeline"
     contents = dict(_template_files(template)) | {
         "README.md": Template((_TEMPLATES / "README.md").read_text())
@@ -56,8 +57,16 @@ def create(
         "pyproject.toml": _pyproject(name, requirement).encode(),
         LOCK: "\n".join([*sorted([*pins, *lacking, requirement]), ""]).encode(),
     }
-    if taken := [path for path in contents if (target / path).exists()]:
-        raise UsageError(f"{target / taken[0]} exists already; name a new or empty folder")
+    theirs = _existing(target, contents)
+    extended = {
+        path: content
+        for path, old in theirs.items()
+        if (content := joining.joined(path, old, contents[path]))
+    }
+    added = {path: content for path, content in contents.items() if path not in theirs}
+    # Edits that the user has not committed are not for Pinfold to commit.
+    touched = [*extended, ".dvc/config"]
+    pending = target.exists() and git.ask(target, "status", "--porcelain", "--", *touched)
     try:
         target.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -65,12 +74,28 @@ def create(
     if remote and "://" not in remote:
         remote = str(Path(remote).expanduser().absolute())
     pipeline.init_repository(target, remote, endpoint_url)
-    for path, content in contents.items():
+    for path, content in (added | extended).items():
         (target / path).parent.mkdir(parents=True, exist_ok=True)
         (target / path).write_bytes(content)
-    # Whatever else lies in the folder is the user's to commit, or not.
-    git.commit_all(target, f"Start from Pinfold's {template} template", [*contents, ".dvc"])
-    return Created(sorted(contents), requirement, lacking)
+    paths = git.not_ignored(target, [*added, *extended, ".dvc"])
+    committed = not pending and bool(git.run(target, "status", "--porcelain", "--", *paths))
+    if committed:
+        git.commit_all(target, f"Start from Pinfold's {template} template", paths)
+    kept = [path for path, old in theirs.items() if path not in extended and old != contents[path]]
+    return Created(sorted(added), sorted(extended), sorted(kept), committed, requirement, lacking)
+
+
+def _existing(target: Path, paths: Iterable[str]) -> dict[str, bytes]:
+    found = {}
+    for path in paths:
+        file = target / path
+        if file.is_dir() or any(folder.is_file() for folder in file.parents):
+            raise UsageError(
+                f"something else is in the way of {file}; move it, or name a subfolder"
+            )
+        if file.exists():
+            found[path] = file.read_bytes()
+    return found
 
 
 def _check_remote(remote: str, endpoint_url: str) -> None:
@@ -89,7 +114,7 @@ def _check_remote(remote: str, endpoint_url: str) -> None:
 def _template_files(template: str) -> Iterator[tuple[str, bytes]]:
     # A wheel holds a copy of the root project. In a checkout it is the checkout.
     triage = _TEMPLATES / "triage"
-    triage = triage if triage.is_dir() else Path(__file__).parents[2]
+    triage = triage if triage.is_dir() else Path(__file__).parents[3]
     sources: dict[str, list[tuple[Path, tuple[str, ...]]]] = {
         "triage": [(triage, ROOT_PROJECT)],
         "minimal": [(triage, _SHARED), (_TEMPLATES / "minimal", (".",))],
@@ -101,43 +126,6 @@ def _template_files(template: str) -> Iterator[tuple[str, bytes]]:
             for file in start.rglob("*") if start.is_dir() else [start]:
                 if file.is_file() and "__pycache__" not in file.parts:
                     yield file.relative_to(root).as_posix(), file.read_bytes()
-
-
-def _own_requirement() -> str:
-    """Pinfold is on no index, so its bare name would find nothing, or a stranger's package."""
-    url = environment.installed()["pinfold"].url
-    if url is None:
-        raise UsageError(
-            "this Pinfold does not say where it was installed from, so a project could not depend "
-            "on it; install it by the path of its wheel or clone, or by its git URL"
-        )
-    return f"pinfold[{_EXTRA}] @ {url}"
-
-
-def _pins() -> tuple[list[str], list[str]]:
-    """All that Pinfold needs, at the versions that are running now, and what is not installed."""
-    pins: set[str] = set()
-    lacking: set[str] = set()
-    seen: set[tuple[str, str]] = set()
-
-    def visit(name: str, extras: Iterable[str]) -> None:
-        for extra in {"", *extras}:
-            if (name, extra) in seen:
-                continue
-            seen.add((name, extra))
-            for wanted in map(Requirement, metadata.requires(name) or ()):
-                if wanted.marker and not wanted.marker.evaluate({"extra": extra}):
-                    continue
-                needed = canonicalize_name(wanted.name)
-                if (have := environment.installed().get(needed)) is None:
-                    lacking.add(f"{needed}{wanted.specifier}")
-                    continue
-                if needed != "pinfold":
-                    pins.add(f"{needed}=={have.version}")
-                visit(needed, wanted.extras)
-
-    visit("pinfold", [_EXTRA])
-    return sorted(pins), sorted(lacking)
 
 
 def _pyproject(name: str, requirement: str) -> str:

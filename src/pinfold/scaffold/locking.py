@@ -1,0 +1,49 @@
+"""A new project's lock: the very packages that are making it."""
+
+from collections.abc import Iterable
+from importlib import metadata
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from pinfold.errors import UsageError
+from pinfold.orchestration import environment
+
+_EXTRA = "local"
+
+
+def own_requirement() -> str:
+    """Pinfold is on no index, so its bare name would find nothing, or a stranger's package."""
+    url = environment.installed()["pinfold"].url
+    if url is None:
+        raise UsageError(
+            "this Pinfold does not say where it was installed from, so a project could not depend "
+            "on it; install it by the path of its wheel or clone, or by its git URL"
+        )
+    return f"pinfold[{_EXTRA}] @ {url}"
+
+
+def pins() -> tuple[list[str], list[str]]:
+    """All that Pinfold needs, at the versions that are running now, and what is not installed."""
+    found: set[str] = set()
+    lacking: set[str] = set()
+    seen: set[tuple[str, str]] = set()
+
+    def visit(name: str, extras: Iterable[str]) -> None:
+        for extra in {"", *extras}:
+            if (name, extra) in seen:
+                continue
+            seen.add((name, extra))
+            for wanted in map(Requirement, metadata.requires(name) or ()):
+                if wanted.marker and not wanted.marker.evaluate({"extra": extra}):
+                    continue
+                needed = canonicalize_name(wanted.name)
+                if (have := environment.installed().get(needed)) is None:
+                    lacking.add(f"{needed}{wanted.specifier}")
+                    continue
+                if needed != "pinfold":
+                    found.add(f"{needed}=={have.version}")
+                visit(needed, wanted.extras)
+
+    visit("pinfold", [_EXTRA])
+    return sorted(found), sorted(lacking)
