@@ -13,6 +13,7 @@ for _group in (
     "judging",
     "production",
     "varying",
+    "reporting",
     "undoing",
     "upkeep",
 ):

@@ -1,0 +1,83 @@
+"""One recorded call, as labelled passages to read from top to bottom."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from pinfold.records.recording import Call, Reply
+from pinfold.report import figures
+
+LONGEST_PASSAGE = 50_000
+
+
+class Passage(NamedTuple):
+    label: str
+    text: str
+    kind: Literal["asked", "answered", "failed"]
+    aside: str = ""
+
+
+def passages(call: Call) -> list[Passage]:
+    """A shape that is not Pinfold's own, such as that of a user's SDK call, is shown as JSON."""
+    found = _request(call)
+    if call.failure:
+        found.append(Passage("failure", call.failure.message, "failed", call.failure.kind))
+    else:
+        found += _response(call)
+    return [each._replace(text=figures.clipped(each.text, LONGEST_PASSAGE)) for each in found]
+
+
+def _request(call: Call) -> list[Passage]:
+    request: Any = call.request
+    if call.kind == "model" and _is_conversation(request):
+        opening = [Passage("instructions", request.get("instructions") or "", "asked")]
+        said = [
+            Passage(each["role"], each["text"], "asked", each.get("tool", ""))
+            for each in request["messages"]
+        ]
+        return [each for each in opening if each.text] + said
+    if call.kind == "retrieval" and _has_texts(request, "query"):
+        return [Passage("query", request["query"], "asked")]
+    label = "request" if call.kind == "model" else "arguments"
+    return [Passage(label, figures.plain(request, 2), "asked")] if request else []
+
+
+def _response(call: Call) -> list[Passage]:
+    response: Any = call.response
+    if call.kind == "model" and (said := list(_reply(response))):
+        return said
+    if call.kind == "retrieval" and _are_hits(response):
+        return [
+            Passage("document", hit["text"], "answered", f"{hit['id']}, score {hit['score']:.3g}")
+            for hit in response
+        ] or [Passage("documents", "None was found.", "answered")]
+    return [Passage("result", figures.plain(response, 2), "answered")]
+
+
+def _reply(response: Any) -> Iterator[Passage]:
+    try:
+        reply = Reply.model_validate(response)
+    except ValueError:
+        return
+    if reply.text:
+        yield Passage("reply", reply.text, "answered", reply.model or "")
+    for each in reply.tool_calls:
+        yield Passage("tool call", each.arguments, "answered", each.name)
+
+
+def _has_texts(value: Any, *keys: str) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in keys)
+
+
+def _is_conversation(request: Any) -> bool:
+    return (
+        (_has_texts(request, "instructions") or _has_texts(request, "after"))
+        and isinstance(request.get("messages"), list)
+        and all(_has_texts(each, "role", "text") for each in request["messages"])
+    )
+
+
+def _are_hits(response: Any) -> bool:
+    return isinstance(response, list) and all(
+        _has_texts(hit, "text") and "id" in hit and isinstance(hit.get("score"), int | float)
+        for hit in response
+    )

@@ -1,0 +1,65 @@
+"""Numbers, times and results in the words that the pages use. Each is also a template filter."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+
+def when(moment: datetime) -> str:
+    """Always UTC, since a report is read far from where it was made."""
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.10g}"
+
+
+def percent(share: float) -> str:
+    """Never 100% or 0% for a share that is only near them."""
+    rounded = round(share * 100, 1)
+    if 0 < share < 1 and rounded in (0, 100):
+        return ">99.9%" if rounded else "<0.1%"
+    return f"{rounded:g}%"
+
+
+def points(difference: float) -> str:
+    rounded = round(difference * 100)
+    return f"{rounded:+}".replace("-", "\N{MINUS SIGN}") if rounded else "0"
+
+
+def money(cost: float | None) -> str:
+    if cost is None:
+        return "unknown"
+    return f"${cost:.4f}" if 0 < cost < 0.1 else f"${cost:,.2f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def plain(value: Any, indent: int | None = None) -> str:
+    """Text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, indent=indent, ensure_ascii=False)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def fate(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """What a line of a results file says beyond its id and status, as labels and values."""
+    if result["error"]:
+        return [("error", result["error"])]
+    if result["violations"]:
+        return [(each["rule"], each["message"]) for each in result["violations"]]
+    outputs = [*result["earlier"].items(), (result["agent"], result["output"])]
+    return [
+        (name, plain(value))
+        for agent, output in outputs
+        if output is not None
+        for name, value in (output if isinstance(output, dict) else {agent: output}).items()
+    ]

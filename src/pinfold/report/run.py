@@ -1,0 +1,43 @@
+"""The page of one run, whether it succeeded, failed, crashed or is still going."""
+
+from pinfold import cache
+from pinfold.orchestration.tally import Tally
+from pinfold.recording.archive import Archive
+from pinfold.records.recording import FLOW, Usage
+from pinfold.records.runs import Step
+from pinfold.report import calls, items, pages
+from pinfold.report.pages import Place
+from pinfold.store.runs import Run
+
+
+def page(run: Run, place: Place) -> str:
+    manifest = run.folder.store.manifest(run.plan.bundle_id)
+    flow = manifest.flows.get(run.plan.flow)
+    agents = flow.agents if flow else []
+    archive = Archive.of(run)
+    steps = run.end.steps if run.end and run.end.results else _steps_so_far(archive)
+    names = list(dict.fromkeys([*(step.name for step in steps), *agents]))
+    with cache.scratch() as scratch:
+        packed = items.pack(run, archive, names, scratch)
+    return pages.render(
+        "run.html",
+        place,
+        run=run,
+        manifest=manifest,
+        steps=steps,
+        usage=sum((step.usage for step in steps), Usage()),
+        items=packed,
+        own_calls=[call for told in items.story(archive, [FLOW], "") for call in told.calls],
+        passages=calls.passages,
+    )
+
+
+def _steps_so_far(archive: Archive) -> list[Step]:
+    """What the end record would have said of the steps, had the run reached its end."""
+    tallies: dict[str, Tally] = {}
+    for outcome in archive.outcomes():
+        if outcome.step not in tallies:
+            # The recording does not tell the kinds of step apart, and the page does not show them.
+            tallies[outcome.step] = Tally(outcome.step, "agent", tolerance=1)
+        tallies[outcome.step].add(outcome)
+    return [tally.step for name, tally in tallies.items() if name != FLOW]
