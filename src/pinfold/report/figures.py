@@ -1,4 +1,4 @@
-"""Numbers, times and results in the words that the pages use. Each is also a template filter."""
+"""Numbers, times and results in the words that the pages use."""
 
 import json
 from datetime import UTC, datetime
@@ -39,6 +39,16 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def round_money(cost: float) -> str:
+    """For the tick of an axis, which has few digits and needs all of them."""
+    digits = number(cost)
+    return f"${digits}0" if digits[-2:-1] == "." else f"${digits}"
+
+
+def round_duration(seconds: float) -> str:
+    return f"{number(seconds * 1000)} ms" if 0 < seconds < 1 else f"{number(seconds)} s"
 
 
 def plain(value: Any, indent: int | None = None) -> str:

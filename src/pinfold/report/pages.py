@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
@@ -81,7 +80,6 @@ def _templates() -> jinja2.Environment:
         percent=figures.percent,
         plain=figures.plain,
         points=figures.points,
-        quoted=shlex.quote,
         release_id=release_id,
         when=figures.when,
     )

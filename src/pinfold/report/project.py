@@ -83,7 +83,7 @@ def _cost(run: Run) -> float | None:
 
 
 def _latency(run: Run) -> float | None:
-    # A resumed run's last attempt did only part of the work.
+    # The last attempt of a retried or resumed run did only part of the work.
     if not run.end or not run.end.counts.total or run.start.attempt > 1:
         return None
     return max((run.end.ended_at - run.start.started_at).total_seconds(), 0) / run.end.counts.total
@@ -123,7 +123,7 @@ def _charts(flow: _Flow, history: History, place: Place) -> list[Chart]:
             "for 1,000 items",
             _cost,
             figures.money,
-            partial(axes.from_zero, label=lambda usd: f"${figures.number(usd)}"),
+            partial(axes.from_zero, label=figures.round_money),
             "with no results or no known price",
         ),
         chart(
@@ -131,8 +131,8 @@ def _charts(flow: _Flow, history: History, place: Place) -> list[Chart]:
             "run time for each item",
             _latency,
             figures.duration,
-            partial(axes.from_zero, label=lambda seconds: f"{figures.number(seconds)} s"),
-            "resumed or with no results",
+            partial(axes.from_zero, label=figures.round_duration),
+            "with no results or several attempts",
         ),
     ]
 

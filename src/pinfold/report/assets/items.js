@@ -6,6 +6,7 @@ const FRAGMENT = "#item=";
 const byId = (id) => document.getElementById(id);
 const [search, status, rule, list, panel] = ["search", "status", "rule", "found", "item"].map(byId);
 const counted = (number) => number.toLocaleString("en");
+const shortened = (text) => (text.length > 300 ? `${text.slice(0, 299)}…` : text);
 const named = ([step, name]) => `${name} (${step})`;
 
 const items = JSON.parse(byId("index").textContent).map(
@@ -67,7 +68,7 @@ function row(item) {
     { href: FRAGMENT + encodeURIComponent(item.id), ariaCurrent: item === chosen ? "true" : null },
     element("b", {}, item.id),
     badge(item.states.at(-1)),
-    element("span", { className: "aside" }, item.input.slice(0, 200)),
+    element("span", { className: "aside" }, shortened(item.input)),
   );
   return element("li", {}, link);
 }
@@ -109,7 +110,11 @@ async function choose(item) {
   turnTo(position < 0 ? first : position);
   const steps = await stepsOf(item);
   if (chosen !== item) return;
-  panel.replaceChildren(element("h3", {}, `Item ${item.id} `, ...item.states.map(badge)), steps);
+  panel.replaceChildren(
+    element("h3", {}, `Item ${item.id} `, ...item.states.map(badge)),
+    element("p", { className: "aside" }, shortened(item.result)),
+    steps,
+  );
   panel.scrollTop = 0;
 }
 
