@@ -103,7 +103,7 @@ def test_a_run_acts_only_on_gated_results_as_far_as_its_policy_allows(desk):
     assert queued(desk) == []
 
     capped = desk.json("run", env={"NO_MAIL": "1"}, status=1)
-    assert capped["reason"] == "route: route has reached its cap of 3 for a run"
+    assert capped["reason"] == "route: it has reached its cap of 3 for a run"
     assert queued(desk) == ["1", "2", "3"]
     run = capped["run_id"]
     promised = desk.pinfold("show", run, "--guarantees").stdout

@@ -184,7 +184,7 @@ class _Slots:
                 while (name := self._name(self._next)) in self._taken:
                     self._next += 1
                 if self._next >= cap:
-                    raise _stopped(f"{request.action} has reached its cap of {cap:,} for a run")
+                    raise _stopped(f"it has reached its cap of {cap:,} for a run")
                 self._next += 1
             if self._store.create(name, request):
                 self._known[identity] = name

@@ -57,7 +57,8 @@ def evaluate(
         bundles = [each.bundle for each in (pinned, release) if each]
         overrides = {"cases": cases, "threshold": threshold, "target": target}
         judge = suites.load(project, store, flow, bundles, scratch, overrides)
-        earlier = [] if against else evaluating.on_this_suite(store, flow, pinned.bundle.id, judge)
+        compared = release.bundle.id if release else None
+        earlier = evaluating.on_this_suite(store, flow, pinned.bundle.id, judge, compared)
         settings = planning.settings_of(project, flow, {"concurrency": concurrency})
         record = evaluating.evaluate(
             store, flow, pinned, judge, settings, scratch, against=release, seed=seed

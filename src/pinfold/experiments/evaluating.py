@@ -67,10 +67,14 @@ def outlook(judge: Judge, *, comparing: bool) -> Outlook:
     return Outlook(cases, chances.passes, chances.undecided, needed)
 
 
-def on_this_suite(store: Store, flow: str, bundle_id: str, judge: Judge) -> list[Eval]:
-    """Oldest first, leaving out comparisons."""
+def on_this_suite(
+    store: Store, flow: str, bundle_id: str, judge: Judge, against: str | None = None
+) -> list[Eval]:
+    """Oldest first: the plain evals, or else the comparisons with the bundle `against`."""
     found = evidence.about(store, Eval, flow, bundle_id)
-    return [each for each in reversed(found) if each.suite == judge.digest and not each.against]
+    return [
+        each for each in reversed(found) if (each.suite, each.against) == (judge.digest, against)
+    ]
 
 
 def evaluate(

@@ -5,14 +5,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from prefect.context import hydrated_context
+from prefect.context import SyncClientContext, hydrated_context
 
 from pinfold import progress
 from pinfold.artifacts import code
@@ -41,6 +41,7 @@ def _attempt(job: Job) -> None:
     with _importing:
         function = flows.function_of(launching.declared_flow(job))
         launching.make_ready(job)
+        environment.own_wheel()  # Once, not once for each trial of the first wave.
     assert function
     attempts.attempt(job, function)
 
@@ -87,6 +88,8 @@ def _serve(connection: Connection) -> None:
     code.adopt(home)
     with (
         hydrated_context(pickle.loads(context) if context else None),
+        # Without one at hand, each task would make a Prefect client of its own.
+        SyncClientContext.get_or_create() if context else nullcontext(),
         progress.muted(),
         suppress(EOFError, OSError),
     ):
