@@ -111,7 +111,8 @@ def _job(store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratc
     given: dict[str, Any] = (deployment.parameters or {}) | flow_run.parameters
     flow, channel = flow_of(deployment.entrypoint or ""), given.get("channel") or channels.DEFAULT
     moment = _moment(given.get("scheduled_for"), flow_run, deployment)
-    on_schedule = flow_run.auto_scheduled or given.get("scheduled_for")
+    creator = flow_run.created_by.type if flow_run.created_by else None
+    on_schedule = flow_run.auto_scheduled or creator == "SCHEDULE" or given.get("scheduled_for")
     run_id, earlier = run_for(
         store, occasion(deployment, moment) if on_schedule else [str(flow_run.id)]
     )
