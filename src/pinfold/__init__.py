@@ -8,6 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pinfold.agents.capabilities import capability
+    from pinfold.agents.clients import async_http_client, http_client
+    from pinfold.agents.hosting import index, model, prompt
     from pinfold.gate.draft import Draft
     from pinfold.items import Item
     from pinfold.orchestration.flows import flow
@@ -26,8 +29,14 @@ __all__ = [
     "Results",
     "action",
     "agent",
+    "async_http_client",
+    "capability",
     "flow",
+    "http_client",
+    "index",
+    "model",
     "now",
+    "prompt",
     "pull",
     "random",
     "tool",
@@ -35,6 +44,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "agents.capabilities": ("capability",),
+    "agents.clients": ("async_http_client", "http_client"),
+    "agents.hosting": ("index", "model", "prompt"),
     "gate.draft": ("Draft",),
     "items": ("Item",),
     "orchestration.flows": ("flow",),

@@ -172,12 +172,30 @@ class Lookup(Spec):
     """Texts are templates. One that is a single `{{ expression }}` keeps its value's type."""
 
 
+class McpServer(Spec):
+    """An MCP server that speaks over standard input and output."""
+
+    command: Annotated[list[str], Field(min_length=1)]
+    """The program and its arguments. It starts in the bundle's folder."""
+    env: list[Variable] = []
+    """The names of the variables that it is given."""
+    tools: list[str] | None = None
+    """The tools that the model may ask for. The default is all of them."""
+
+    @staticmethod
+    def frozen_as(agent: str, server: str) -> str:
+        """The name of the tool artifact that holds a server's schemas."""
+        return f"mcp/{agent}/{server}"
+
+
 class AgentSpec(Spec):
     """artifacts/agents/NAME.yaml: what an agent is given, and what it must give back."""
 
     model: Name = "default"
-    instructions: Name
+    instructions: Name | None = None
     """The prompt in artifacts/prompts."""
+    function: Reference | None = None
+    """In place of `instructions`: your own function, from the item to the output."""
     message: str | None = None
     """The user message, a template. The default is the one field seen, or all of them as JSON."""
     policy: Name | None = None
@@ -188,10 +206,26 @@ class AgentSpec(Spec):
     """Their results are `tools.NAME` in templates and rules."""
     tools: list[Reference] = []
     """Tools and actions that the model may ask for."""
+    mcp: dict[Name, McpServer] = {}
+    """Servers whose tools the model may ask for too."""
     output: Reference
     """A Pydantic model."""
     choices: dict[str, str] = {}
     """For an output field, a `{{ expression }}` that lists the values allowed for this item."""
+
+    @model_validator(mode="after")
+    def _one_way_to_answer(self) -> Self:
+        if (self.instructions is None) == (self.function is None):
+            raise ValueError('give one of "instructions" and "function"')
+        for_a_model = {
+            "message": self.message,
+            "tools": self.tools,
+            "mcp": self.mcp,
+            "as_turns": self.retrieve and self.retrieve.as_turns,
+        }
+        for key in (key for key, value in for_a_model.items() if value and self.function):
+            raise ValueError(f'a "function" talks to its model itself; remove "{key}"')
+        return self
 
 
 class Limits(Spec):

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes, retrieval
 from pinfold.actions.action import Action
+from pinfold.agents import uses
+from pinfold.agents.servers import Schema, ServedTool, Server
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.templates import Templates
@@ -20,6 +22,7 @@ from pinfold.items import Item
 from pinfold.recording.tape import CallFailed, Diverged
 from pinfold.recording.tools import Tool
 from pinfold.records.bundles import Kind
+from pinfold.specs import McpServer
 
 
 class Agent:
@@ -46,19 +49,71 @@ class Agent:
         self.tools = {tool.name: tool for tool in offered}
         if len(self.tools) < len(offered):
             raise UsageError(f"{where('tools')}: two tools have one name; rename one")
+        self.function = _function(spec.function, where("function")) if spec.function else None
+        self.servers = [
+            Server(key, server, root, where("mcp", key)) for key, server in spec.mcp.items()
+        ]
+        self.index_hashes: dict[str, str] = {}
+        self._indexes: dict[str, retrieval.Index] = {}
+        self._index_specs = catalog.indexes
 
     def seen(self, item: Item) -> dict[str, Any]:
         """The memory boundary: all that the agent, its tools and its gate will know of an item."""
         known = {"id": item.id} | item.fields | item.outputs
         return {name: known[name] for name in self.spec.sees}
 
-    @cached_property
-    def index(self) -> retrieval.Index:
-        return retrieval.Index(self._index_path)
+    def forbidden(self, tool: str, key: str) -> UsageError:
+        return UsageError(
+            f'{self.policy_where(key)}: the agent {self.name} uses "{tool}", which its policy '
+            f'does not allow; add it to the policy\'s "{key}"'
+        )
 
     @cached_property
-    def index_sha256(self) -> str:
-        return hashes.sha256_of(hashes.chunks(self._index_path))
+    def uses(self) -> list[uses.Use]:
+        return list(uses.of(self._root, self.spec.function)) if self.spec.function else []
+
+    @property
+    def index_names(self) -> set[str]:
+        """The indexes that it is known to search."""
+        named = {use.name for use in self.uses if use.kind == "index" and use.name}
+        return named | ({self.spec.retrieve.index} if self.spec.retrieve else set())
+
+    def need_index(self, name: str, where: str) -> None:
+        self._index_specs.need(name, where)
+        if not (self._root / path_of("index", name)).exists():
+            raise UsageError(
+                f"{where}: {path_of('index', name)} is not in the bundle; dvc.yaml needs the "
+                "stage `index`, and build/indexes among the deps of the stage `bundle`"
+            )
+
+    def index(self, name: str) -> retrieval.Index:
+        return self._indexes.setdefault(name, retrieval.Index(self._root / path_of("index", name)))
+
+    def index_sha256(self, name: str) -> str:
+        if name not in self.index_hashes:
+            self.index_hashes[name] = hashes.sha256_of(hashes.chunks(self.index(name).path))
+        return self.index_hashes[name]
+
+    @cached_property
+    def listings(self) -> dict[str, dict[str, Schema]]:
+        """By MCP server, the schemas of its tools. A build sets this, and a run reads it."""
+        return {
+            server.name: self._frozen("tool", McpServer.frozen_as(self.name, server.name))
+            for server in self.servers
+        }
+
+    @cached_property
+    def served(self) -> list[ServedTool]:
+        return [
+            ServedTool(server, schema)
+            for server in self.servers
+            for schema in server.chosen(self.listings[server.name]).values()
+        ]
+
+    @cached_property
+    def offered(self) -> dict[str, Tool | Action | ServedTool]:
+        """All that the model may ask for."""
+        return {**self.tools, **{tool.name: tool for tool in self.served}}
 
     @cached_property
     def output_schema(self) -> dict[str, Any]:
@@ -66,12 +121,8 @@ class Agent:
 
     @cached_property
     def tool_schemas(self) -> list[dict[str, Any]]:
-        return [self._frozen("tool", name) for name in self.tools]
-
-    @property
-    def _index_path(self) -> Path:
-        assert self.spec.retrieve
-        return self._root / path_of("index", self.spec.retrieve.index)
+        own = [self._frozen("tool", name) for name in self.tools]
+        return [*own, *(tool.schema for tool in self.served)]
 
     def _frozen(self, kind: Kind, name: str) -> dict[str, Any]:
         """The model is sent the bundle's schema, not the one that today's Pydantic would derive."""
@@ -82,6 +133,18 @@ def _output_model(reference: str, where: str) -> type[BaseModel]:
     found = code.resolve(reference, where)
     if not (inspect.isclass(found) and issubclass(found, BaseModel)):
         raise UsageError(f"{where}: {reference} must be a subclass of pydantic.BaseModel")
+    return found
+
+
+def _function(reference: str, where: str) -> Callable[..., Any]:
+    found: Callable[..., Any] = code.resolve(reference, where)
+    try:
+        signature = inspect.signature(found)
+        signature.bind({}, **({"feedback": []} if "feedback" in signature.parameters else {}))
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{where}: {reference} must be a function of the item, and of `feedback` if it likes"
+        ) from None
     return found
 
 

@@ -13,7 +13,7 @@ ANSWER_TOOL = "final_result"
 
 
 class Message(TypedDict):
-    role: Literal["user", "assistant", "tool"]
+    role: Literal["system", "user", "assistant", "tool"]
     text: str
     tool: NotRequired[str]
     call: NotRequired[str]
@@ -34,6 +34,11 @@ History = Sequence[Message | Reply]
 Send = Callable[[Setup, History], Awaitable[Reply]]
 
 
+def identity(pointer: Pointer) -> dict[str, Any]:
+    """As much of a pointer as can change an answer."""
+    return pointer.model_dump(mode="json", exclude_defaults=True, exclude={"api_key_env", "price"})
+
+
 class Conversation:
     """A request holds its new messages and a digest of all before, so each is stored once."""
 
@@ -41,9 +46,7 @@ class Conversation:
         self._setup, self._tape, self._send = setup, tape, send
         self._history: list[Message | Reply] = []
         self._so_far: dict[str, Any] = {
-            "model": setup.pointer.model_dump(
-                mode="json", exclude_defaults=True, exclude={"api_key_env", "price"}
-            ),
+            "model": identity(setup.pointer),
             "instructions": setup.instructions,
             "tools": {tool["name"]: hashes.digest(tool) for tool in setup.tools},
             "output": hashes.digest(setup.output),

@@ -1,6 +1,7 @@
 """Checking an agent against all that it names, when the bundle is built and before any call."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,8 +13,10 @@ from pinfold.agents.agent import Agent
 from pinfold.agents.conversation import ANSWER_TOOL
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.variables import Checker, Shape
-from pinfold.errors import DamageError, UsageError, suggest
+from pinfold.errors import UsageError, suggest
+from pinfold.gate.draft import CONTEXT
 from pinfold.recording.tools import Function
+from pinfold.specs import NAME, McpServer
 
 _WELL_KNOWN = {"local", "openai", "anthropic"}
 
@@ -49,6 +52,9 @@ def _schemas(agent: Agent) -> Iterator[tuple[str, dict[str, Any]]]:
         )
     yield path_of("output", agent.name), output
     yield from ((path_of("tool", str(tool["name"])), tool) for tool in tools)
+    agent.listings = {server.name: server.listing() for server in agent.servers}
+    for server, listing in agent.listings.items():
+        yield path_of("tool", McpServer.frozen_as(agent.name, server)), listing
 
 
 def _functions(agent: Agent) -> list[Function]:
@@ -66,6 +72,7 @@ def output_shape(agent: Agent) -> dict[str, Shape]:
 def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: Shape) -> None:
     _check_pointer(agent, catalog)
     _check_allowed(agent)
+    _check_served(agent)
     spec, where = agent.spec, agent.where
     checker = Checker(agent.templates, agent.name)
     tools: dict[str, Shape] = {}
@@ -82,21 +89,19 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
         tools[name] = None
     if retrieve := spec.retrieve:
         checker.value(retrieve.query, scope, where("retrieve", "query"))
-        catalog.indexes.need(retrieve.index, where("retrieve", "index"))
-        try:
-            document: Shape = dict.fromkeys(agent.index.fields) if len(agent.index) else None
-        except DamageError:
-            raise UsageError(
-                f"{where('retrieve', 'index')}: {path_of('index', retrieve.index)} is not in the "
-                "bundle; dvc.yaml needs the stage `index`, and build/indexes among the deps of "
-                "the stage `bundle`"
-            ) from None
+        agent.need_index(retrieve.index, where("retrieve", "index"))
+        index = agent.index(retrieve.index)
+        document: Shape = dict.fromkeys(index.fields) if len(index) else None
         scope["retrieved"] = [document]
         if turns := retrieve.as_turns:
             checker.value(
                 turns.model_dump(), scope | {"doc": document}, where("retrieve", "as_turns")
             )
-    checker.prompt(spec.instructions, scope, where("instructions"))
+    if spec.instructions:
+        checker.prompt(spec.instructions, scope, where("instructions"))
+    else:
+        _check_uses(agent, checker)
+        scope["retrieved"] = None
     checker.value(spec.message, scope, where("message"))
     output = output_shape(agent)
     for name, expression in spec.choices.items():
@@ -108,8 +113,36 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
     agent.gate.check_names(
         {"retrieved": None, "calls": None} | scope,
         output,
-        {tool.name: dict.fromkeys(tool.signature.parameters) for tool in _functions(agent)},
+        dict.fromkeys(agent.policy.tool_rules if spec.function else ())
+        | {tool.name: tool.parameters for tool in agent.served}
+        | {tool.name: dict.fromkeys(tool.signature.parameters) for tool in _functions(agent)},
     )
+
+
+def _check_uses(agent: Agent, checker: Checker) -> None:
+    prompts = agent.templates.prompts
+    for kind, name, variables, where in agent.uses:
+        if name is None:
+            continue
+        if kind == "index":
+            agent.need_index(name, where)
+        elif variables is not None or name not in prompts:
+            # Only names are checked: the module may serve several agents, which see other fields.
+            checker.prompt(name, dict.fromkeys([*CONTEXT, *(variables or ())]), where)
+
+
+def _check_served(agent: Agent) -> None:
+    taken = {ANSWER_TOOL, *(tool.name for tool in _functions(agent))}
+    for tool in agent.served:
+        if tool.name in taken or not re.fullmatch(NAME, tool.name):
+            fault = "is taken" if tool.name in taken else "holds more than letters, digits, - and _"
+            raise UsageError(
+                f'{tool.server.where}: the tool name "{tool.name}" {fault}; list the server\'s '
+                'other tools in its "tools"'
+            )
+        if agent.spec.policy and tool.name not in agent.policy.tools:
+            raise agent.forbidden(tool.name, "tools")
+        taken.add(tool.name)
 
 
 def _check_pointer(agent: Agent, catalog: Catalog) -> None:
@@ -137,10 +170,7 @@ def _check_allowed(agent: Agent) -> None:
                 f'{agent.where("tools")}: the name "{ANSWER_TOOL}" is taken; rename it'
             )
         if tool.name not in allowed and (agent.spec.policy or isinstance(tool, Action)):
-            raise UsageError(
-                f'{agent.policy_where(key)}: the agent {agent.name} uses "{tool.name}", which its '
-                f'policy does not allow; add it to the policy\'s "{key}"'
-            )
+            raise agent.forbidden(tool.name, key)
     known = [*policy.tools, *policy.actions]
     for name in policy.tool_rules.keys() - known:
         raise UsageError(

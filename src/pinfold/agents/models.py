@@ -4,6 +4,8 @@ import asyncio
 import random
 import threading
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pinfold.agents import pointers
@@ -13,6 +15,7 @@ from pinfold.records.recording import Reply
 from pinfold.specs import Pointer, RunSettings
 
 if TYPE_CHECKING:
+    import httpx2
     from pydantic_ai.models import Model
 
 _FIRST_WAIT = 0.5
@@ -23,12 +26,21 @@ _OUTAGE_AFTER = 20
 """After this many requests in a row have failed for good, each gets one try until one succeeds."""
 
 
+class Transient(ServiceError):
+    """A failure that may pass, with the wait that the provider asked for."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class Models:
     """Its coroutines must all run on one event loop, which the clients' connections belong to."""
 
     def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
         self._connected: dict[str, Model] = {}
+        self._clients: dict[bool, httpx2.AsyncClient] = {}
         self._connecting = threading.Lock()
         self._queue = asyncio.Lock()
         self._not_before = 0.0
@@ -43,18 +55,34 @@ class Models:
             if (key := pointer.model_dump_json()) not in self._connected:
                 self._connected[key] = providers.connect(pointer, where)
 
+    def connected(self, pointer: Pointer) -> "Model":
+        return self._connected[pointer.model_dump_json()]
+
+    def http(self, *, direct: bool) -> "httpx2.AsyncClient":
+        """For the requests of a project's own SDK. A `direct` client uses no proxy."""
+        import httpx2
+
+        if direct not in self._clients:
+            unlimited = httpx2.Limits(max_connections=None)
+            self._clients[direct] = httpx2.AsyncClient(trust_env=not direct, limits=unlimited)
+        return self._clients[direct]
+
     async def send(self, setup: Setup, history: History) -> Reply:
         from pinfold.agents import providers
 
-        model = self._connected[setup.pointer.model_dump_json()]
+        model = self.connected(setup.pointer)
+        return await self.retrying(partial(providers.request, model, setup, history))
+
+    async def retrying(self, attempt: Callable[[float], Awaitable[Reply]]) -> Reply:
+        """`attempt` makes one request within the seconds that it is given."""
         retries = 0 if self._failed_in_a_row >= _OUTAGE_AFTER else self._settings.retries
         tries = 0
         while True:
             await self._turn()
             tries += 1
             try:
-                reply = await providers.request(model, setup, history, self._settings.timeout)
-            except providers.Transient as error:
+                reply = await attempt(self._settings.timeout)
+            except Transient as error:
                 asked = error.retry_after
                 if asked and asked > _LONGEST_ASKED:
                     raise ServiceError(f"{error} (it asks for a wait of {asked:,.0f} s)") from None

@@ -1,7 +1,8 @@
-"""One request to a real model, through Pydantic AI. A replay never imports this."""
+"""One request to a real model, through Pydantic AI. A spec's replay never imports this."""
 
 import inspect
 import json
+from collections.abc import Mapping
 from typing import Any, cast
 
 import pydantic_ai
@@ -10,11 +11,11 @@ from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.providers import Provider, infer_provider_class
-from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from pinfold.agents import pointers
 from pinfold.agents.conversation import ANSWER_TOOL, History, Setup
+from pinfold.agents.models import Transient
 from pinfold.errors import ServiceError, UsageError
 from pinfold.records.recording import Reply, ToolCall
 from pinfold.specs import Pointer
@@ -29,14 +30,6 @@ _MAY_PASS = (
     exceptions.ModelEmptyResponseError,
     exceptions.ModelInvalidResponseError,
 )
-
-
-class Transient(ServiceError):
-    """A failure that may pass, with the wait that the provider asked for."""
-
-    def __init__(self, message: str, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 def provider_class(pointer: Pointer, where: str) -> type[Provider[Any]]:
@@ -104,15 +97,22 @@ def _local(pointer: Pointer) -> Model:
 
 
 async def request(model: Model, setup: Setup, history: History, timeout: float) -> Reply:
-    pointer = setup.pointer
+    sent = _messages(setup, history)
+    return await exchange(model, setup.pointer, sent, _parameters(setup), {}, timeout)
+
+
+async def exchange(
+    model: Model,
+    pointer: Pointer,
+    sent: list[messages.ModelMessage],
+    parameters: ModelRequestParameters,
+    overrides: Mapping[str, object],
+    timeout: float,
+) -> Reply:
     # Retries are made in one place, by the caller: the SDK's own would multiply with them.
     once = {} if pointer.provider == "bedrock" else {"max_retries": 0}
-    settings = cast(ModelSettings, {"request_timeout": timeout, **pointer.settings, **once})
-    arguments: dict[str, Any] = {
-        "model_settings": settings,
-        "model_request_parameters": _parameters(setup),
-    }
-    sent = _messages(setup, history)
+    settings = {"request_timeout": timeout, **pointer.settings, **overrides, **once}
+    arguments: dict[str, Any] = {"model_settings": settings, "model_request_parameters": parameters}
     try:
         if pointer.stream:
             async with direct.model_request_stream(model, sent, **arguments) as stream:
@@ -177,8 +177,7 @@ def _messages(setup: Setup, history: History) -> list[messages.ModelMessage]:
     sent: list[messages.ModelMessage] = []
     for turn in history:
         if isinstance(turn, Reply):
-            native = cast(dict[str, Any], turn.native)["message"]
-            sent += messages.ModelMessagesTypeAdapter.validate_json(json.dumps([native]))
+            sent.append(restored(turn))
         elif turn["role"] == "assistant":
             sent.append(messages.ModelResponse([messages.TextPart(turn["text"])]))
         else:
@@ -193,6 +192,12 @@ def _messages(setup: Setup, history: History) -> list[messages.ModelMessage]:
                 messages.ModelRequest([*before, part], instructions=setup.instructions or None)
             )
     return sent
+
+
+def restored(reply: Reply) -> messages.ModelResponse:
+    native = cast(dict[str, Any], reply.native)["message"]
+    [response] = messages.ModelMessagesTypeAdapter.validate_json(json.dumps([native]))
+    return cast(messages.ModelResponse, response)
 
 
 def _reply(pointer: Pointer, response: messages.ModelResponse) -> Reply:

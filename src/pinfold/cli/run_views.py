@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from pinfold.agents import wire
 from pinfold.cli.screen import Screen, brief, money, spent, when
 from pinfold.records.bundles import Manifest
 from pinfold.records.encoding import dumps
@@ -188,10 +189,8 @@ def _call(screen: Screen, call: Call) -> None:
     request: Any = call.request
     response: Any = call.response
     if call.kind == "model":
-        if request.get("instructions"):
-            labelled("system", request["instructions"])
-        for message in request.get("messages", ()):
-            labelled(message["role"], message["text"])
+        for role, text in wire.transcript(request):
+            labelled(role, text)
     elif call.kind == "retrieval":
         labelled("query", request["query"])
     elif request:

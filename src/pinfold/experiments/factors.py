@@ -1,6 +1,7 @@
 """All that can be switched off or swapped in a bundle, found from the bundle alone."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,15 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from pinfold.agents import uses
+from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.copies import Bundle
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments import sections
 from pinfold.experiments.variants import Variant
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Call
-from pinfold.specs import AgentSpec, Factors
+from pinfold.specs import AgentSpec, Factors, McpServer
 
 _INCLUDE = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
 _CHARACTERS_A_TOKEN = 4
@@ -36,6 +39,11 @@ class Factor:
     put: Callable[[Any, Variant], None] | None = None
     """Sets it to a value of the user's."""
     tokens: int | None = None
+
+    @property
+    def loosens_the_gate(self) -> bool:
+        """A skipped step rejects nothing, and a rule may read a flow's param."""
+        return self.name.startswith("step:") or (self.name.startswith("param:") and not self.agents)
 
     def set_to(self, value: JsonValue) -> "Factor":
         if self.put is None:
@@ -62,6 +70,7 @@ def of(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Factor]:
     return [
         *_sections(bundle, specs),
         *_tools(specs),
+        *_served_tools(bundle, specs),
         *_steps(specs),
         *_indexes(bundle, specs),
         *_rules(bundle, specs),
@@ -98,21 +107,30 @@ def named(found: Sequence[Factor], name: str) -> Factor:
 
 
 def _users(
-    specs: Mapping[str, AgentSpec], uses: Callable[[AgentSpec], Iterable[str]]
+    specs: Mapping[str, AgentSpec], used: Callable[[AgentSpec], Iterable[str]]
 ) -> dict[str, list[str]]:
     """For each name that some agent uses, those agents."""
     users: dict[str, list[str]] = {}
     for agent, spec in specs.items():
-        for name in dict.fromkeys(uses(spec)):
+        for name in dict.fromkeys(used(spec)):
             users.setdefault(name, []).append(agent)
     return users
+
+
+def _asked_for(bundle: Bundle, spec: AgentSpec, kind: str, every: Iterable[str]) -> list[str]:
+    """What a function names. Where it works a name out, that may be any of them."""
+    found = uses.of(bundle.root, spec.function) if spec.function else ()
+    names = [use.name for use in found if use.kind == kind]
+    return list(every if None in names else filter(None, names))
 
 
 def _sections(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     prompts = bundle.catalog.prompts
 
     def reached(spec: AgentSpec) -> list[str]:
-        names = [spec.instructions, *_INCLUDE.findall(spec.message or "")]
+        own = [spec.instructions] if spec.instructions else []
+        names = own + _asked_for(bundle, spec, "prompt", prompts)
+        names += _INCLUDE.findall(spec.message or "")
         for name in names:
             included = _INCLUDE.findall(prompts.get(name.removesuffix(".md"), ""))
             names += [each for each in included if each not in names]
@@ -153,6 +171,25 @@ def _tools(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     for reference, agents in _users(specs, references).items():
         name, edit = reference.partition(":")[2], partial(disable, reference, agents)
         yield _off(f"tool:{name}", "disabled", edit, agents, put=partial(swap, name))
+
+
+def _served_tools(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+    def disable(tool: str, places: list[tuple[str, str, list[str]]], variant: Variant) -> None:
+        for agent, name, offered in places:
+            with variant.editing(variant.path("agent", agent)) as spec:
+                left = spec["mcp"][name].get("tools") or offered
+                spec["mcp"][name]["tools"] = [each for each in left if each != tool]
+
+    found: dict[str, list[tuple[str, str, list[str]]]] = {}
+    for agent, spec in specs.items():
+        for name, server in spec.mcp.items():
+            frozen = bundle.root / path_of("tool", McpServer.frozen_as(agent, name))
+            offered = [*json.loads(frozen.read_bytes())] if server.tools is None else server.tools
+            for tool in offered:
+                found.setdefault(tool, []).append((agent, name, offered))
+    for tool, places in found.items():
+        agents = [agent for agent, _, _ in places]
+        yield _off(f"tool:{tool}", "disabled", partial(disable, tool, places), agents)
 
 
 def result_of(tool: str, agents: Iterable[str] | None = None, blank: JsonValue = None) -> Factor:
@@ -200,8 +237,16 @@ def _indexes(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]
             with variant.editing(variant.path("agent", agent)) as spec:
                 spec["retrieve"][key] = value
 
-    for index, agents in _users(specs, lambda s: [s.retrieve.index] if s.retrieve else []).items():
-        swap = partial(retrieve, agents, "index")
+    def asked(spec: AgentSpec) -> list[str]:
+        return _asked_for(bundle, spec, "index", bundle.catalog.indexes)
+
+    def searched(spec: AgentSpec) -> list[str]:
+        return [*([spec.retrieve.index] if spec.retrieve else []), *asked(spec)]
+
+    for index, agents in _users(specs, searched).items():
+        # A name in a function's code is not for a variation to rewrite.
+        in_code = any(index in asked(specs[agent]) for agent in agents)
+        swap = None if in_code else partial(retrieve, agents, "index")
         yield _off(f"index:{index}", "emptied", partial(empty, index), agents, put=swap)
     for agent, spec in specs.items():
         if spec.retrieve:

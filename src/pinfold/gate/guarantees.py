@@ -10,7 +10,7 @@ from typing import Any
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.gate import bounds
 from pinfold.progress import counted
-from pinfold.specs import AgentSpec, Check, Policy, Rule
+from pinfold.specs import AgentSpec, Check, McpServer, Policy, Rule
 
 _LIBRARY = Path(__file__).parents[2]
 
@@ -32,7 +32,7 @@ def of(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, li
             f"It sees no field of an item{_but(spec.sees)}.",
             *bounds.sentences(schema),
             *_outputs(spec, policy, manifest_root),
-            *_tools(spec, policy),
+            *_tools(spec, policy, _served(name, spec, manifest_root)),
             *_actions(policy),
             *_spending(policy),
         ]
@@ -50,11 +50,24 @@ def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
         yield f"No output breaks {_titled(name, rule)}"
 
 
-def _tools(spec: AgentSpec, policy: Policy) -> Iterator[str]:
-    yield f"The model can ask for no tool{_but(list(map(_name, spec.tools)))}."
+def _served(agent: str, spec: AgentSpec, root: Path) -> Iterator[str]:
+    for name, server in spec.mcp.items():
+        frozen = root / path_of("tool", McpServer.frozen_as(agent, name))
+        yield from json.loads(frozen.read_bytes()) if server.tools is None else server.tools
+
+
+def _tools(spec: AgentSpec, policy: Policy, served: Iterator[str]) -> Iterator[str]:
+    offered = policy.tools if spec.function else [*map(_name, spec.tools), *served]
+    if spec.function:
+        yield (
+            f"Its function {spec.function} is the project's own code: what follows holds for "
+            "the calls that it makes through Pinfold, and for no others."
+        )
+    if spec.policy or not spec.function:
+        yield f"The model can ask for no tool{_but(offered)}."
     if lookups := [_name(each.tool) for each in spec.lookups.values()]:
         yield f"Before the model is asked, no tool runs{_but(list(dict.fromkeys(lookups)))}."
-    used = {*lookups, *map(_name, spec.tools)}
+    used = {*lookups, *offered}
     for tool, rules in policy.tool_rules.items():
         for name, rule in rules.items() if tool in used else ():
             yield f"The agent never calls {tool} in a way that breaks {_titled(name, rule)}"

@@ -87,7 +87,7 @@ class Session:
 
     def _own_recording(self) -> Archive | None:
         if self.job.replay:
-            return Archive.of(runs.load(self.job.store, self.folder.run_id))
+            return Archive.of(runs.load(self.job.store, self.folder.run_id, self.attempt))
         return Archive.so_far(self.folder) if self.attempt > 1 else None
 
     def agent(self, name: str) -> Agent:

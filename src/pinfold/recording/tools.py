@@ -1,13 +1,15 @@
 """How a project's own code reads from outside: tools, the time, and random numbers."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import random as _random
 import typing
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from pydantic import JsonValue, TypeAdapter
 from pydantic_core import to_jsonable_python
@@ -17,6 +19,16 @@ from pinfold.recording import tape as tapes
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Overseer(Protocol):
+    """Holds the tools that an agent's own function calls to the agent's policy."""
+
+    def admit(self, tool: str, arguments: JsonValue) -> dict[str, Any]:
+        """Raises unless the call may go ahead. Its `result` belongs in what is returned."""
+
+
+overseer = ContextVar[Overseer | None]("overseer", default=None)
 
 
 class Function:
@@ -100,17 +112,27 @@ def tool(function: Callable[P, T]) -> Callable[P, T]:
         if (tape := tapes.current()) is None:
             return function(*args, **kwargs)
         request = as_json(described.named(*args, **kwargs))
-        result = tape.call("tool", described.name, request, lambda: function(*args, **kwargs))
-        return described.typed(result)
+        entry = _admitted(described.name, request)
+        entry["result"] = tape.call(
+            "tool", described.name, request, lambda: function(*args, **kwargs)
+        )
+        return described.typed(copy.deepcopy(entry["result"]))
 
     @functools.wraps(function)
     async def awaited(*args: P.args, **kwargs: P.kwargs) -> Any:
         if (tape := tapes.current()) is None:
             return await function(*args, **kwargs)  # type: ignore[misc]
-        return described.typed(await described.invoke(tape, described.named(*args, **kwargs)))
+        arguments = described.named(*args, **kwargs)
+        entry = _admitted(described.name, as_json(arguments))
+        entry["result"] = await described.invoke(tape, arguments)
+        return described.typed(copy.deepcopy(entry["result"]))
 
     wrapper = awaited if inspect.iscoroutinefunction(function) else recorded
     return typing.cast(Callable[P, T], wrapper)
+
+
+def _admitted(name: str, arguments: JsonValue) -> dict[str, Any]:
+    return watching.admit(name, arguments) if (watching := overseer.get()) else {}
 
 
 def now() -> datetime:

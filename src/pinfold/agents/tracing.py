@@ -1,0 +1,163 @@
+"""OpenTelemetry spans in the GenAI conventions. They hold names and counts, and never content."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from opentelemetry import trace
+from pydantic import JsonValue
+
+from pinfold import progress
+from pinfold.recording.tape import Tape
+from pinfold.recording.varied import VariedTape
+from pinfold.records.recording import CallKind, Outcome, Reply
+from pinfold.specs import Pointer
+
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_PROVIDERS = {"bedrock": "aws.bedrock", "google": "gcp.gemini"}
+
+
+def provider() -> trace.TracerProvider | None:
+    """The one that the project configured, else one for the OTLP endpoint, else none."""
+    configured = trace.get_tracer_provider()
+    if not isinstance(configured, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        return configured
+    return _exporting() if any(map(os.environ.get, _ENDPOINTS)) else None
+
+
+@cache
+def _exporting() -> trace.TracerProvider | None:
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", protocol)
+    kind = "grpc" if protocol == "grpc" else "http"
+    try:
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        exporters = import_module(f"opentelemetry.exporter.otlp.proto.{kind}.trace_exporter")
+    except ImportError:
+        progress.warn(
+            "an OTLP endpoint is set, but no spans will be sent; install opentelemetry-sdk and "
+            f"opentelemetry-exporter-otlp-proto-{kind}"
+        )
+        return None
+    own = TracerProvider()
+    own.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
+    return own
+
+
+class Tracer:
+    """The spans of one run."""
+
+    def __init__(
+        self, source: trace.TracerProvider, run: str, bundle: str, pointers: Mapping[str, Pointer]
+    ) -> None:
+        self._tracer, self._pointers = source.get_tracer("pinfold"), pointers
+        self._ids = {"pinfold.run.id": run, "pinfold.bundle.id": bundle}
+
+    async def agent(self, name: str, model: str, tape: Tape, work: Awaitable[Outcome]) -> Outcome:
+        known = {"gen_ai.agent.name": name, **self._model(model)}
+        with self._span("invoke_agent", name, tape, known) as span:
+            outcome = await work
+            span.set_attribute("pinfold.status", outcome.status)
+            span.set_attribute("pinfold.violations", [each.rule for each in outcome.violations])
+            if outcome.failure:
+                _fail(span, outcome.failure.kind)
+            return outcome
+
+    @contextmanager
+    def call(self, tape: Tape, kind: CallKind, name: str, request: Any) -> Iterator[trace.Span]:
+        known: dict[str, str]
+        if kind == "model":
+            known = self._model(name)
+            match request:
+                case {"body": {"model": str(asked)}} | {"model": {"name": str(asked)}}:
+                    known["gen_ai.request.model"] = asked
+            operation, name = "chat", known["gen_ai.request.model"]
+        elif kind == "retrieval":
+            operation, known = "retrieval", {"gen_ai.data_source.id": name}
+        elif kind in ("tool", "action"):
+            operation, known = "execute_tool", {"gen_ai.tool.name": name}
+        else:
+            yield trace.INVALID_SPAN
+            return
+        with self._span(operation, name, tape, known) as span:
+            yield span
+
+    def _model(self, name: str) -> dict[str, str]:
+        pointer = self._pointers[name]
+        return {
+            "gen_ai.provider.name": _PROVIDERS.get(pointer.provider, pointer.provider),
+            "gen_ai.request.model": pointer.name,
+        }
+
+    @contextmanager
+    def _span(
+        self, operation: str, subject: str, tape: Tape, known: Mapping[str, str]
+    ) -> Iterator[trace.Span]:
+        place = {"pinfold.step": tape.step, "pinfold.item.id": tape.item}
+        # An exception's text may quote a message, so only its type is kept.
+        with self._tracer.start_as_current_span(
+            f"{operation} {subject}",
+            kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            attributes={"gen_ai.operation.name": operation, **known, **self._ids, **place},
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except BaseException as error:
+                _fail(span, type(error).__name__)
+                raise
+
+
+def _fail(span: trace.Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(trace.StatusCode.ERROR)
+
+
+def _describe(span: trace.Span, reply: Reply) -> None:
+    known: dict[str, Any] = {
+        "gen_ai.response.model": reply.model,
+        "gen_ai.response.finish_reasons": reply.finish and [reply.finish],
+        "gen_ai.usage.input_tokens": reply.input_tokens,
+        "gen_ai.usage.output_tokens": reply.output_tokens,
+    }
+    span.set_attributes({key: value for key, value in known.items() if value is not None})
+
+
+class TracedTape(VariedTape):
+    """A call that is really made gets a span. One that a recording serves gets none."""
+
+    def __init__(self, tracer: Tracer, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._tracer = tracer
+
+    def call(
+        self, kind: CallKind, name: str, request: JsonValue, produce: Callable[[], object]
+    ) -> JsonValue:
+        def traced() -> object:
+            with self._tracer.call(self, kind, name, request):
+                return produce()
+
+        return super().call(kind, name, request, traced)
+
+    async def acall(
+        self,
+        kind: CallKind,
+        name: str,
+        request: JsonValue,
+        produce: Callable[[], Awaitable[object]],
+        *,
+        patient: bool = False,
+    ) -> JsonValue:
+        async def traced() -> object:
+            with self._tracer.call(self, kind, name, request) as span:
+                if isinstance(result := await produce(), Reply):
+                    _describe(span, result)
+                return result
+
+        return await super().acall(kind, name, request, traced, patient=patient)
