@@ -93,7 +93,7 @@ def _charts(flow: _Flow, history: History, place: Place) -> list[Chart]:
     since = history.runs[-1].start.started_at
     releases = [each for each in flow.releases if each.at >= since or not history.has_older_runs]
     time = axes.of_time([run.start.started_at for run in flow.runs] + [r.at for r in releases])
-    marks = [_mark(each, place) for each in releases]
+    marks = [_mark(each, place) for each in reversed(releases)]
 
     def chart(
         title: str,

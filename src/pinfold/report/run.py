@@ -1,6 +1,6 @@
 """The page of one run, whether it succeeded, failed, crashed or is still going."""
 
-from pinfold import cache
+from pinfold import cache, progress
 from pinfold.orchestration.tally import Tally
 from pinfold.recording.archive import Archive
 from pinfold.records.recording import FLOW, Usage
@@ -9,8 +9,12 @@ from pinfold.report import calls, items, pages
 from pinfold.report.pages import Place
 from pinfold.store.runs import Run
 
+_QUICKLY_READ = 1000
+
 
 def page(run: Run, place: Place) -> str:
+    if run.plan.input.items > _QUICKLY_READ:
+        progress.note(f"Reading the {run.plan.input.items:,} items of run {run.id}")
     manifest = run.folder.store.manifest(run.plan.bundle_id)
     flow = manifest.flows.get(run.plan.flow)
     agents = flow.agents if flow else []
