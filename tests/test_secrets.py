@@ -37,3 +37,12 @@ def test_a_secret_that_holds_another_is_replaced_whole():
 
 def test_what_is_cleaned_can_be_stored_as_utf_8():
     assert Secrets({}).clean("half \ud83d").encode() == b"half ?"
+
+
+def test_a_variable_that_may_be_a_key_is_judged_by_its_value(monkeypatch):
+    monkeypatch.setenv("STRIPE_KEY", "sk_live_4eC39HqLyjWDarj")
+    monkeypatch.setenv("SORT_KEY", "customer_identifier")
+
+    scrubbed = Secrets.of().scrub("sk_live_4eC39HqLyjWDarj by customer_identifier")
+
+    assert scrubbed == "[STRIPE_KEY] by customer_identifier"

@@ -12,6 +12,11 @@ from pinfold.specs import Pointer
 _SECRET_NAME = re.compile(
     r"((API_?|ACCESS_|PRIVATE_|SECRET_)KEY|SECRET|TOKEN(_BEDROCK)?|PASSWORD|AUTH_STRING)$", re.I
 )
+_PERHAPS_SECRET_NAME = re.compile(
+    r"(^|_)(KEY|SECRET|TOKEN|PASSWORD)(?!_(ID|PATH|FILE|DIR)$)(_|$)", re.I
+)
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.-][\w+/=.-]*")
+"""STRIPE_KEY and SORT_KEY are told apart by their values."""
 _SHORTEST = 12
 """A shorter value is a stand-in such as "none", which ordinary text holds too."""
 
@@ -38,7 +43,9 @@ class Secrets:
             {
                 name: value
                 for name, value in os.environ.items()
-                if name in named or _SECRET_NAME.search(name)
+                if name in named
+                or _SECRET_NAME.search(name)
+                or (_PERHAPS_SECRET_NAME.search(name) and _LOOKS_RANDOM.fullmatch(value))
             }
         )
 

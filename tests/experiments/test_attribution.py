@@ -209,8 +209,8 @@ def test_one_item_of_a_run_is_explained_with_no_labels(two_agents, endpoint):
     report = two_agents.json("ablate", "--run", "latest", "--item", "1", "--seed", 1, *only)
 
     assert _causes(report) == [(["prompt:second#mood", "result:plan"], "any")]
-    # The first agent is asked only by the trials that change nothing, which are wholly fresh.
-    assert len(_of_first_agent(endpoint)) == report["baseline"][1] < report["trials"]
+    assert _of_first_agent(endpoint) == []
+    assert len(endpoint.requests) == report["trials"]
 
     endpoint.script = lambda request: Fail(400)
     down = two_agents.json("ablate", "--run", "latest", "--seed", 2, status=4)

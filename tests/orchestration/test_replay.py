@@ -200,3 +200,36 @@ def test_a_run_that_needed_an_older_package_replays_in_its_recorded_environment(
     assert rebuilt.json["identical"]
     assert project.read("again.jsonl") == project.read("live.jsonl")
     assert "homemade 0.3 was an editable install of /home/someone/homemade" in rebuilt.stderr
+
+
+THREADS = """
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import prefect
+
+import pinfold
+
+
+@prefect.task
+def total(numbers, names):
+    pinfold.now()
+    return sum(numbers)
+
+
+@pinfold.flow
+def classify(items):
+    assert total((n for n in range(4)), {"a", "b", "c"}) == 6
+    if os.environ.get("STRAY"):
+        ThreadPoolExecutor().submit(pinfold.random).result()
+    return pinfold.agent("classify").map(items, where=lambda item: pinfold.random() < 2)
+"""
+
+
+def test_a_call_from_a_stray_thread_is_refused_and_where_is_asked_once(project):
+    project.write("flows/classify.py", THREADS)
+    run = project.freeze().json("run")
+    calls = project.json("show", run["run_id"], "--item", "")["item"]["steps"][0]["calls"]
+    assert Counter(call["kind"] for call in calls) == {"now": 1, "random": 5}
+
+    assert "no part of the run" in project.json("run", env={"STRAY": "1"}, status=2)["reason"]

@@ -148,3 +148,19 @@ def test_prefects_retry_pays_only_for_what_failed(project, endpoint):
     assert sorted(request.text for request in endpoint.requests) == [*"aabbcd"]
     assert (run["live_calls"], run["usage"]["model_calls"]) == (6, 4)
     assert project.json("replay", "latest")["identical"]
+
+
+def test_reuse_finds_the_attempt_that_was_locked_though_the_run_went_on(project, endpoint):
+    endpoint.script = lambda request: Fail(400) if "zip" in request.text else {"label": "neutral"}
+    run = project.json("run", "--out", "out.jsonl")
+    first = project.read("out.jsonl")
+    endpoint.reset()
+
+    assert project.json("run", "--resume", "latest")["live_calls"] == 1
+    assert project.lines("out.jsonl")[1]["status"] == "accepted"
+    assert project.json("run", "--reuse", "--out", "out.jsonl")["attempt"] == 1
+    assert project.read("out.jsonl") == first
+
+    project.store.backend.delete(f"runs/{run['run_id']}/end-1.json")
+    assert "is missing" in project.pinfold("run", "--reuse", status=1).error
+    assert len(endpoint.requests) == 1

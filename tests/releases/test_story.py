@@ -11,7 +11,8 @@ import pytest
 from harness import production
 from harness.production import MISTAKE, PROMPT, Deployments, api, filed, flow_runs
 from harness.services import eventually
-from pinfold.store import channels, runs
+from pinfold.records.experiments import Shadow
+from pinfold.store import channels, evidence, runs
 
 # It ended long ago, so the server schedules a night only when this test asks for it.
 NIGHTS = {"rrule": "DTSTART:20250306T003000\nRRULE:FREQ=DAILY;COUNT=3", "timezone": "Europe/Berlin"}
@@ -63,6 +64,7 @@ def test_a_bad_release_is_noticed_blamed_and_rolled_back_unaided(
     places = {
         "input": f"{bucket.url}/in/{{scheduled:%d}}.csv",
         "output": f"{bucket.url}/out/{{scheduled:%Y-%m-%d}}.jsonl",
+        "shadow": {"share": 1, "factor": ["prompt:*"]},
     }
     watched = {"flow": "classify", "undo": True, "reprocess": True}
     nightly, watcher = deployments.deploy(
@@ -71,6 +73,9 @@ def test_a_bad_release_is_noticed_blamed_and_rolled_back_unaided(
     )
     a = production.release(project)
     assert night_of(nightly, 6)["state_type"] == "COMPLETED"
+    assert (filed(project), delivered(6)) == ({"1": "A positive"}, ["accepted"])
+    [shadow] = eventually(lambda: time.sleep(0.5) or evidence.every(store, Shadow))
+    assert [(pair.item, pair.unchanged_agrees) for pair in shadow.pairs] == [("1", True)]
     assert (filed(project), delivered(6)) == ({"1": "A positive"}, ["accepted"])
 
     project.append(PROMPT, MISTAKE)

@@ -93,6 +93,8 @@ def run(
         raise UsageError("--env recorded goes with --resume, since only a past run has a record")
     moment = moment_of(at, "--at") if at else None
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
+    # On record, so that a resumed run writes where this one would have.
+    overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())
     project = Project.around() if resume or channel else Project.find()
     store = the_store()
     resumed = past_run(store, resume, env)[0] if resume else None
@@ -151,7 +153,7 @@ def ran(
     from pinfold.orchestration import outputs
     from pinfold.store import runs
 
-    end, stored = finish.end, runs.load(job.store, job.plan.run_id)
+    end, stored = finish.end, runs.load(job.store, job.plan.run_id, job.replay)
     preview: list[dict[str, Any]] = []
     if end.results:
         preview = list(islice(outputs.lines(job.results), run_views.PREVIEW_ITEMS))
@@ -182,5 +184,5 @@ def ran(
         screen.next(*suggestions, (f"pinfold replay {short}", "the same results, with no model"))
 
     document = run_views.document(stored, job.bundle.manifest)
-    document |= {"live_calls": end.live_calls, "reused": job.replay}
+    document |= {"live_calls": end.live_calls, "reused": bool(job.replay)}
     return Answer(document, show, end.exit_status)

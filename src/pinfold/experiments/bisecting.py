@@ -47,7 +47,7 @@ def bisect(
     def work(bench: Bench) -> dict[str, Any]:
         laboratory = Laboratory(bench, ground, settings, mixes_code=True)
         factors = _made_runnable(laboratory, [each.factor for each in found])
-        cases, screened = _telling_cases(laboratory, factors, judge, allowance.trials // 3, seed)
+        cases, screened = _telling_cases(laboratory, factors, judge, allowance, seed)
         question = Question(
             factors,
             cases,
@@ -57,7 +57,8 @@ def bisect(
             crashes_count=True,
         )
         findings = searching.Search(laboratory, question).run()
-        return searching.described(findings, factors) | {"screened": screened}
+        findings.other_trials += screened
+        return searching.described(findings, factors)
 
     identity = [good.id, bad.id, judge.digest]
     record = ablating.attribute(
@@ -96,19 +97,23 @@ def _joined(group: Sequence[Factor]) -> Factor:
 
 
 def _telling_cases(
-    laboratory: Laboratory, factors: list[Factor], judge: Judge, most_trials: int, seed: int
+    laboratory: Laboratory, factors: list[Factor], judge: Judge, allowance: Allowance, seed: int
 ) -> tuple[list[tables.Row], int]:
     """Cases that pass on the good side and fail on the bad, and the trials spent finding them.
 
     A regression may touch few cases. Luck can choose these, so they count for nothing themselves.
     """
     everything = [each for each in factors if each.perturb]
-    rows = random.Random(seed).sample(judge.cases, min(len(judge.cases), most_trials // 2))
+    rows = random.Random(seed).sample(judge.cases, len(judge.cases))[: allowance.trials // 6]
     telling: list[tables.Row] = []
     tried = 0
     while everything and tried < len(rows) and len(telling) < _TELLING_CASES:
+        if allowance.spent(laboratory.bench.usage):
+            break
         some = rows[tried : tried + _SCREENED_AT_ONCE]
-        sides = [laboratory.trial(f"screen {tried}", side, some) for side in ([], everything)]
+        sides = [
+            laboratory.trial(f"screen {tried}+{len(some)}", side, some) for side in ([], everything)
+        ]
         for row in some:
             passed = [not (t.breakdown or judge.faults(t.results[row.id])) for t in sides]
             telling += [row] * (passed == [True, False])

@@ -36,15 +36,23 @@ def common_ground(good: Bundle, bad: Bundle) -> Variant:
     """The good bundle with the bad one's new files, which do nothing until a change names them."""
     variant, old = Variant(good), {file.path for file in good.manifest.files}
     for file in bad.manifest.files:
-        if file.path not in old and not file.path.startswith(f"{FROZEN}/"):
+        if file.path not in old and not (_is_checked(file) or file.path.startswith(f"{FROZEN}/")):
             variant.take(bad, file)
     return variant
+
+
+def _is_checked(file: File) -> bool:
+    """A build checks every agent and flow, used or not, so adding or removing one is a change."""
+    return file.kind == "agent" or file.path.startswith("flows/")
 
 
 def between(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     old = {file.path: file for file in good.manifest.files}
     shown = {change.path: change for change in diff.compare(good, bad)}
     found: list[Change] = []
+    for file in filter(_is_checked, [*good.manifest.files, *bad.manifest.files]):
+        if (change := shown.get(file.path)) and change.change != "changed":
+            found.append(_whole(bad, file, change))
     for file in bad.manifest.files:
         if old.get(file.path, file) == file or file.path.startswith(f"{FROZEN}/"):
             continue
@@ -63,7 +71,10 @@ def _text(bundle: Bundle, path: str) -> str:
 
 def _whole(bad: Bundle, file: File, shown: diff.Change) -> Change:
     def take(variant: Variant) -> None:
-        variant.take(bad, file)
+        if shown.change == "removed":
+            variant.drop(file.path)
+        else:
+            variant.take(bad, file)
 
     name = f"{file.kind}:{file.name}"
     if file.kind == "lock":

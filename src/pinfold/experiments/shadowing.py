@@ -11,7 +11,7 @@ from pinfold.bundles import copies
 from pinfold.experiments import ablating, factors
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.laboratory import Laboratory, upstream
-from pinfold.experiments.searching import Allowance
+from pinfold.experiments.searching import Allowance, measured
 from pinfold.orchestration import bench as benches
 from pinfold.orchestration import planning
 from pinfold.orchestration.bench import Bench
@@ -54,7 +54,7 @@ def shadow(
         runnable = [each for each in candidates if picked and not laboratory.obstacle(each)]
 
         def pair(row: tables.Row, factor: Factor) -> Pair | None:
-            if allowance.usd and (bench.usage.cost or 0) >= allowance.usd:
+            if allowance.spent(bench.usage):
                 return None
             borrows = Borrowing(run.id, upstream(donor.steps, [factor]))
             trials = [laboratory.trial(row.id, side, [row], borrows) for side in ([], [factor])]
@@ -90,18 +90,23 @@ class Knowledge:
 
     factor: Factor
     ablated: Effect | None
-    """By the latest ablation that varied it."""
+    """By the latest ablation that decided on it. One on a suite outranks one on a run."""
     shadowed: Effect | None
     pairs: int
 
 
 def knowledge(store: Store, flow: str, bundle_id: str, found: Sequence[Factor]) -> list[Knowledge]:
-    ablated = {
-        effect.factor: effect
-        for record in reversed(evidence.about(store, Attribution, flow, bundle_id))
+    ablations = [
+        e for e in evidence.about(store, Attribution, flow, bundle_id) if e.kind == "ablate"
+    ]
+    said = [
+        ((effect.state != "unknown", record.run_id is None, record.at), effect)
+        for record in ablations
+        for varied in [{name for probe in record.probes for name in probe.factors}]
         for effect in record.effects
-        if record.kind == "ablate"
-    }
+        if effect.factor in varied and effect.state != "cannot run"
+    ]
+    ablated = {effect.factor: effect for _, effect in sorted(said, key=lambda pair: pair[0])}
     shadows = {each.id: each for each in evidence.about(store, Shadow, flow, bundle_id)}
     cells = Counter(
         (pair.factor, pair.unchanged_agrees, pair.perturbed_agrees)
@@ -113,17 +118,7 @@ def knowledge(store: Store, flow: str, bundle_id: str, found: Sequence[Factor]) 
         table = [
             cells[factor.name, same, varied] for same in (True, False) for varied in (True, False)
         ]
-        shadowed = None
-        if any(table):
-            effect = paired_effect(*table)
-            shadowed = Effect(
-                factor=factor.name,
-                state=effect.state,
-                effect=effect.effect,
-                interval=effect.interval,
-                bound=effect.bound if effect.state == "idle" else None,
-                tokens=factor.tokens,
-            )
+        shadowed = measured(factor, paired_effect(*table)) if any(table) else None
         return Knowledge(factor, ablated.get(factor.name), shadowed, sum(table))
 
     return [known(each) for each in found]

@@ -44,6 +44,9 @@ class Variant:
     def take(self, source: Bundle, file: File) -> None:
         self._files[file.path] = (source.root, file)
 
+    def drop(self, path: str) -> None:
+        del self._files[path]
+
     @contextmanager
     def editing(self, path: str) -> Iterator[dict[str, Any]]:
         """A YAML file's data. It is written back as JSON, which is YAML too."""

@@ -4,18 +4,20 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import date
+from pathlib import Path
 from typing import Any
 
 from prefect import runtime
 from prefect.context import TaskRunContext
 from prefect.exceptions import TerminationSignal
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel
 
 from pinfold import hashes, progress
 from pinfold.artifacts import code
 from pinfold.bundles import copies
 from pinfold.errors import PinfoldError, ServiceError, UsageError
-from pinfold.items import Row
+from pinfold.items import Item, Row
 from pinfold.orchestration import environment
 from pinfold.orchestration.course import Course
 from pinfold.orchestration.job import Finish, Job
@@ -23,6 +25,7 @@ from pinfold.orchestration.session import Session
 from pinfold.orchestration.streams import Items, Results
 from pinfold.orchestration.tally import Complaint
 from pinfold.recording import journal
+from pinfold.recording import tape as tapes
 from pinfold.recording.archive import segment_names
 from pinfold.recording.tape import CallFailed, Diverged, Divergence
 from pinfold.records.bundles import Blob
@@ -34,6 +37,7 @@ from pinfold.store import runs
 FlowFunction = Callable[..., Results]
 
 INTERRUPTED = 130
+CUT_SHORT = "the flow timed out or was cancelled"
 _INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
 
@@ -42,15 +46,14 @@ def attempt(job: Job, function: FlowFunction, *, live_calls: int = 0) -> Finish:
 
     `live_calls` are those of the tries that Prefect made before this one.
     """
-    folder = runs.RunFolder(job.store, job.plan.run_id)
-    number = folder.attempts() if job.replay else begin(job)
-    course = Course(Session(job, number), live_calls)
+    course = Course(Session(job, job.replay or begin(job)), live_calls)
     try:
         results = _follow(course, function)
     except Diverged as diverged:
         course.session.cancel()
         complaint = Complaint(str(diverged), diverged.exit_status)
-        return Finish(_end(course, "failed", complaint), diverged.divergence)
+        shown = course.session.secrets.clean(diverged.divergence.model_dump())
+        return Finish(_end(course, "failed", complaint), Divergence(**shown))
     except BaseException as error:
         course.session.cancel()
         if isinstance(error, Exception) and not isinstance(error, _INTERRUPTIONS):
@@ -75,6 +78,7 @@ def begin(job: Job) -> int:
     wheel = Blob(**hashes.of_file(wheel_path)._asdict())
     with store.claiming([*copies.keys(job.bundle.manifest), wheel.key, folder.input_key]):
         if earlier := folder.attempts():
+            _check_nobody_else_is_at_it(runs.load(store, folder.run_id))
             journal.rescue(folder)
         store.upload(job.bundle.blobs, neighbour=job.neighbour)
         store.add_manifest(job.bundle.manifest)
@@ -95,6 +99,12 @@ def begin(job: Job) -> int:
     return earlier + 1
 
 
+def _check_nobody_else_is_at_it(run: runs.Run) -> None:
+    by, me = run.start.started_by, runs.this_process()
+    if (by.host, by.pid) != (me.host, me.pid):
+        run.check_it_has_stopped()
+
+
 def _follow(course: Course, function: FlowFunction) -> Results:
     session, job = course.session, course.session.job
     tape = session.tape(FLOW, "", caller=_calling_task(TaskRunContext.get()))
@@ -103,7 +113,7 @@ def _follow(course: Course, function: FlowFunction) -> Results:
     takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
     arguments = {name: value for name, value in params.items() if takes_any or name in taken}
     failure: Exception | None = None
-    with course.under_way(), session.recording(tape):
+    with course.under_way(), tapes.expected(), session.recording(tape):
         try:
             results = function(Items(job.input, job.plan.input.items), **arguments)
         except Diverged:
@@ -128,12 +138,29 @@ def _calling_task(outer: TaskRunContext | None) -> Callable[[], str | None]:
     def caller() -> str | None:
         if (context := TaskRunContext.get()) is None or context is outer:
             return None
-        parameters = to_jsonable_python(
-            context.parameters, fallback=lambda value: type(value).__name__, bytes_mode="hex"
-        )
-        return hashes.digest([context.task.name, parameters])
+        return hashes.digest([context.task.name, _outline(context.parameters)])
 
     return caller
+
+
+def _outline(value: object) -> object:
+    """As much of a value as is the same in every process. It uses up no iterator."""
+    match value:
+        case None | bool() | int() | float():
+            return value
+        case str() | Path() | date():
+            return str(value).replace(str(code.adopted()), "")
+        case Item():
+            return value.id
+        case dict():
+            return {str(key): _outline(each) for key, each in value.items()}
+        case list() | tuple():
+            return [_outline(each) for each in value]
+        case set() | frozenset():
+            return sorted(map(_outline, value), key=repr)
+        case BaseModel():
+            return _outline(dict(value))
+    return type(value).__name__
 
 
 def _complaint(course: Course, error: BaseException) -> Complaint:
@@ -141,7 +168,7 @@ def _complaint(course: Course, error: BaseException) -> Complaint:
     if isinstance(error, CallFailed) and error.failure.kind == "service":
         status = ServiceError.exit_status
     timed_out = isinstance(error, asyncio.CancelledError)
-    reason = "the flow timed out or was cancelled" if timed_out else code.describe(error)
+    reason = CUT_SHORT if timed_out else code.describe(error)
     return Complaint(course.session.secrets.clean(reason), status)
 
 

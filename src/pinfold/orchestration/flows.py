@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, overload
 
 import prefect
+from prefect.client.schemas import FlowRun
 
 from pinfold import progress
 from pinfold.artifacts import code
@@ -74,7 +75,7 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
         if assignment := _assignment.get():
             return _attempt(assignment, function)
         if job := pulling.job_here():
-            return _run_pulled(job, shadow)
+            return _run_pulled(job)
         options = {"input": input, "out": output, "channel": channel, "at": scheduled_for}
         return _run_from_working_tree(function, options)
 
@@ -82,12 +83,9 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(run, attribute, getattr(function, attribute))
     declared = prefect.flow(**options)(run)
+    declared.on_completion_hooks = [*declared.on_completion_hooks, _shadow]
     vars(declared)["pinfold_function"] = function
     return declared
-
-
-PARAMETERS = _declare(lambda items: items, {}).fn
-"""What every Pinfold flow takes, as Prefect sees it."""
 
 
 def function_of(value: object) -> FlowFunction | None:
@@ -107,7 +105,7 @@ def _attempt(assignment: Assignment, function: FlowFunction) -> dict[str, Any]:
     return {"run_id": end.run_id, "status": end.status, "counts": end.counts.model_dump()}
 
 
-def _run_pulled(job: Job, shadow: dict[str, Any] | None) -> dict[str, Any]:
+def _run_pulled(job: Job) -> dict[str, Any]:
     code.adopt(job.bundle.root)
     # Prefect has loaded the flow's file under a name of its own, which no later undo could import.
     entrypoint = job.bundle.manifest.flows[job.plan.flow].entrypoint
@@ -115,16 +113,19 @@ def _run_pulled(job: Job, shadow: dict[str, Any] | None) -> dict[str, Any]:
     assert function
     assignment = Assignment(job)
     try:
-        summary = _attempt(assignment, function)
+        return _attempt(assignment, function)
     finally:
         if job.settings.output and assignment.finish and assignment.finish.end.results:
             outputs.deliver(job.results, job.settings.output, job.store)
-    if shadow:
+
+
+def _shadow(flow: object, flow_run: FlowRun, state: object) -> None:
+    """A hook, so that it begins once the run's state is final, and outside its time limit."""
+    if (options := flow_run.parameters.get("shadow")) and (job := pulling.job_here()):
         try:
-            processes.command("shadow", job.plan.run_id, options=shadow, store=job.store.address)
+            processes.command("shadow", job.plan.run_id, options=options, store=job.store.address)
         except PinfoldError as error:
             progress.warn(f"the shadow experiment stopped, which leaves the run as it is: {error}")
-    return summary
 
 
 def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> dict[str, Any]:
@@ -134,3 +135,7 @@ def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> d
         if options[name] and ":" not in options[name]:
             options[name] = Path(options[name]).absolute()
     return processes.command("run", function.__name__, options=options, cwd=project.root)
+
+
+PARAMETERS = _declare(lambda items: items, {}).fn
+"""What every Pinfold flow takes, as Prefect sees it."""

@@ -35,7 +35,8 @@ class Job:
     """The snapshot that `plan.input` describes."""
     settings: RunSettings
     scratch: Path
-    replay: bool = False
+    replay: int = 0
+    """The attempt to replay, if any."""
     borrows: Borrowing | None = None
     neighbour: str | None = None
     """The DVC remote, where the bundle has just been pushed there."""

@@ -42,6 +42,7 @@ def launch(job: Job) -> Finish:
 def _without_side_effects(flow: Any) -> Any:
     """A flow's hooks may page someone, and a replay must do nothing."""
     quiet = flow.with_options(retries=0, flow_run_name="replay")
+    quiet.timeout_seconds = None
     for event in ("completion", "failure", "cancellation", "crashed", "running"):
         setattr(quiet, f"on_{event}_hooks", [])
     return quiet

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Protocol
 
@@ -54,9 +54,7 @@ def _task(batch: _Parcel) -> _Parcel:
     )
 
 
-def apply(
-    course: Course, step: Step, tally: Tally, items: Items, wanted: Callable[[Item], bool]
-) -> Results:
+def apply(course: Course, step: Step, tally: Tally, items: Items, wanted: bytes) -> Results:
     course.tallies.append(tally)
     with progress.meter(tally.name, len(items)) as advance:
 
@@ -78,7 +76,7 @@ def apply(
 
 
 def _in_order(
-    session: Session, step: Step, step_name: str, items: Items, wanted: Callable[[Item], bool]
+    session: Session, step: Step, step_name: str, items: Items, wanted: bytes
 ) -> Iterator[tuple[Row, Done | Diverged | None]]:
     concurrency = session.job.settings.concurrency
     size = 1
@@ -94,9 +92,9 @@ def _in_order(
         results = iter(future.result().contents if future else ())
         return ((row, next(results) if row.id in chosen else None) for row in rows)
 
-    source = items._rows()
+    source, flags = items._rows(), iter(wanted)
     while rows := list(islice(source, size)):
-        chosen = [row.item for row in rows if row.status == "accepted" and wanted(row.item)]
+        chosen = [row.item for row in rows if row.status == "accepted" and next(flags)]
         future = None
         if chosen:
             free.acquire()

@@ -32,6 +32,8 @@ class Pinned:
     """Where run settings, input paths and eval suites are looked up."""
     neighbour: str | None = None
     channel: str | None = None
+    exported: bool = False
+    """`project` is a copy of a past commit."""
 
 
 def pin(project: Project, revision: str | None, scratch: Path) -> Pinned:
@@ -42,7 +44,7 @@ def pin(project: Project, revision: str | None, scratch: Path) -> Pinned:
         return Pinned(bundle, origin, project, pushed.url if pushed else None)
     past, commit = workspace.export(project, revision, scratch / "tree")
     bundle, _ = workspace.pin(past, scratch / "bundle", push=False)
-    return Pinned(bundle, Origin(commit, dirty=False), past)
+    return Pinned(bundle, Origin(commit, dirty=False), past, exported=True)
 
 
 def choose_flow(name: str | None, flows: Mapping[str, object]) -> str:
@@ -87,6 +89,8 @@ def new_job(
     if settings.input is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
     base = project.root if project and not overrides.get("input") else Path.cwd()
+    if pinned.exported and not overrides.get("input") and not (base / settings.input).exists():
+        base = inputs.home()  # A past commit, whose input was never in git or DVC.
     moment, snapshot = at or now(), scratch / "input.jsonl"
     taken = inputs.take(settings.input, base, store, pinned.bundle, flow, moment, snapshot)
     if settings.output:

@@ -58,7 +58,7 @@ class _Copies:
         folder = runs.RunFolder(self._store, runs.listed_run(problem.key))
         if not problem.key.startswith("listings/ended/"):
             return seal(folder.marker("start-1.json", folder.start(1)))
-        attempt = int(problem.key.rpartition("/")[2].partition("-")[0])
+        attempt = runs.ended_attempt(problem.key)
         end = folder.end(attempt)
         return seal(folder.marker(f"end-{attempt}.json", end)) if end else None
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pinfold import progress
 from pinfold.bundles.entering import inside
 from pinfold.errors import DamageError, UsageError
-from pinfold.orchestration import environment, launching, planning
+from pinfold.orchestration import attempts, environment, launching, planning
 from pinfold.orchestration.job import Finish, Job
 from pinfold.progress import counted
 from pinfold.recording.tape import Divergence, difference
@@ -30,11 +29,7 @@ def live(job: Job, ready: Ready) -> Finish:
 
 
 def resumption(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
-    if run.status == "running":
-        raise UsageError(
-            f"run {run.id} is still running on {run.start.started_by.host}; it counts as crashed "
-            f"after {runs.SILENCE_OF_A_CRASH.seconds} seconds without a sign of life"
-        )
+    run.check_it_has_stopped()
     return planning.past_job(run, overrides, scratch)
 
 
@@ -45,11 +40,16 @@ def repetition(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, ac
 
 def replica(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
     audit.replayable(run)
-    return dataclasses.replace(planning.past_job(run, overrides, scratch), replay=True)
+    if run.end and run.end.reason == attempts.CUT_SHORT:
+        raise UsageError(
+            f"run {run.id} was cut short, so it has no ending to replay; finish it first: "
+            f"pinfold run --resume {run.id}"
+        )
+    return dataclasses.replace(planning.past_job(run, overrides, scratch), replay=run.start.attempt)
 
 
 def replay(job: Job, ready: Ready) -> Finish:
-    run = runs.load(job.store, job.plan.run_id)
+    run = runs.load(job.store, job.plan.run_id, job.replay)
     with inside(job.bundle):
         ready()
         progress.note(f"Replaying run {run.id}")
@@ -73,10 +73,10 @@ def reusable(job: Job, results_md5: str | None) -> runs.Run | None:
     """A successful run of this bundle on this input: the one with those results, or the first."""
     plan, store = job.plan, job.store
     markers = store.keys(runs.ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256))
-    found = []
-    for run_id in set(map(runs.listed_run, markers)):
-        with suppress(DamageError):
-            found.append(runs.load(store, run_id))
+    found = [runs.load(store, runs.listed_run(key), runs.ended_attempt(key)) for key in markers]
+    for run in found:
+        if run.end is None:
+            raise DamageError(f"the end record of run {run.id} is missing; see: pinfold verify")
     ranked = [
         ((run.end.results.md5 != results_md5, run.end.ended_at), run)
         for run in found

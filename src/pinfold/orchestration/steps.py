@@ -2,12 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
+
+from pydantic import JsonValue
 
 from pinfold.actions.action import Action
 from pinfold.agents import pointers
+from pinfold.agents.agent import Agent
 from pinfold.agents.answering import answer
 from pinfold.errors import UsageError, suggest
+from pinfold.gate.shape import Misshapen, conform
 from pinfold.items import Item, Row
 from pinfold.orchestration import mapping
 from pinfold.orchestration.course import Course
@@ -15,6 +20,7 @@ from pinfold.orchestration.session import Session
 from pinfold.orchestration.streams import Items, Results
 from pinfold.orchestration.tally import Tally
 from pinfold.recording.tape import CallFailed, Tape
+from pinfold.records.encoding import dumps
 from pinfold.records.recording import Outcome
 
 Where = Callable[[Item], bool]
@@ -26,6 +32,11 @@ def _every(item: Item) -> bool:
 
 def _none(item: Item) -> bool:
     return False
+
+
+def _chosen(items: Items, where: Where) -> bytes:
+    """A flag for each accepted item. `where` is asked once, since it may call a tool."""
+    return bytes(bool(where(item)) for item in items)
 
 
 class AgentStep:
@@ -41,7 +52,8 @@ class AgentStep:
         skipped = course.session.variation.skipped
         if self.name in skipped and skipped[self.name] is None:
             where = _none
-        for item in filter(where, items):
+        chosen = _chosen(items, where)
+        for item in compress(items, chosen):
             known = {"id", *item.fields, *item.outputs}
             for name in (name for name in found.spec.sees if name not in known):
                 raise UsageError(
@@ -55,7 +67,7 @@ class AgentStep:
             pointers.title(found.pointer),
             ["schema", *found.policy.checks, *found.policy.rules],
         )
-        return mapping.apply(course, _Asking(self.name), tally, items, where)
+        return mapping.apply(course, _Asking(self.name), tally, items, chosen)
 
 
 class _Asking:
@@ -67,12 +79,26 @@ class _Asking:
 
     async def work(self, session: Session, item: Item, tape: Tape) -> Outcome:
         if (fallback := session.variation.skipped.get(self.name)) is not None:
-            return Outcome(step=tape.step, item=item.id, status="accepted", output=fallback)
+            return _standing_in(session.agent(self.name), fallback, tape)
         return await answer(session.agent(self.name), item, tape, session.services)
 
     def passed(self, row: Row, outcome: Outcome) -> Row:
         earlier = {name: output for name, output in row.outputs.items() if name != self.name}
         return row.model_copy(update={"outputs": earlier | {self.name: outcome.output}})
+
+
+def _standing_in(skipped: Agent, fallback: JsonValue, tape: Tape) -> Outcome:
+    """An experiment's output for an agent that it leaves out. Its shape is still checked."""
+    ending: dict[str, Any]
+    try:
+        most = skipped.policy.limits.output_bytes
+        ending = {
+            "status": "accepted",
+            "output": conform(dumps(fallback), skipped.output_model, most),
+        }
+    except Misshapen as error:
+        ending = {"status": "rejected", "violations": error.violations}
+    return Outcome(step=tape.step, item=tape.item, **ending)
 
 
 def agent(name: str) -> AgentStep:
@@ -93,13 +119,11 @@ class ActionStep(Action):
         if not isinstance(results, Results):
             raise UsageError(f"the action {self.name} takes only the Results of an agent")
 
-        def wanted(item: Item) -> bool:
-            return bool(item.outputs) and where(item)
-
         if None in course.session.variation.skipped.values():
             return results  # An experiment has left out an agent that the action may rest on.
 
-        for name in {[*item.outputs][-1] for item in filter(wanted, results)}:
+        chosen = _chosen(results, lambda item: bool(item.outputs) and where(item))
+        for name in {[*item.outputs][-1] for item in compress(results, chosen)}:
             source = course.session.agent(name)
             if self.name not in source.policy.actions:
                 raise UsageError(
@@ -107,7 +131,7 @@ class ActionStep(Action):
                     f'action {self.name}; add to its "actions": {self.name}: {{max_per_run: 100}}'
                 )
         tally = Tally(course.step_name(self.name), "action", tolerance=0)
-        return mapping.apply(course, _Acting(self), tally, results, wanted)
+        return mapping.apply(course, _Acting(self), tally, results, chosen)
 
 
 class _Acting:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from pinfold.records.encoding import check_format
-from pinfold.records.recording import Call, Outcome
+from pinfold.records.recording import FLOW, Call, Outcome
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run, RunFolder
 
@@ -100,6 +100,9 @@ class Archive:
     def reusable(self, step: str, item: str) -> list[Call]:
         """Every call that need not be paid for again. Of two equal requests the last one wins."""
         calls, outcome = self._calls(step, item), self.outcome(step, item)
+        if outcome and outcome.status != "errored" and step != FLOW:
+            # It may have been acted on, so even a failure that it got past stays as it was.
+            return self.behind(outcome)
         settled = set(outcome.calls) if outcome else set()
         return sorted((each for each in calls if not each.failure), key=lambda c: c.id in settled)
 

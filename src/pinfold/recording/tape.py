@@ -18,14 +18,15 @@ from pydantic_core import to_jsonable_python
 
 from pinfold import hashes
 from pinfold.artifacts import code
-from pinfold.errors import PinfoldError, ServiceError
+from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, CallKind, Failure
 from pinfold.secrets import Secrets
 
 T = TypeVar("T")
 
-_current = contextvars.ContextVar["Tape | None"]("tape", default=None)
+_current = contextvars.ContextVar["Tape | None"]("tape")
+_flows_under_way: list[None] = []
 
 
 class CallFailed(Exception):
@@ -62,7 +63,26 @@ class Live:
 
 
 def current() -> "Tape | None":
-    return _current.get()
+    """None outside a run, and inside a call that is being recorded as a whole."""
+    try:
+        return _current.get()
+    except LookupError:
+        if _flows_under_way:
+            raise UsageError(
+                "this thread is no part of the run, so its call could not be recorded; start it "
+                "as a Prefect task, or through contextvars.copy_context().run"
+            ) from None
+        return None
+
+
+@contextmanager
+def expected() -> Iterator[None]:
+    """While a flow runs, a call with no tape is a mistake: a replay would make it live."""
+    _flows_under_way.append(None)
+    try:
+        yield
+    finally:
+        _flows_under_way.pop()
 
 
 @contextmanager

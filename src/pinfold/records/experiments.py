@@ -125,14 +125,14 @@ class Attribution(Evidence):
     causes: list[Cause]
     effects: list[Effect]
     probes: list[Probe]
-    screened: int = 0
-    """Trials that a bisection spent on choosing its cases."""
+    other_trials: int = 0
+    """Those that are no evidence: they chose cases, sought what cannot run, or met an outage."""
     stopped: str | None = None
     """The outage that ended it early."""
 
     @property
     def trials(self) -> int:
-        return len(self.probes) + self.screened
+        return len(self.probes) + self.other_trials
 
 
 class Pair(Part):

@@ -78,6 +78,10 @@ def end_marker(plan: Plan, attempt: int) -> str:
     return f"{ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256)}{attempt}-{plan.run_id}"
 
 
+def ended_attempt(marker_key: str) -> int:
+    return int(marker_key.rpartition("/")[2].partition("-")[0])
+
+
 def listed_run(marker_key: str) -> str:
     return marker_key.rpartition("-")[2]
 
@@ -150,7 +154,7 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class Run:
-    """A run as its latest attempt left it."""
+    """A run as one attempt left it: the latest, unless another is asked for."""
 
     folder: RunFolder
     start: Start
@@ -173,6 +177,13 @@ class Run:
         heard = max([self.start.started_at, *(each.modified for each in self.folder.segments())])
         return "crashed" if now() - heard > SILENCE_OF_A_CRASH else "running"
 
+    def check_it_has_stopped(self) -> None:
+        if self.status == "running":
+            raise UsageError(
+                f"run {self.id} is still running on {self.start.started_by.host}; it counts as "
+                f"crashed after {SILENCE_OF_A_CRASH.seconds} seconds without a sign of life"
+            )
+
     def check_it_had_input(self) -> None:
         if not self.plan.input.read:
             raise UsageError(
@@ -191,9 +202,9 @@ class Run:
         self.folder.store.download(key, self.end.results.sha256, target)
 
 
-def load(store: Store, run_id: str) -> Run:
+def load(store: Store, run_id: str, attempt: int = 0) -> Run:
     folder = RunFolder(store, run_id)
-    attempt = folder.attempts() or 1
+    attempt = attempt or folder.attempts() or 1
     return Run(folder, folder.start(attempt), folder.end(attempt))
 
 
