@@ -4,6 +4,7 @@ import shlex
 import subprocess
 
 import pytest
+
 from harness.projects import REPOSITORY, Project
 
 DATA = REPOSITORY / "src/pinfold/templates/minimal/data"
@@ -16,10 +17,12 @@ def test_the_tutorial_leads_from_init_to_the_culprit_and_back(endpoint, tmp_path
 
     def obedient(request):
         label = labels.get(request.text, "negative")
-        return {"label": "neutral" if label == "negative" and "Never use" in request.system else label}
+        return {
+            "label": "neutral" if label == "negative" and "Never use" in request.system else label
+        }
 
     endpoint.script = obedient
-    identity = "GIT_AUTHOR_NAME=t GIT_AUTHOR_EMAIL=t@localhost GIT_COMMITTER_NAME=t EMAIL=t@localhost"
+    identity = "GIT_AUTHOR_NAME=t GIT_COMMITTER_NAME=t EMAIL=t@localhost"
     setting = f"export {identity} MODEL=scripted MODEL_URL={endpoint.url}/v1\n"
     page = (REPOSITORY / "docs/tutorial.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+
 from harness.projects import REPOSITORY, Project
 
 FIXTURES = REPOSITORY / "tests/fixtures"
