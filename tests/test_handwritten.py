@@ -67,7 +67,7 @@ def test_text_is_the_same_whichever_editor_saved_it(encoding, end):
 def test_a_missing_or_huge_file_is_refused_by_name(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match=r"^p\.md: no such file"):
         handwritten.read_text(tmp_path / "p", "p.md")
-    monkeypatch.setattr(handwritten, "MAX_BYTES", 3)
+    monkeypatch.setattr(handwritten.documents, "MAX_BYTES", 3)
     (tmp_path / "p").write_text("four")
     with pytest.raises(UsageError, match=r"^p\.md: has over 3 bytes"):
         handwritten.read_text(tmp_path / "p", "p.md")

@@ -120,6 +120,6 @@ def test_a_past_commit_is_exported_without_touching_the_working_tree(project, tm
 def test_a_typo_in_a_spec_is_one_message_and_costs_no_call(project, endpoint):
     project.edit("artifacts/agents/classify.yaml", "model:", "modle:")
     assert project.pinfold("run", status=2).error == (
-        'artifacts/agents/classify.yaml:1: unknown key "modle"; did you mean "model"?'
+        'artifacts/agents/classify.yaml:2: unknown key "modle"; did you mean "model"?'
     )
     assert not endpoint.requests

@@ -42,7 +42,7 @@ def test_the_manifest_says_which_agents_and_columns_each_flow_needs(project):
         (FLOW, "import pinfold", "import pinfold, absent", f"{FLOW}:1: ModuleNotFoundError"),
         (FLOW, "@pinfold.flow", "", "the bundle has no flow"),
         ("tasks/schemas.py", "from typing", "1 / 0\nfrom typing", "tasks/schemas.py:1: ZeroDiv"),
-        ("params.yaml", "concurrency", "concurency", 'params.yaml:7: unknown key "concurency"'),
+        ("params.yaml", "concurrency", "concurency", 'params.yaml:8: unknown key "concurency"'),
     ],
 )
 def test_a_fault_in_the_projects_code_is_refused_with_its_place(project, path, old, new, message):

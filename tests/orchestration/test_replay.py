@@ -7,6 +7,7 @@ import pytest
 
 from harness import busy
 from harness.endpoint import Endpoint, Fail
+from harness.projects import REPOSITORY
 from harness.services import free_port
 
 NAMED = ["parallel", "repeat repeat repeat", "raise", "refuse", "hang", "wrong wrong", "cut"]
@@ -233,3 +234,19 @@ def test_a_call_from_a_stray_thread_is_refused_and_where_is_asked_once(project):
     assert Counter(call["kind"] for call in calls) == {"now": 1, "random": 5}
 
     assert "no part of the run" in project.json("run", env={"STRAY": "1"}, status=2)["reason"]
+
+
+def test_a_run_on_the_real_local_model_replays_without_it(project, tmp_path):
+    project.write(
+        "artifacts/models/default.yaml", (REPOSITORY / "artifacts/models/default.yaml").read_text()
+    )
+    project.freeze().items(["I love it!", "It broke at once. Awful."])
+    run = project.json("run", "--out", "live.jsonl")
+    assert (run["counts"]["accepted"], run["live_calls"], run["usage"]["cost"]) == (2, 2, 0)
+    assert run["steps"][0]["answered_by"] == {"HuggingFaceTB/SmolLM2-360M-Instruct": 2}
+
+    bare = {"HF_HOME": tmp_path / "hub", "HF_HUB_OFFLINE": "1", "PINFOLD_CACHE": tmp_path / "cache"}
+    project.pinfold("replay", "latest", "--out", "again.jsonl", env=bare)
+
+    assert project.read("again.jsonl") == project.read("live.jsonl")
+    assert not (tmp_path / "cache/gguf").exists()
