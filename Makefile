@@ -12,6 +12,7 @@ run: .venv/.run
 	@echo "For these commands, first: . .venv/bin/activate"
 
 test: .venv/.dev
+	@$(BIN)/python -m compileall -q -x templates src
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev

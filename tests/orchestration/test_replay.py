@@ -212,7 +212,7 @@ import prefect
 import pinfold
 
 
-@prefect.task
+@prefect.task(cache_policy=None)
 def total(numbers, names):
     pinfold.now()
     return sum(numbers)
