@@ -15,24 +15,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.warming import IMPORTS
+
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        "boto3",
-        "dvc.repo",
-        "genai_prices.data",
-        "openai.resources.chat",
-        "prefect.main",
-        "prefect.artifacts",
-        "prefect.flow_engine",
-        "prefect.task_engine",
-        "pydantic_ai.models.openai",
-        "pinfold.cli",
-        "pinfold.agents.providers",
-        "pinfold.orchestration.running",
-        "pinfold.orchestration.steps",
-    ]
-)
+_FORKS.set_forkserver_preload(IMPORTS["pinfold"])
 
 
 @dataclass

@@ -16,6 +16,9 @@ from pathlib import Path
 import filelock
 import psutil
 
+_HERE = Path(__file__).parent
+_IDLE_SERVICES = ("CANCELLATION_CLEANUP", "FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS", "TRIGGERS")
+
 OFFLINE = {
     "AWS_ACCESS_KEY_ID": "pinfold-tests",
     "AWS_SECRET_ACCESS_KEY": "pinfold-tests-secret",
@@ -60,6 +63,7 @@ def isolate(folder):
         PINFOLD_TESTS_S3=f"http://127.0.0.1:{free_port()}",
         PREFECT_API_URL=f"http://127.0.0.1:{free_port()}/api",
         PREFECT_HOME=str(folder / "prefect"),
+        PYTHONPATH=str(_HERE / "warm"),
     )
 
 
@@ -81,7 +85,7 @@ def answers(url):
     return True
 
 
-def _start_once(name, command, url, **variables):
+def _start_once(name, command, url=None, **variables):
     with filelock.FileLock(home() / f"{name}.lock"):
         if not (home() / f"{name}.pid").exists():
             with (home() / f"{name}.log").open("w") as log:
@@ -89,7 +93,7 @@ def _start_once(name, command, url, **variables):
                     command, stdout=log, stderr=log, cwd=home(), env=os.environ | variables
                 )
             (home() / f"{name}.pid").write_text(str(process.pid))
-        eventually(lambda: answers(url))
+        eventually(lambda: not url or answers(url))
 
 
 def stop_all():
@@ -104,7 +108,12 @@ def prefect():
     url = os.environ["PREFECT_API_URL"]
     port = url.rpartition(":")[2].removesuffix("/api")
     command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
-    _start_once("prefect", [*command, "--host", "127.0.0.1", "--port", port], f"{url}/health")
+    for program in ("dvc", "pinfold"):
+        _start_once(f"warm-{program}", [sys.executable, "-P", str(_HERE / "warming.py"), program])
+    idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE_SERVICES}
+    _start_once(
+        "prefect", [*command, "--host", "127.0.0.1", "--port", port], f"{url}/health", **idle
+    )
     return url
 
 

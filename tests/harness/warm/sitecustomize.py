@@ -1,0 +1,48 @@
+"""Hands a `dvc` or `pinfold` process to a fork of one that has already done its imports.
+
+Imports are most of the suite's time. Python runs this at start-up, since the tests put its folder
+on PYTHONPATH. A process that differs from the warm one in its Python or its Prefect settings
+starts as usual, so the cold path is tested too. `harness.warming` is the other side.
+"""
+
+import marshal
+import os
+import socket
+import sys
+
+_MODULES = ("dvc", "pinfold", "pinfold.orchestration.child")
+
+
+def likeness():
+    settings = (
+        each for each in os.environ.items() if each[0].startswith(("PREFECT_", "PYTHONPATH"))
+    )
+    return [sys.prefix, sorted(settings)]
+
+
+def _command():
+    match [word for word in sys.orig_argv[1:] if word != "-P"]:
+        case ["-m", module, *arguments] if module in _MODULES:
+            return module, arguments
+        case [script, *arguments] if script.rpartition("/bin/")[2] in _MODULES:
+            return script.rpartition("/")[2], arguments
+    return None, []
+
+
+def _hand_over(module, arguments):
+    descriptors = [0, 1, 2, *(map(int, arguments) if module.endswith(".child") else ())]
+    request = [likeness(), module, arguments, os.getcwd(), dict(os.environ), descriptors]  # noqa: PTH109
+    with socket.socket(socket.AF_UNIX) as line:
+        if line.connect_ex(f"{os.environ['PINFOLD_TESTS_HOME']}/{module.partition('.')[0]}.sock"):
+            return
+        socket.send_fds(line, [b"!"], descriptors)
+        line.sendall(marshal.dumps(request))
+        # No answer at all is a refusal. Otherwise it is the exit status, or minus a signal.
+        if status := line.recv(8):
+            if int(status) < 0:
+                os.kill(os.getpid(), -int(status))
+            os._exit(int(status))
+
+
+if (_found := _command())[0]:
+    _hand_over(*_found)
