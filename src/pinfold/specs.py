@@ -29,6 +29,8 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 def _inside_project(path: str) -> str:
+    if "://" in path:
+        raise ValueError("must be a file that a commit pins; bring it in with: dvc import-url")
     if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
         raise ValueError("must be a path inside the project, such as data/examples.csv")
     return PurePosixPath(path).as_posix()

@@ -55,7 +55,7 @@ def test_every_part_of_a_policy_is_put_in_words_without_importing_the_project(tm
         "It sees no field of an item but id and text.",
         "output.n is never anything but a whole number.",
         "No answer is over 100,000 bytes, or holds a number that is not finite.",
-        "output.n never holds a value outside {{ params.sizes }}.",
+        "output.n never holds a value outside params.sizes.",
         "Every citation in output.article is one of retrieved.id.",
         "Every quotation in output.quote stands word for word in retrieved.text.",
         "The total in output.total is the sum of output.lines, to within 0.",

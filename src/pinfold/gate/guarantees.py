@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,12 @@ class _Series(list[object]):
 
     def __format__(self, conjunction: str) -> str:
         return bounds.listed(list(map(str, self)), conjunction or "and") or "(none given)"
+
+
+def _choices(expression: str) -> str:
+    inner = expression.strip("{} \n")
+    found = re.fullmatch(r"retrieved\s*\|\s*map\(attribute=.(\w+).\)(\s*\|\s*list)?", inner)
+    return f"the {found[1]} of a retrieved document" if found else inner
 
 
 def of(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, list[str]]:
@@ -43,7 +50,7 @@ def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
     size = policy.limits.output_bytes
     yield f"No answer is over {size:,} bytes, or holds a number that is not finite."
     for name, expression in spec.choices.items():
-        yield f"output.{name} never holds a value outside {expression.strip()}."
+        yield f"output.{name} never holds a value outside {_choices(expression)}."
     for name, check in policy.checks.items():
         yield _promise(check, root) or f"No output fails the check {name} ({check.use})."
     for name, rule in policy.rules.items():
