@@ -26,7 +26,7 @@ def test_the_name_gives_the_format_and_is_what_messages_say(tmp_path):
     [
         ("t.csv", None, "no such file"),
         ("t.xls", b"", "names no format"),
-        ("t.csv.gz", gzip.compress(b"a\n1\n")[:-6], "damaged or cut short"),
+        ("t.csv.gz", gzip.compress(b"a\n1\n", mtime=0)[:-6], "damaged or cut short"),
         ("t.parquet", b"id,text\n", "cannot be read as Parquet"),
         ("t.xlsx", b"id,text\n", "is not an Excel workbook"),
     ],
