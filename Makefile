@@ -44,5 +44,6 @@ $(BIN)/uv:
 
 .venv/.dev: requirements-dev.lock pyproject.toml | $(BIN)/uv
 	@echo "Installing packages"
-	@$(INSTALL) -r requirements-dev.lock -e .
+	@# Pip brought uv, and a test that builds an environment offline needs it in uv's own cache.
+	@$(INSTALL) --reinstall-package uv -r requirements-dev.lock -e .
 	@touch $@ .venv/.run

@@ -55,7 +55,7 @@ def policy(role: str, store: str, *, write_once: bool = False) -> dict[str, Any]
     if WRITES[role]:
         statements += [
             allow(["s3:PutObject", "s3:AbortMultipartUpload"], on(WRITES[role])),
-            allow(["s3:DeleteObject"], on(["claims/*"])),
+            allow(["s3:DeleteObject"], on(["claims/*", "runs/*/work/*"])),
         ]
     if WRITES[role] and write_once:
         statements.append(

@@ -45,6 +45,9 @@ Variable = Annotated[
     str, _matching(r"[A-Z_][A-Z0-9_]*", "the name of an environment variable, never the key itself")
 ]
 Sha256 = Annotated[str, _matching(r"[0-9a-f]{64}", "a SHA-256: 64 hexadecimal digits")]
+Scheduler = Annotated[
+    str, _matching(r"(tcp|tls)://[^\s/@]+:\d+", "an address such as tcp://127.0.0.1:8786")
+]
 ProjectPath = Annotated[str, AfterValidator(_inside_project)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -306,6 +309,12 @@ class RunSettings(Spec):
     """Seconds that one model request may take."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3
     """How often a model request is sent again after a failure that may pass."""
+    task_runner: Literal["threads", "processes", "dask"] = "threads"
+    """Where agent tasks run: in the flow's process, on Prefect's process pool, or on Dask."""
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many workers to use. The default is one for each core, or all that Dask has."""
+    scheduler: Scheduler | None = None
+    """The address of Dask's scheduler. With none, a cluster is started on this machine."""
 
 
 class FlowSection(Spec):

@@ -83,8 +83,12 @@ class Started:
                 stderr=stderr,
             )
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def signal(self, number=signal.SIGKILL):
-        os.kill(self._process.pid, number)
+        os.kill(self.pid, number)
 
     @property
     def stderr(self):

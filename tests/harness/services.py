@@ -96,25 +96,60 @@ def _start_once(name, command, url=None, **variables):
         eventually(lambda: not url or answers(url))
 
 
+def kill(pid):
+    """With all that it has started, as when its machine goes."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        for each in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
 def stop_all():
     for file in home().glob("*.pid"):
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(int(file.read_text()))
-            for each in [*process.children(recursive=True), process]:
-                each.kill()
+        kill(int(file.read_text()))
+
+
+def _prefect_server(url):
+    """Its command, and the variables that switch off what no test needs."""
+    port = url.rpartition(":")[2].removesuffix("/api")
+    command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
+    idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE_SERVICES}
+    return [*command, "--host", "127.0.0.1", "--port", port], idle
 
 
 def prefect():
     url = os.environ["PREFECT_API_URL"]
-    port = url.rpartition(":")[2].removesuffix("/api")
-    command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
     for program in ("dvc", "pinfold"):
         _start_once(f"warm-{program}", [sys.executable, "-P", str(_HERE / "warming.py"), program])
-    idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE_SERVICES}
-    _start_once(
-        "prefect", [*command, "--host", "127.0.0.1", "--port", port], f"{url}/health", **idle
-    )
+    command, variables = _prefect_server(url)
+    _start_once("prefect", command, f"{url}/health", **variables)
     return url
+
+
+class OwnPrefect:
+    """A server that no other test uses, and so may be killed."""
+
+    def __init__(self, folder):
+        self.url, self._folder = f"http://127.0.0.1:{free_port()}/api", folder
+        self._start()
+
+    def _start(self):
+        command, variables = _prefect_server(self.url)
+        variables |= {"PREFECT_HOME": str(self._folder), "PREFECT_API_URL": self.url}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(command, env=os.environ | variables, **quiet)
+
+    def wait(self):
+        eventually(lambda: answers(f"{self.url}/health"))
+
+    def restart(self):
+        self.close()
+        self._start()
+
+    def close(self):
+        kill(self._process.pid)
+        self._process.wait()
 
 
 def s3():

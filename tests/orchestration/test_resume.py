@@ -90,7 +90,7 @@ def test_another_machine_resumes_from_what_was_uploaded(project, endpoint, bucke
     assert stalled.wait(60)
     run = runs.find(project.store, "latest")
     assert "still running" in project.pinfold("run", "--resume", run.id, status=2).error
-    eventually(lambda: not list(journal.spool(run.id).iterdir()))
+    eventually(lambda: not journal.spooled(run.id))
     command.signal(signal.SIGKILL)
     command.wait(None)
     go_on.set()

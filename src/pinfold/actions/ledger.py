@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
@@ -18,21 +19,27 @@ def requests_prefix(run_id: str) -> str:
     return f"runs/{run_id}/actions/"
 
 
+class Holder(NamedTuple):
+    """On whose behalf a run's process writes, so that others can tell whether it still lives."""
+
+    run_id: str
+    attempt: int
+    journal: str | None
+
+
 @dataclass
 class Page:
     """One key's place in the ledger, as last read or written."""
 
     store: Store
     prefix: str
-    during: tuple[str, int] | None
+    holder: Holder | None
     number: int = 0
     last: Entry | None = None
 
     @classmethod
-    def of(
-        cls, store: Store, action: str, key: str, during: tuple[str, int] | None = None
-    ) -> "Page":
-        return cls(store, f"ledger/{action}/{hashes.digest(key)}/", during).refresh()
+    def of(cls, store: Store, action: str, key: str, holder: Holder | None = None) -> "Page":
+        return cls(store, f"ledger/{action}/{hashes.digest(key)}/", holder).refresh()
 
     def refresh(self) -> "Page":
         if key := max(self.store.keys(self.prefix), default=None):
@@ -44,7 +51,7 @@ class Page:
         self, state: State, request: str, receipt: JsonValue = None, *, at_work: bool = True
     ) -> bool:
         """False where someone else wrote first. The page then shows what they wrote."""
-        last, moment = self.last, now()
+        last, holder, moment = self.last, self.holder, now()
         entry = Entry(
             state=state,
             run_id=request.split("/")[1],
@@ -53,7 +60,8 @@ class Page:
             at=moment,
             began=last.began if last and self.holds(request) else moment,
             by=runs.this_process() if at_work else None,
-            during=self.during,
+            during=(holder.run_id, holder.attempt) if holder else None,
+            journal=holder.journal if holder else None,
             writer=secrets.token_hex(8),
         )
         if not self.store.create(f"{self.prefix}{self.number + 1:06d}.json", entry):
@@ -104,6 +112,8 @@ class Page:
         if entry.during is None:
             return now() - entry.at < runs.SILENCE_OF_A_CRASH
         run_id, attempt = entry.during
-        if runs.RunFolder(self.store, run_id).attempts() != attempt:
-            return False
-        return runs.load(self.store, run_id).status == "running"
+        folder = runs.RunFolder(self.store, run_id)
+        if entry.journal:
+            # A worker may die while its run goes on, or be at work a moment after the run's end.
+            return folder.heard_from(entry.at, entry.journal)
+        return folder.attempts() == attempt and runs.load(self.store, run_id).status == "running"

@@ -1,10 +1,12 @@
 """Taking an action once: the intent before the effect, the receipt after it, and never a guess."""
 
 import asyncio
+import copy
 import shlex
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -14,8 +16,9 @@ from pydantic_core import to_jsonable_python
 
 from pinfold import hashes
 from pinfold.actions.action import Action
-from pinfold.actions.ledger import Page, requests_prefix
+from pinfold.actions.ledger import Holder, Page, requests_prefix
 from pinfold.items import Item
+from pinfold.recording.journal import Journal
 from pinfold.recording.tape import CallFailed, Tape, in_thread
 from pinfold.recording.tools import as_json
 from pinfold.records.ledger import Request
@@ -25,6 +28,7 @@ from pinfold.store import Store
 from pinfold.store.objects import in_parallel
 
 _PATIENCE_SECONDS = 120
+_GRACE_SECONDS = 10
 
 Effect = Literal["done", "done before", "off"]
 
@@ -70,27 +74,41 @@ class Performer:
     def __init__(
         self, store: Store, run_id: str, attempt: int, secrets: Secrets, *, enabled: bool
     ) -> None:
-        self._store, self._run_id, self._attempt = store, run_id, attempt
+        self._store, self._holder = store, Holder(run_id, attempt, None)
         self._secrets, self._enabled = secrets, enabled
+        self._secure: Callable[[], None] = lambda: None
         self._slots: dict[str, _Slots] = {}
+        self._under_way: set[Future[JsonValue]] = set()
+        self._stopping = threading.Event()
         self._lock = threading.Lock()
+
+    def writing(self, journal: Journal, *, on_a_worker: bool) -> "Performer":
+        """This performer for the items whose calls go into that journal."""
+        bound = copy.copy(self)
+        bound._secure = journal.secure
+        bound._holder = self._holder._replace(journal=journal.name if on_a_worker else None)
+        return bound
 
     async def take(
         self, tape: Tape, action: Action, arguments: Mapping[str, Any], cap: int
     ) -> None:
-        def produce() -> JsonValue:
+        def perform() -> JsonValue:
             key = action.key(arguments)
             if not self._enabled:
                 return {"key": key, "effect": "off"}
             return {"key": key, "effect": self.once(action, key, arguments, tape.item, cap)}
 
-        await tape.acall(
-            "action",
-            action.name,
-            as_json(arguments),
-            lambda: asyncio.wrap_future(in_thread(produce)),
-            patient=True,
-        )
+        def produce() -> Awaitable[JsonValue]:
+            self._under_way.add(future := in_thread(perform))
+            future.add_done_callback(self._under_way.discard)
+            return asyncio.wrap_future(future)
+
+        await tape.acall("action", action.name, as_json(arguments), produce, patient=True)
+
+    def stop(self) -> None:
+        """Begin no more effects, and give those under way a moment to get their receipts."""
+        self._stopping.set()
+        wait(self._under_way.copy(), timeout=_GRACE_SECONDS)
 
     def once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
@@ -101,12 +119,14 @@ class Performer:
     def _once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
     ) -> Effect:
-        page = Page.of(self._store, action.name, key, (self._run_id, self._attempt))
+        page = Page.of(self._store, action.name, key, self._holder)
         waited_until = time.monotonic() + _PATIENCE_SECONDS
         while True:
             last = page.last
             if last and last.state == "done":
-                return "done" if last.run_id == self._run_id else "done before"
+                return "done" if last.run_id == self._holder.run_id else "done before"
+            if self._stopping.is_set():
+                raise _stopped("the run is ending")
             if page.busy:
                 if time.monotonic() > waited_until:
                     raise _still_busy(action.name, key)
@@ -119,6 +139,7 @@ class Performer:
                 if page.number == page.refresh().number:
                     raise _stopped(in_doubt(action.name, key))
             else:
+                self._secure()
                 request = self._request(action, key, arguments, item, cap)
                 if page.append("intended", request):
                     self._carry_out(page, request, action, arguments)
@@ -158,7 +179,7 @@ class Performer:
         )
         with self._lock:
             if action.name not in self._slots:
-                prefix = f"{requests_prefix(self._run_id)}{action.name}/"
+                prefix = f"{requests_prefix(self._holder.run_id)}{action.name}/"
                 self._slots[action.name] = _Slots(self._store, prefix)
         return self._slots[action.name].take(request, cap)
 
@@ -186,8 +207,8 @@ class _Slots:
                 if self._next >= cap:
                     raise _stopped(f"it has reached its cap of {cap:,} for a run")
                 self._next += 1
-            if self._store.create(name, request):
-                self._known[identity] = name
+            # Another worker may have the slot, perhaps for this very request before it died.
+            self._known[_identity(self._store.first(name, request))] = name
         return self._known[identity]
 
 

@@ -94,7 +94,7 @@ class _Dialogue:
                 return verdict
 
     async def _send_within_budget(self, setup: Setup, history: History) -> Reply:
-        self.case.check_budget()
+        await self.case.check_budget()
         return await self.case.services.send(setup, history)
 
     async def _respond_to(self, reply: Reply) -> tuple[Verdict | None, list[Message]]:

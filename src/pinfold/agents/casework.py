@@ -1,7 +1,6 @@
 """One agent's work on one item, whoever does the talking: what it may see, use and give back."""
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -13,6 +12,7 @@ from pinfold.actions.performing import Performer
 from pinfold.agents.agent import Agent
 from pinfold.agents.conversation import Send
 from pinfold.agents.models import Models
+from pinfold.agents.spending import Spending
 from pinfold.agents.tracing import Tracer
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
@@ -24,30 +24,11 @@ from pinfold.recording.tape import CallFailed, Diverged, Tape, in_thread
 from pinfold.recording.tools import as_json
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Failure, Outcome, Refusal, Reply, Usage, Violation
-from pinfold.specs import Budget
 
 # This is part of recorded requests: with other words, old runs would not replay.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
 
 _KEPT_CHARACTERS = 20_000
-
-
-class Spending:
-    """What the run has used so far, replayed calls included."""
-
-    def __init__(self) -> None:
-        self._tokens, self._usd = 0, 0.0
-        self._lock = threading.Lock()
-
-    def add(self, usage: Usage) -> None:
-        with self._lock:
-            self._tokens += usage.tokens
-            self._usd += usage.cost or 0
-
-    def spent(self, budget: Budget) -> str | None:
-        if budget.tokens and self._tokens >= budget.tokens:
-            return f"{budget.tokens:,} tokens"
-        return f"${budget.usd:g}" if budget.usd and self._usd >= budget.usd else None
 
 
 @dataclass(frozen=True)
@@ -166,8 +147,8 @@ class Case:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
             raise Rejected([Violation(rule=f"limits.{limit}", message=message)])
 
-    def check_budget(self) -> None:
-        if budget := self.services.spending.spent(self.agent.policy.budget):
+    async def check_budget(self) -> None:
+        if budget := await self.services.spending.spent(self.agent.policy.budget):
             message = f"the run's budget of {budget} is spent"
             raise CallFailed(Failure(kind="stopped", message=message))
 

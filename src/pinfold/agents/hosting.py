@@ -124,7 +124,7 @@ class Host:
         case, key = self.case, hashes.digest(request)
 
         async def produce() -> Reply:
-            case.check_budget()
+            await case.check_budget()
             assert case.services.models
             return await live(case.services.models)
 

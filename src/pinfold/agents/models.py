@@ -1,6 +1,7 @@
 """The live models of a run, with its rate limit and the only retries that there are."""
 
 import asyncio
+import copy
 import random
 import threading
 import time
@@ -45,6 +46,16 @@ class Models:
         self._queue = asyncio.Lock()
         self._not_before = 0.0
         self._failed_in_a_row = 0
+
+    def apart(self) -> "Models":
+        """The same connections under a rate limit of their own, as for one batch on a worker.
+
+        Its first request waits a turn, since the batch before it may just have made its last.
+        """
+        other = copy.copy(self)
+        other._queue = asyncio.Lock()
+        other._took_a_turn()
+        return other
 
     def connect(self, pointer: Pointer, where: str) -> None:
         """Check the key, or load the weights. It blocks, so it comes before the first item."""
@@ -106,5 +117,8 @@ class Models:
         async with self._queue:
             while (wait := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
-            if self._settings.rate_limit:
-                self._not_before = time.monotonic() + 60 / self._settings.rate_limit
+            self._took_a_turn()
+
+    def _took_a_turn(self) -> None:
+        if self._settings.rate_limit:
+            self._not_before = time.monotonic() + 60 / self._settings.rate_limit

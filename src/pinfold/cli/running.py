@@ -77,6 +77,9 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Take no action.")] = False,
     concurrency: Concurrency = None,
     rate_limit: Annotated[float | None, typer.Option(help="Model requests a minute.")] = None,
+    task_runner: Annotated[
+        Literal["threads", "processes", "dask"] | None, typer.Option(help="Where agent tasks run.")
+    ] = None,
     env: Env = "current",
 ) -> Answer:
     """Build what is stale, push it, run a flow, and record exactly what ran."""
@@ -93,6 +96,7 @@ def run(
         raise UsageError("--env recorded goes with --resume, since only a past run has a record")
     moment = moment_of(at, "--at") if at else None
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
+    overrides["task_runner"] = task_runner
     # On record, so that a resumed run writes where this one would have.
     overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())
     project = Project.around() if resume or channel else Project.find()

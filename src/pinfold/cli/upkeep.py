@@ -80,7 +80,6 @@ def gc(
     yes: Yes = False,
 ) -> Answer:
     """Delete old runs, and whatever no release or kept run needs."""
-    import shutil
 
     from pinfold.recording import journal
     from pinfold.store import collecting, runs
@@ -111,7 +110,8 @@ def gc(
     if garbage.keys and agreed(yes, show):
         garbage, deleted = collecting.sweep(store, retention, garbage), True
         for run_id in garbage.runs:
-            shutil.rmtree(journal.spool(run_id), ignore_errors=True)
+            for file in journal.spooled(run_id):
+                file.unlink(missing_ok=True)
     document = {
         "deleted": deleted,
         "runs": list(garbage.runs),

@@ -79,6 +79,7 @@ def begin(job: Job) -> int:
     with store.claiming([*copies.keys(job.bundle.manifest), wheel.key, folder.input_key]):
         if earlier := folder.attempts():
             _check_nobody_else_is_at_it(runs.load(store, folder.run_id))
+            folder.withdraw_work()
             journal.rescue(folder)
         store.upload(job.bundle.blobs, neighbour=job.neighbour)
         store.add_manifest(job.bundle.manifest)

@@ -5,12 +5,11 @@ and a bundle that dies as it is imported takes nothing with it.
 """
 
 import dataclasses
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +25,7 @@ from pinfold.bundles.workspace import Origin
 from pinfold.errors import PinfoldError
 from pinfold.orchestration import inputs, outputs, server
 from pinfold.orchestration.job import Borrowing, Job
-from pinfold.orchestration.processes import Child
+from pinfold.orchestration.processes import Child, Children
 from pinfold.recording.archive import Archive
 from pinfold.records.recording import Failure, Usage
 from pinfold.records.runs import Plan
@@ -34,8 +33,6 @@ from pinfold.specs import RunSettings
 from pinfold.store import Store, runs
 
 T = TypeVar("T")
-
-_IDLE_PROCESSES = 3
 
 
 @dataclass(frozen=True)
@@ -69,10 +66,8 @@ class Bench:
     def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
         self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
         self._context = cloudpickle.dumps(serialize_context())
-        self._processes = OrderedDict[str, Child]()
+        self._children = Children()
         self._spent: dict[str, Usage] = {}
-        self._closed = False
-        self._lock = threading.Lock()
 
     @property
     def usage(self) -> Usage:
@@ -136,25 +131,11 @@ class Bench:
         return trial
 
     def _ask(self, bundle: Bundle, *request: object) -> Any:
-        with self._lock:
-            if self._closed:  # An interrupted experiment's threads may still have work in hand.
-                raise PinfoldError("the experiment has ended")
-            version = code_of(bundle.manifest)
-            process = self._processes.pop(version, None)
-            if process is None or not process.alive:
-                process = Child(bundle.root, self._context)
-            self._processes[version] = process
-            future = process.ask(*request)
-            for name in list(self._processes)[:-_IDLE_PROCESSES]:
-                if self._processes[name].idle:
-                    self._processes.pop(name).close()
-        return future.result()
+        start = partial(Child, bundle.root, self._context)
+        return self._children.ask(code_of(bundle.manifest), start, *request)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for process in self._processes.values():
-                process.close()
+        self._children.close()
 
 
 def _has_results(folder: runs.RunFolder) -> bool:

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
@@ -27,7 +28,9 @@ from pinfold.orchestration import (
     launching,
     server,
     session,
+    working,
 )
+from pinfold.orchestration.batches import Order
 from pinfold.orchestration.job import Job
 from pinfold.recording.tape import in_thread
 from pinfold.records.runs import Input
@@ -35,6 +38,7 @@ from pinfold.secrets import Secrets
 from pinfold.store import Address, Store
 
 _importing = threading.Lock()
+_worker: list[working.Worker] = []
 
 
 def _attempt(job: Job) -> None:
@@ -64,8 +68,21 @@ def _prepare(
             raise UsageError(f"{inputs.UNREADABLE}{error}") from None
 
 
+def _batch(order: Order, context: bytes) -> list[session.Done]:
+    with _importing:
+        if not _worker:
+            _worker.append(working.Worker(order))
+    with hydrated_context(pickle.loads(context)):
+        server.quieten()
+        try:
+            return _worker[0].do(order)
+        except CancelledError:
+            raise PinfoldError("the flow withdrew this batch") from None
+
+
 _REQUESTS: dict[str, Callable[..., object]] = {
     "attempt": _attempt,
+    "batch": _batch,
     "inspect": _inspect,
     "prepare": _prepare,
 }
@@ -85,8 +102,10 @@ def _serve(connection: Connection) -> None:
             connection.send((number, value, error))
 
     home, context = connection.recv()
-    code.adopt(home)
+    if home:
+        code.adopt(home)
     with (
+        working.held,
         hydrated_context(pickle.loads(context) if context else None),
         # Without one at hand, each task would make a Prefect client of its own.
         SyncClientContext.get_or_create() if context else nullcontext(),

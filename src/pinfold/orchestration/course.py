@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from pinfold.errors import UsageError
+from pinfold.orchestration.pools import Pool
 from pinfold.orchestration.session import Done, Session
 from pinfold.orchestration.tally import Tally
 
@@ -19,6 +20,7 @@ class Course:
         self.session = session
         self.tallies: list[Tally] = []
         self.live_calls = live_calls
+        self._pool: Pool | None = None
         self._uses = Counter[str]()
         self._files = itertools.count(1)
 
@@ -35,6 +37,14 @@ class Course:
             yield
         finally:
             _current.reset(token)
+            if self._pool:
+                self._pool.close()
+
+    @property
+    def pool(self) -> Pool:
+        """The workers are started by the first step that needs them."""
+        self._pool = self._pool or Pool(self.session)
+        return self._pool
 
     def step_name(self, name: str) -> str:
         """`classify`, and `classify#2` where the flow uses it again."""

@@ -7,7 +7,7 @@ import json
 import platform
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -127,15 +127,26 @@ def check_fits(root: Path) -> None:
         )
 
 
-def since(recorded: Environment) -> list[str]:
-    """Each way in which this environment is not the one that a run had."""
+def check_same(recorded: Environment, root: Path) -> None:
+    """A run records one environment, so its workers must have that one, where the lock cares."""
+    cared_for = {"pinfold", *map(name_of, locked(_lock_in(root)))}
+    if found := since(recorded, cared_for):
+        raise UsageError(
+            f"the worker on {platform.node()} differs from the flow's process: {in_brief(found)}; "
+            "install the same packages on both"
+        )
+
+
+def since(recorded: Environment, only: Collection[str] | None = None) -> list[str]:
+    """Each way in which this environment is not a run's: in all, or in some packages alone."""
     now = current()
     changed = differences(recorded.distributions, now.distributions)
     found = [
         f"{name} was {old or 'absent'} and is {new or 'absent'}"
         for name, (old, new) in sorted(changed.items(), key=lambda pair: None in pair[1])
+        if only is None or name in only
     ]
-    if recorded.python != now.python:
+    if only is None and recorded.python != now.python:
         found.insert(0, f"Python was {recorded.python} and is {now.python}")
     if "pinfold" not in changed and recorded.pinfold:
         same = recorded.pinfold.sha256 == hashlib.sha256(own_wheel()).hexdigest()

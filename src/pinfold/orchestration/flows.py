@@ -11,6 +11,7 @@ from typing import Any, overload
 
 import prefect
 from prefect.client.schemas import FlowRun
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from pinfold import progress
 from pinfold.artifacts import code
@@ -61,6 +62,12 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
     if inspect.iscoroutinefunction(function):
         raise UsageError(
             f"the flow {function.__name__} must not be async: `map` already runs items side by side"
+        )
+
+    if not isinstance(options.get("task_runner"), ThreadPoolTaskRunner | None):
+        raise UsageError(
+            f"the flow {function.__name__} must not be given that task_runner, whose workers would "
+            f"not have its bundle; set {function.__name__}.run.task_runner in params.yaml"
         )
 
     def run(

@@ -49,6 +49,17 @@ class Job:
         vars(self).update(state, store=_store_at(pickle.dumps(state["store"])))
 
     @property
+    def on_workers(self) -> bool:
+        """A replay and a trial stay in one process, which is quicker for them."""
+        alone = self.replay or self.plan.purpose == "trial"
+        return self.settings.task_runner != "threads" and not alone
+
+    @property
+    def on_other_machines(self) -> bool:
+        settings = self.settings
+        return self.on_workers and settings.task_runner == "dask" and bool(settings.scheduler)
+
+    @property
     def results(self) -> Path:
         return self.scratch / "results.jsonl"
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError, ServiceError
-from pinfold.orchestration import flows
+from pinfold.orchestration import flows, pools
 from pinfold.orchestration.job import Finish, Job
 from pinfold.orchestration.session import compile_agent
 
@@ -16,6 +16,8 @@ def declared_flow(job: Job) -> Any:
 
 def make_ready(job: Job) -> None:
     """Find a missing key or model now, while that is a message and not yet a failed run."""
+    if job.on_workers:
+        pools.check(job.settings)
     for name in job.bundle.manifest.flows[job.plan.flow].agents:
         compile_agent(job, name)
 

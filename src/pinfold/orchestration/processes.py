@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -18,6 +19,7 @@ from pinfold.errors import PinfoldError
 from pinfold.store import Address
 
 _WORKER_RIGHTS = "PINFOLD_WORKER_"
+_KEPT_IDLE = 3
 
 
 def worker_variables() -> dict[str, str]:
@@ -40,7 +42,7 @@ def worker_variables() -> dict[str, str]:
 class Child:
     """A child that serves requests side by side, and ends when its connection does."""
 
-    def __init__(self, home: Path, context: bytes | None = None) -> None:
+    def __init__(self, home: Path | None = None, context: bytes | None = None) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
@@ -54,6 +56,7 @@ class Child:
         self._waiting: dict[int, Future[Any]] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._death: PinfoldError | None = None
+        self._answered_at = time.monotonic()
         with suppress(OSError):
             self._connection.send((home, context))
         threading.Thread(target=self._listen, daemon=True).start()
@@ -62,9 +65,8 @@ class Child:
     def alive(self) -> bool:
         return self._death is None
 
-    @property
-    def idle(self) -> bool:
-        return not self._waiting
+    def idle_for(self, seconds: float) -> bool:
+        return not self._waiting and time.monotonic() - self._answered_at >= seconds
 
     def ask(self, *request: object) -> Future[Any]:
         future = Future[Any]()
@@ -81,6 +83,7 @@ class Child:
         with suppress(EOFError, OSError):
             while True:
                 number, value, error = self._connection.recv()
+                self._answered_at = time.monotonic()
                 future = self._waiting.pop(number)
                 if error:
                     future.set_exception(error)
@@ -100,6 +103,40 @@ class Child:
             self._child.wait(15)
         except subprocess.TimeoutExpired:
             self._child.kill()
+
+
+class Children:
+    """A child for each name, started when it is first asked. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._by_last_use: dict[str, Child] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def ask(self, name: str, start: Callable[[], Child], *request: object) -> Any:
+        with self._lock:
+            if self._closed:  # An interrupted caller's threads may still have work in hand.
+                raise PinfoldError("the work has been called off")
+            child = self._by_last_use.pop(name, None)
+            child = self._by_last_use[name] = child if child and child.alive else start()
+            future = child.ask(*request)
+            self._close_idle(list(self._by_last_use)[:-_KEPT_IDLE], 0)
+        return future.result()
+
+    def close_idle(self, seconds: float) -> None:
+        with self._lock:
+            self._close_idle(list(self._by_last_use), seconds)
+
+    def _close_idle(self, names: list[str], seconds: float) -> None:
+        for name in names:
+            if self._by_last_use[name].idle_for(seconds):
+                self._by_last_use.pop(name).close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._by_last_use.values():
+                child.close()
 
 
 def command(

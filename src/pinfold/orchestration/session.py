@@ -3,22 +3,23 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from pinfold.actions.performing import Performer
-from pinfold.agents import tracing
+from pinfold.agents import pointers, tracing
 from pinfold.agents.agent import Agent
 from pinfold.agents.casework import Services
 from pinfold.agents.models import Models
+from pinfold.agents.spending import Spending
 from pinfold.artifacts import code
-from pinfold.errors import UsageError, suggest
-from pinfold.items import Item
+from pinfold.errors import ServiceError, UsageError, suggest
+from pinfold.items import Item, Row
 from pinfold.orchestration.job import Job, variation_of
 from pinfold.recording import journal, varied
 from pinfold.recording.archive import Archive
@@ -27,8 +28,6 @@ from pinfold.records.recording import Call, Outcome
 from pinfold.secrets import Secrets
 from pinfold.specs import RunSettings
 from pinfold.store import Store, runs
-
-Work = Callable[[Item, Tape], Awaitable[Outcome]]
 
 _VERDICT = {"status", "output", "violations", "failure"}
 
@@ -62,33 +61,52 @@ def _tracer(job: Job) -> tracing.Tracer | None:
     return tracing.Tracer(provider, job.plan.run_id, job.bundle.id, job.bundle.catalog.pointers)
 
 
+class Means:
+    """What is slow to make, and so is made once for an attempt in a process."""
+
+    def __init__(self, job: Job, attempt: int, spending: Spending) -> None:
+        store, run_id = job.store, job.plan.run_id
+        self.spending = spending
+        self.secrets = Secrets.of(job.bundle.catalog.pointers.values())
+        self.variation = variation_of(job.bundle)
+        self.performer = Performer(store, run_id, attempt, self.secrets, enabled=job.plan.actions)
+        self.agents: dict[str, Agent] = {}
+        self.archive: Archive | None = None
+        if job.replay:
+            self.archive = Archive.of(runs.load(store, run_id, attempt))
+        elif attempt > 1:
+            self.archive = Archive.so_far(runs.RunFolder(store, run_id))
+
+
 class Session:
-    def __init__(self, job: Job, attempt: int) -> None:
+    """The flow has one for a whole attempt. A worker has one for each `batch`."""
+
+    def __init__(self, job: Job, attempt: int, means: Means | None = None, batch: str = "") -> None:
         self.job, self.attempt = job, attempt
         self.folder = runs.RunFolder(job.store, job.plan.run_id)
-        self.secrets = Secrets.of(job.bundle.catalog.pointers.values())
-        self.archive = self._own_recording()
+        means = means or Means(job, attempt, Spending())
+        self.secrets, self.variation, self.archive = means.secrets, means.variation, means.archive
+        self._agents = means.agents
         self._borrowed = _recording_of(job.store, job.borrows.run_id) if job.borrows else None
-        self.variation = variation_of(job.bundle)
-        self.journal = None if job.replay else journal.Journal(self.folder, attempt)
+        self._earlier = [self.archive] if self.archive else []
+        models, performer = models_for(job.settings), means.performer
+        if batch:
+            # A worker that died may have got some way through it.
+            journal.rescue(self.folder, begun := journal.stem(attempt, batch))
+            self._earlier.append(Archive.so_far(self.folder, begun))
+            models = models.apart()
+        self.journal = None if job.replay else journal.Journal(self.folder, attempt, batch)
+        if self.journal:
+            performer = performer.writing(self.journal, on_a_worker=bool(batch))
         self.services = Services(
-            models_for(job.settings).send,
-            Performer(job.store, job.plan.run_id, attempt, self.secrets, enabled=job.plan.actions),
-            models=None if job.replay else models_for(job.settings),
-            tracer=_tracer(job),
+            models.send, performer, means.spending, None if job.replay else models, _tracer(job)
         )
-        self._agents: dict[str, Agent] = {}
         with _first_use:
             self._loop = _event_loop(os.getpid())
         self._places = asyncio.Semaphore(job.settings.concurrency)
         self._running: set[Future[Any]] = set()
         self._cancelled = False
         _sessions.add(self)
-
-    def _own_recording(self) -> Archive | None:
-        if self.job.replay:
-            return Archive.of(runs.load(self.job.store, self.folder.run_id, self.attempt))
-        return Archive.so_far(self.folder) if self.attempt > 1 else None
 
     def agent(self, name: str) -> Agent:
         if name not in self._agents:
@@ -102,7 +120,7 @@ class Session:
             recorded = self.archive.behind(outcome) if outcome else []
             return Tape(step, item, recorded, None, **options)
         recorded = self._borrowable(step, item)
-        recorded += self.archive.reusable(step, item) if self.archive else []
+        recorded += [call for archive in self._earlier for call in archive.reusable(step, item)]
         live = Live(self.journal.append, self.secrets, borrowed=self._borrowed is not None)
         if tracer := self.services.tracer:
             return tracing.TracedTape(tracer, self.variation, step, item, recorded, live, **options)
@@ -152,17 +170,16 @@ class Session:
                 )
             )
 
-    def work_on(
-        self, step: str, items: Sequence[Item], work: Work, seconds: float | None
-    ) -> list[Done | Diverged]:
+    def work_on(self, step: "Step", name: str, items: Sequence[Item]) -> list[Done | Diverged]:
         """Blocks the calling task while the process's event loop does the items."""
+        seconds = step.seconds(self)
 
         async def one(item: Item) -> Done | Diverged:
             async with self._places:
-                tape = self.tape(step, item.id, seconds=seconds)
+                tape = self.tape(name, item.id, seconds=seconds)
                 try:
                     with self.recording(tape):
-                        outcome = await work(item, tape)
+                        outcome = await step.work(self, item, tape)
                     return self.done(tape, outcome)
                 except Diverged as diverged:
                     return diverged
@@ -188,6 +205,19 @@ class Session:
         self._cancelled = True
         for future in list(self._running):
             future.cancel()
+        self.services.performer.stop()
+
+
+class Step(Protocol):
+    """What an agent or an action does with one item."""
+
+    name: str
+
+    def seconds(self, session: Session) -> float | None: ...
+
+    async def work(self, session: Session, item: Item, tape: Tape) -> Outcome: ...
+
+    def passed(self, row: Row, outcome: Outcome) -> Row: ...
 
 
 _sessions = WeakSet[Session]()
@@ -196,6 +226,9 @@ _sessions = WeakSet[Session]()
 def cancel_all() -> None:
     for each in list(_sessions):
         each.cancel()
+        if each.journal:
+            with suppress(ServiceError, OSError):
+                each.journal.flush()
 
 
 @lru_cache(maxsize=8)
@@ -204,7 +237,7 @@ def _recording_of(store: Store, run_id: str) -> Archive:
 
 
 def compile_agent(job: Job, name: str) -> Agent:
-    """The agent, and unless this is a replay, its model, indexes and servers made ready."""
+    """The agent, with its model, indexes and servers made ready if this process will ask it."""
     bundle = job.bundle
     if name not in bundle.catalog.agents:
         raise UsageError(f'there is no agent "{name}"; {suggest(name, bundle.catalog.agents)}')
@@ -216,10 +249,14 @@ def compile_agent(job: Job, name: str) -> Agent:
     for tool in [*agent.lookups.values(), *agent.tools.values()]:
         if reference := variation.tools.get(tool.name):
             tool.function = code.resolve(reference, f"the stand-in for {tool.name}")
-    if not job.replay and job.plan.input.items and name not in variation.skipped:
+    if job.replay or not job.plan.input.items or name in variation.skipped:
+        return agent
+    if not job.on_workers:
         models_for(job.settings).connect(agent.pointer, agent.pointer_where("api_key_env"))
         for index in agent.index_names:
             agent.index(index).prepare()
         for server in agent.servers:
             server.start(agent.listings[server.name])
+    elif not job.on_other_machines:
+        pointers.api_key(agent.pointer, agent.pointer_where("api_key_env"))
     return agent

@@ -14,8 +14,9 @@ from pinfold.agents.answering import answer
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.shape import Misshapen, conform
 from pinfold.items import Item, Row
-from pinfold.orchestration import mapping
+from pinfold.orchestration import mapping, pools
 from pinfold.orchestration.course import Course
+from pinfold.orchestration.dealing import Dealer
 from pinfold.orchestration.session import Session
 from pinfold.orchestration.streams import Items, Results
 from pinfold.orchestration.tally import Tally
@@ -67,10 +68,13 @@ class AgentStep:
             pointers.title(found.pointer),
             ["schema", *found.policy.checks, *found.policy.rules],
         )
-        return mapping.apply(course, _Asking(self.name), tally, items, chosen)
+        dealing = (course.session, Asking(self.name), tally.name, len(items))
+        on_workers = course.session.job.on_workers and any(chosen)
+        dealer = pools.Dealer(course.pool, *dealing) if on_workers else Dealer(*dealing)
+        return mapping.apply(course, dealer, tally, items, chosen)
 
 
-class _Asking:
+class Asking:
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -131,7 +135,8 @@ class ActionStep(Action):
                     f'action {self.name}; add to its "actions": {self.name}: {{max_per_run: 100}}'
                 )
         tally = Tally(course.step_name(self.name), "action", tolerance=0)
-        return mapping.apply(course, _Acting(self), tally, results, chosen)
+        dealer = Dealer(course.session, _Acting(self), tally.name, len(results))
+        return mapping.apply(course, dealer, tally, results, chosen)
 
 
 class _Acting:

@@ -33,8 +33,9 @@ class Archive:
                 self._add(name, data)
 
     @classmethod
-    def so_far(cls, folder: RunFolder) -> "Archive":
-        return cls(folder, segment_names(folder))
+    def so_far(cls, folder: RunFolder, start: str = "") -> "Archive":
+        """The segments that are there now, or those of them whose names begin so."""
+        return cls(folder, segment_names(folder, start))
 
     @classmethod
     def of(cls, run: Run) -> "Archive":
@@ -111,5 +112,5 @@ class Archive:
         return [Call.model_validate_json(line) for (line,) in self._rows(query, step, item)]
 
 
-def segment_names(folder: RunFolder) -> list[str]:
-    return [listed.key.rpartition("/")[2] for listed in folder.segments()]
+def segment_names(folder: RunFolder, start: str = "") -> list[str]:
+    return [listed.key.rpartition("/")[2] for listed in folder.segments(start)]

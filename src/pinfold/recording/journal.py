@@ -2,7 +2,6 @@
 
 import gzip
 import secrets
-import shutil
 import threading
 import time
 from contextlib import suppress
@@ -20,36 +19,43 @@ HEARTBEAT_SECONDS = 20.0
 _SEGMENT_BYTES = 4 << 20
 
 
-def spool(run_id: str) -> Path:
-    return cache.folder("journals") / run_id
+def spooled(run_id: str, start: str = "") -> list[Path]:
+    """What this machine has recorded of a run and not yet sent."""
+    return sorted(cache.folder("journals").glob(f"{run_id}.{start}*.jsonl"))
 
 
-def rescue(folder: RunFolder) -> None:
+def stem(attempt: int, batch: str = "") -> str:
+    """How the names of an attempt's segments begin, or of one batch of it."""
+    return f"{attempt:04d}-{batch}"
+
+
+def rescue(folder: RunFolder, start: str = "") -> None:
     """Upload what a killed process on this machine had recorded and not yet sent."""
-    for file in sorted(spool(folder.run_id).glob("*.jsonl")):
+    for file in spooled(folder.run_id, start):
         with suppress(FileNotFoundError):
             _ship(folder, file)
-    shutil.rmtree(spool(folder.run_id), ignore_errors=True)
 
 
 def _ship(folder: RunFolder, file: Path) -> None:
     written = file.read_bytes()
     whole_lines = written[: written.rfind(b"\n") + 1]
     header = encode(Record()) + b"\n"
-    folder.add_segment(file.stem, gzip.compress(header + whole_lines, compresslevel=5, mtime=0))
+    name = file.stem.partition(".")[2]
+    folder.add_segment(name, gzip.compress(header + whole_lines, compresslevel=5, mtime=0))
     file.unlink(missing_ok=True)
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, attempt: int) -> None:
+    def __init__(self, folder: RunFolder, attempt: int, batch: str = "") -> None:
+        self.name = stem(attempt, batch) + secrets.token_hex(4)
         self._folder = folder
-        self._spool = spool(folder.run_id)
-        self._stem = f"{attempt:04d}-{secrets.token_hex(4)}"
+        self._spool = cache.folder("journals")
         self._number = 0
         self._written = 0
+        self._causes = self._causes_shipped = 0
         self._full: list[Path] = []
         self._writing = threading.Lock()
-        self._shipping = threading.Lock()
+        self._shipping = threading.RLock()
         self._closed = threading.Event()
         self._shipped_at = time.monotonic()
         threading.Thread(target=self._keep_shipping, daemon=True).start()
@@ -60,8 +66,19 @@ class Journal:
             if self._closed.is_set():
                 raise ServiceError(f"run {self._folder.run_id} has ended")
             self._write(line)
+            self._causes += isinstance(entry, Call) and entry.kind != "action"
             if self._written >= _SEGMENT_BYTES:
                 self._turn_page()
+
+    def secure(self) -> None:
+        """Get the answers that led to an effect into the store, before the effect takes place.
+
+        Else they could be lost with this machine, and be asked for again and come out otherwise.
+        """
+        causes = self._causes
+        with self._shipping:
+            if self._causes_shipped < causes:
+                self.flush()
 
     def flush(self) -> None:
         with self._shipping:
@@ -70,20 +87,20 @@ class Journal:
                 if self._written or (silent and not self._full and not self._closed.is_set()):
                     self._write(b"")
                     self._turn_page()
+                causes = self._causes
             while self._full:
                 _ship(self._folder, self._full[0])
                 del self._full[0]
                 self._shipped_at = time.monotonic()
+            self._causes_shipped = causes
 
     def close(self) -> None:
         with self._writing:
             self._closed.set()
         self.flush()
-        with suppress(OSError):
-            self._spool.rmdir()
 
     def _page(self) -> Path:
-        return self._spool / f"{self._stem}-{self._number:06d}.jsonl"
+        return self._spool / f"{self._folder.run_id}.{self.name}-{self._number:06d}.jsonl"
 
     def _write(self, line: bytes) -> None:
         try:

@@ -39,4 +39,6 @@ class Entry(Record):
     """Who is at work on an `intended` or `undoing` entry. None once they have given up."""
     during: tuple[str, int] | None
     """The run and attempt that they work for, whose heartbeat shows that they live."""
+    journal: str | None = None
+    """Where they are one of the run's workers: the journal whose heartbeat is theirs alone."""
     writer: str

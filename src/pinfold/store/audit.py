@@ -118,7 +118,7 @@ class Audit:
         for key in sorted(present - self._sound.keys()):
             if "/recording/" in key:
                 yield self._segment(key)
-            elif key.endswith(".json"):
+            elif key.endswith(".json") and not key.startswith(folder.work):
                 self._record(key, Record, f"a record of run {folder.run_id}")
                 yield key
 

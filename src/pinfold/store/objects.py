@@ -121,6 +121,11 @@ class Store:
         data = seal(record)
         return self.backend.create(key, data) or self.get(key) == data
 
+    def first(self, key: str, record: R) -> R:
+        """Write a record unless another is there, and give the one that is."""
+        self.probe()
+        return record if self.backend.create(key, seal(record)) else self.read(key, type(record))
+
     def download(self, key: str, sha256: str, target: Path) -> None:
         if hashes.save(self.backend.read(key), target) != sha256:
             target.unlink()

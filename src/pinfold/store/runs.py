@@ -18,7 +18,7 @@ from pinfold.errors import DamageError, UsageError
 from pinfold.records.encoding import Record, now, seal, unseal
 from pinfold.records.runs import End, Ending, Marker, Plan, Process, Start
 from pinfold.store.backend import Listed, Missing
-from pinfold.store.objects import Store
+from pinfold.store.objects import Store, in_parallel
 
 SILENCE_OF_A_CRASH = timedelta(seconds=90)
 """A live run writes to its recording far more often than this, if only a heartbeat."""
@@ -94,6 +94,8 @@ class RunFolder:
         self.run_id = run_id
         self.prefix = f"runs/{run_id}/"
         self.input_key = f"{self.prefix}input.jsonl"
+        self.work = f"{self.prefix}work/"
+        """What the flow and its workers hand each other. It is deleted as each attempt ends."""
 
     def results_key(self, attempt: int) -> str:
         return f"{self.prefix}results-{attempt}.jsonl"
@@ -120,8 +122,16 @@ class RunFolder:
         except Missing:
             return None
 
-    def segments(self) -> list[Listed]:
-        return list(self.store.backend.list(f"{self.prefix}recording/"))
+    def withdraw_work(self) -> None:
+        in_parallel(self.store.backend.delete, self.store.keys(self.work))
+
+    def segments(self, start: str = "") -> list[Listed]:
+        return list(self.store.backend.list(f"{self.prefix}recording/{start}"))
+
+    def heard_from(self, since: datetime, journal: str = "") -> bool:
+        """Whether the run, or one journal of it, has lately shown that it lives."""
+        heard = max([since, *(each.modified for each in self.segments(journal))])
+        return now() - heard <= SILENCE_OF_A_CRASH
 
     def add_segment(self, stem: str, data: bytes) -> None:
         key = f"{self.prefix}recording/{stem}-{hashes.sha256(data)}.jsonl.gz"
@@ -174,8 +184,7 @@ class Run:
             return self.end.status
         if is_gone(self.start.started_by):
             return "crashed"
-        heard = max([self.start.started_at, *(each.modified for each in self.folder.segments())])
-        return "crashed" if now() - heard > SILENCE_OF_A_CRASH else "running"
+        return "running" if self.folder.heard_from(self.start.started_at) else "crashed"
 
     def check_it_has_stopped(self) -> None:
         if self.status == "running":

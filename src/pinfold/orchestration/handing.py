@@ -1,0 +1,36 @@
+"""The task that a worker runs. It hands the order to a process of that attempt's own.
+
+A Dask worker serves many runs, and two versions of a project's code cannot share a process.
+"""
+
+import atexit
+import threading
+from typing import TYPE_CHECKING
+
+import cloudpickle
+from prefect.context import serialize_context
+
+from pinfold.orchestration import server
+from pinfold.orchestration.batches import Order
+from pinfold.orchestration.processes import Child, Children
+
+if TYPE_CHECKING:
+    from pinfold.orchestration.session import Done
+
+_LINGER_SECONDS = 60
+
+_children = Children()
+atexit.register(_children.close)
+
+
+def hand_over(order: Order) -> "list[Done]":
+    if not isinstance(order.store, str):
+        server.quieten()  # This worker shares the flow's terminal.
+    attempt, context = f"{order.run_id}-{order.attempt}", cloudpickle.dumps(serialize_context())
+    try:
+        done: list[Done] = _children.ask(attempt, Child, "batch", order, context)
+    finally:
+        later = threading.Timer(_LINGER_SECONDS, _children.close_idle, [_LINGER_SECONDS])
+        later.daemon = True
+        later.start()
+    return done

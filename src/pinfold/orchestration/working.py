@@ -1,0 +1,98 @@
+"""A worker's process, which is given ids and fetches all else from the store."""
+
+import dataclasses
+import os
+import threading
+from contextlib import ExitStack, closing, suppress
+
+from pinfold import cache
+from pinfold.agents.spending import SharedSpending
+from pinfold.artifacts import code
+from pinfold.bundles import copies
+from pinfold.bundles.project import store_address
+from pinfold.errors import ServiceError
+from pinfold.orchestration import environment, launching, planning
+from pinfold.orchestration.batches import Batch, Order
+from pinfold.orchestration.job import Job
+from pinfold.orchestration.session import Done, Means, Session
+from pinfold.orchestration.steps import Asking
+from pinfold.specs import Budget
+from pinfold.store import Store, runs
+from pinfold.store.backend import Missing
+
+_LOOK_SECONDS = 2.0
+
+held = ExitStack()
+"""What this process has until it ends."""
+
+
+def _store_of(order: Order) -> Store:
+    if not isinstance(order.store, str):
+        return Store(order.store)
+    os.environ.setdefault("PINFOLD_STORE", order.store)
+    return Store(store_address(None))
+
+
+class Worker:
+    """For the batches of one attempt."""
+
+    def __init__(self, order: Order) -> None:
+        store = _store_of(order)
+        self._folder, self._attempt = runs.RunFolder(store, order.run_id), order.attempt
+        try:
+            start = self._folder.start(order.attempt)
+        except Missing:
+            raise ServiceError(
+                f"a worker on {runs.this_process().host} finds no run {order.run_id} in "
+                f"{store.backend.url}; give it the flow's store, as PINFOLD_STORE"
+            ) from None
+        scratch = held.enter_context(cache.scratch())
+        bundle = copies.materialise(store, start.plan.bundle_id, scratch / "bundle")
+        environment.check_same(start.environment, bundle.root)
+        code.adopt(bundle.root)
+        settings = planning.overridden(start.settings, {"task_runner": "threads"})
+        self._job = Job(store, start.plan, bundle, scratch / "input.jsonl", settings, scratch)
+        launching.declared_flow(self._job)  # For whatever its module sets up as it is imported.
+        self._budgeted = any(each.budget != Budget() for each in bundle.catalog.policies.values())
+        self._spending = SharedSpending(store, f"{self._folder.work}{order.attempt}/spent/")
+        self._means = Means(self._job, order.attempt, self._spending)
+        self._compiling = threading.Lock()
+
+    def do(self, order: Order) -> list[Done]:
+        key = order.key(self._folder)
+        batch = self._job.store.read(key, Batch)
+        self._spending.workers = batch.workers
+        self._exchange_spending()
+        session = Session(self._share(batch), self._attempt, self._means, order.batch)
+        assert session.journal
+        ended = threading.Event()
+        with closing(session.journal):
+            with self._compiling:
+                session.agent(batch.agent)
+            threading.Thread(target=self._watch, args=[key, session, ended], daemon=True).start()
+            try:
+                results = session.work_on(Asking(batch.agent), batch.step, batch.items)
+            finally:
+                ended.set()
+        self._exchange_spending()
+        return [each for each in results if isinstance(each, Done)]
+
+    def _share(self, batch: Batch) -> Job:
+        whole = self._job.settings
+        share = {
+            "concurrency": whole.concurrency // batch.workers,
+            "rate_limit": whole.rate_limit and whole.rate_limit / batch.workers,
+        }
+        settings = whole.model_copy(update=share)
+        return dataclasses.replace(self._job, settings=settings, borrows=batch.borrows)
+
+    def _exchange_spending(self) -> None:
+        if self._budgeted:
+            self._spending.exchange()
+
+    def _watch(self, key: str, session: Session, ended: threading.Event) -> None:
+        """Dask cannot stop a task that has begun, so the flow says it through the store."""
+        while not ended.wait(_LOOK_SECONDS):
+            with suppress(ServiceError):
+                if self._job.store.backend.size(key) is None:
+                    session.cancel()
