@@ -74,7 +74,7 @@ class Pool:
         check(self._settings)
         self._local = self._settings.workers or os.cpu_count() or 1
         self._stack = ExitStack()
-        self._runner = self._stack.enter_context(
+        self._runner: Any = self._stack.enter_context(
             _dask(self._settings, self._local)
             if self._settings.task_runner == "dask"
             else ProcessPoolTaskRunner(self._local, initializer=_serve_the_flow_alone)
