@@ -2,6 +2,8 @@
 
 import os
 import re
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from pinfold import weights
@@ -56,13 +58,24 @@ def cost(pointer: Pointer, usage: Any, answered_by: str | None = None) -> float 
     import genai_prices
 
     provider = {"bedrock": "aws"}.get(pointer.provider, pointer.provider.split("-")[0])
-    for name in filter(None, (answered_by, pointer.name)):
-        try:
-            total = genai_prices.calc_price(usage, name, provider_id=provider).total_price
-        except (LookupError, ValueError):
-            continue
-        return round(float(total), 10)
+    for name in (answered_by, pointer.name):
+        if name and _is_listed(name, provider):
+            with suppress(ValueError):
+                total = genai_prices.calc_price(usage, name, provider_id=provider).total_price
+                return round(float(total), 10)
     return None
+
+
+@lru_cache
+def _is_listed(model: str, provider: str) -> bool:
+    """The price list remembers the names that it has found, but searches anew for any other."""
+    import genai_prices
+
+    try:
+        genai_prices.calc_price(genai_prices.Usage(), model, provider_id=provider)
+    except (LookupError, ValueError):
+        return False
+    return True
 
 
 def is_priced(pointer: Pointer) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib
 
+from pinfold import heap
 from pinfold.cli.frame import app
 
 # Each adds its commands as it is imported, and `--help` lists them in this order.
@@ -21,4 +22,5 @@ for _group in (
 
 
 def main() -> None:
+    heap.tune()
     app(prog_name="pinfold")

@@ -15,7 +15,7 @@ from typing import Any
 
 from prefect.context import SyncClientContext, hydrated_context
 
-from pinfold import progress
+from pinfold import heap, progress
 from pinfold.artifacts import code
 from pinfold.bundles.copies import Bundle
 from pinfold.errors import PinfoldError, UsageError
@@ -123,4 +123,5 @@ def _serve(connection: Connection) -> None:
 if __name__ == "__main__":
     # A Ctrl-C reaches the whole process group. The parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    heap.tune()
     _serve(Connection(int(sys.argv[1])))
