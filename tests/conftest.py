@@ -11,11 +11,13 @@ import pytest
 from harness import services
 from harness.endpoint import Endpoint
 from harness.projects import Project
+from pinfold import heap
 
 STRICT = bool(os.environ.get("PINFOLD_TESTS_STRICT"))
 
 
 def pytest_configure(config):
+    heap.tune()
     if not hasattr(config, "workerinput"):
         services.isolate(Path(tempfile.mkdtemp(prefix="pinfold-tests-")))
 

@@ -13,7 +13,7 @@ class Cluster:
     def __init__(self, folder, workers=2, **variables):
         self.folder, self.address = folder, f"tcp://127.0.0.1:{(port := free_port())}"
         self.workers, self._variables, self._started = [], variables, []
-        self._start("dask_scheduler", "--port", str(port))
+        self.scheduler, _ = self._start("dask_scheduler", "--port", str(port))
         for _ in range(workers):
             self.add_worker()
 

@@ -1,7 +1,7 @@
 """Running `pinfold` as a process of its own, without paying for its imports each time.
 
-Each is forked from a server that has imported the dependencies. Prefect reads its settings as it
-is imported, so a command given a `PREFECT_` variable starts from nothing instead.
+Each is forked from a server that has imported the dependencies. A command given a `PYTHON`
+variable starts from nothing instead.
 """
 
 import atexit
@@ -15,10 +15,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.warming import IMPORTS
-
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(IMPORTS["pinfold"])
+_FORKS.set_forkserver_preload(["preloaded"])
 
 
 @dataclass
@@ -46,8 +44,11 @@ def _main(arguments, cwd, variables, folder):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_APPEND), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = ["pinfold", *arguments]
+    from prefect.context import refresh_global_settings_context
+
     from pinfold.cli import main
 
+    refresh_global_settings_context()
     try:
         main()
     finally:
@@ -66,7 +67,7 @@ class Started:
         merged = os.environ | (env or {})
         variables = {name: str(value) for name, value in merged.items() if value is not None}
         self._forked = program == "pinfold" and not any(
-            name.startswith(("PREFECT_", "PYTHON")) for name in env or ()
+            name.startswith("PYTHON") for name in env or ()
         )
         if self._forked:
             task = (arguments, str(cwd), variables, self._folder.name)

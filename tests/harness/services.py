@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import certifi
 import filelock
 import psutil
 
@@ -47,7 +48,7 @@ def home():
     return Path(os.environ["PINFOLD_TESTS_HOME"])
 
 
-def isolate(folder):
+def isolate(folder, *, warm=True):
     """Set up the environment that this process and all its children will have."""
     for name in [name for name in os.environ if name.startswith(_PERSONAL)]:
         del os.environ[name]
@@ -63,8 +64,13 @@ def isolate(folder):
         PINFOLD_TESTS_S3=f"http://127.0.0.1:{free_port()}",
         PREFECT_API_URL=f"http://127.0.0.1:{free_port()}/api",
         PREFECT_HOME=str(folder / "prefect"),
-        PYTHONPATH=str(_HERE / "warm"),
+        PYTHONPATH=str(_HERE / "warm") if warm else "",
     )
+    if warm:
+        # Each Prefect client would parse all the world's roots, for a server that speaks no TLS.
+        end = "-----END CERTIFICATE-----\n"
+        (folder / "root.pem").write_text(certifi.contents().partition(end)[0] + end)
+        os.environ["PREFECT_API_SSL_CERT_FILE"] = str(folder / "root.pem")
 
 
 def eventually(condition, seconds=240):
@@ -105,9 +111,13 @@ def kill(pid):
                 each.kill()
 
 
+def pid_of(name):
+    return int((home() / f"{name}.pid").read_text())
+
+
 def stop_all():
     for file in home().glob("*.pid"):
-        kill(int(file.read_text()))
+        kill(pid_of(file.stem))
 
 
 def _prefect_server(url):
@@ -120,7 +130,7 @@ def _prefect_server(url):
 
 def prefect():
     url = os.environ["PREFECT_API_URL"]
-    for program in ("dvc", "pinfold"):
+    for program in ("dvc", "pinfold") if os.environ["PYTHONPATH"] else ():
         _start_once(f"warm-{program}", [sys.executable, "-P", str(_HERE / "warming.py"), program])
     command, variables = _prefect_server(url)
     _start_once("prefect", command, f"{url}/health", **variables)

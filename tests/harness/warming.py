@@ -14,23 +14,7 @@ import traceback
 
 IMPORTS = {
     "dvc": ["dvc.cli.parser", "dvc.repo.index", "dvc_s3", "networkx", "pygit2", "s3fs"],
-    "pinfold": [
-        "boto3",
-        "dvc.repo",
-        "genai_prices.data",
-        "openai.resources.chat",
-        "prefect.main",
-        "prefect.artifacts",
-        "prefect.flow_engine",
-        "prefect.task_engine",
-        "pydantic_ai.models.openai",
-        "scipy.special",
-        "pinfold.cli",
-        "pinfold.agents.providers",
-        "pinfold.orchestration.building",
-        "pinfold.orchestration.running",
-        "pinfold.orchestration.steps",
-    ],
+    "pinfold": ["preloaded"],
 }
 
 
@@ -45,6 +29,8 @@ def _become(module, arguments, cwd, variables, places, received):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(cwd)
+    if context := sys.modules.get("prefect.context"):
+        context.refresh_global_settings_context()
     sys.argv = [module, *arguments]
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=False)

@@ -1,10 +1,12 @@
 """Hands a `dvc` or `pinfold` process to a fork of one that has already done its imports.
 
 Imports are most of the suite's time. Python runs this at start-up, since the tests put its folder
-on PYTHONPATH. A process that differs from the warm one in its Python or its Prefect settings
-starts as usual, so the cold path is tested too. `harness.warming` is the other side.
+on PYTHONPATH. A process that differs from the warm one in its Python or its path starts
+as usual, so the cold path is tested too. `harness.warming` is the other side.
 """
 
+import atexit
+import gc
 import marshal
 import os
 import socket
@@ -14,10 +16,7 @@ _MODULES = ("dvc", "pinfold", "pinfold.orchestration.child")
 
 
 def likeness():
-    settings = (
-        each for each in os.environ.items() if each[0].startswith(("PREFECT_", "PYTHONPATH"))
-    )
-    return [sys.prefix, sorted(settings)]
+    return [sys.prefix, os.environ.get("PYTHONPATH")]
 
 
 def _command():
@@ -46,3 +45,7 @@ def _hand_over(module, arguments):
 
 if (_found := _command())[0]:
     _hand_over(*_found)
+
+# As `pinfold.heap` does, for the servers and all else that the tests start.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
