@@ -20,7 +20,7 @@ STORE = "s3://pinfold/store"
 _RUNS = ["store.json", "files/md5/*", "bundles/*", "runs/*", "listings/*", "ledger/*", "claims/*"]
 WRITES = {
     "reader": [],
-    "worker": _RUNS,
+    "worker": [*_RUNS, "experiments/shadows/*"],
     # The watcher acts on a stored diagnosis, so writing one is as good as moving a channel.
     "releaser": [*_RUNS, "evals/*", "experiments/*", "channels/*"],
 }

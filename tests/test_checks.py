@@ -49,6 +49,15 @@ def test_a_quotation_is_in_the_document_cited_beside_it(ids, passes):
     assert (message is None) == passes
 
 
+@pytest.mark.parametrize(
+    ("quote", "passes"),
+    [("pay $5", False), ("000 and", False), ("and 2", False), ("you can", False), ("2.75%", True)],
+)
+def test_a_quotation_cuts_no_number_and_no_negation_short(quote, passes):
+    draft = Draft({"quote": quote}, item={"text": "We pay $5,000 and 2.75%, so you can't lose."})
+    assert (checks.quoted(draft, field="output.quote", source="item.text") is None) == passes
+
+
 def test_a_quotation_may_come_from_the_item():
     draft = Draft({"quote": "很好"}, item={"text": "这个水壶很好用"})
     assert checks.quoted(draft, field="output.quote", source="item.text") is None

@@ -21,6 +21,13 @@ from pinfold.recording import tools
 
 __all__ = ["cited", "exists", "no_leaks", "quoted", "reconciles"]
 
+_WITHIN_A_WORD = (
+    r"(?<=[a-z0-9])[a-z0-9]",
+    r"(?<=[0-9])[.,][0-9]",
+    r"(?<=[0-9][.,])[0-9]",
+    r"(?<=n)'t",
+)
+_EDGE = f"(?!{'|'.join(_WITHIN_A_WORD)})"
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
@@ -122,15 +129,14 @@ def no_leaks(
 
 
 def _stands_in(quotation: str, source: str) -> bool:
-    """Whole words only: "within 3" does not stand in "within 30 days"."""
+    """Whole words only: "3" is not in "30", "3,000" or "3.5", nor "can" in "can't"."""
     quotation, source = (
         " ".join(details.plain(each).translate(_STRAIGHT_QUOTES).casefold().split())
         for each in (quotation, source)
     )
     if not quotation or quotation not in source:
         return False
-    edge = r"(?:(?<![a-z0-9])|(?![a-z0-9]))"
-    return bool(re.search(edge + re.escape(quotation) + edge, source))
+    return bool(re.search(_EDGE + re.escape(quotation) + _EDGE, source))
 
 
 def _joined(value: object) -> str:

@@ -21,6 +21,9 @@ class Item:
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.fields
+
     @property
     def output(self) -> Any:
         """The last agent's output."""

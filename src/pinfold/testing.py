@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from pinfold.agents.agent import Agent
 from pinfold.artifacts.catalog import Catalog
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.gate.draft import Draft
+from pinfold.orchestration import processes
 
 __all__ = ["assert_pass_rate", "hunt"]
 
@@ -31,17 +31,14 @@ def assert_pass_rate(
     """
     __tracebackhide__ = True
     options = {"cases": cases and Path(cases).absolute(), "threshold": threshold, "target": target}
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "pinfold", "eval", "--json", *filter(None, [flow])]
-        + [f"--{name}={value}" for name, value in options.items() if value is not None],
-        cwd=project,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-    )
-    report: dict[str, Any] = json.loads(done.stdout or "{}")
-    if "verdict" not in report or done.returncode == errors.ServiceError.exit_status:
-        said = report.get("error") or report.get("reason")
-        raise RuntimeError(said or f"pinfold eval exited with status {done.returncode}")
+    try:
+        report = processes.command(
+            "eval", *filter(None, [flow]), options=options, cwd=Path(project)
+        )
+    except processes.CommandFailed as failed:
+        report = failed.answer
+        if "verdict" not in report or failed.exit_status == errors.ServiceError.exit_status:
+            raise RuntimeError(str(failed)) from None
     if report["verdict"] != "pass":
         missed = [
             f"{c['id']}: {'; '.join(c['reasons'])}" for c in report["results"] if c["reasons"]

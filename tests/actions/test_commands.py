@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from harness import shop
 from harness.projects import REPOSITORY
 
 FLOW = """
@@ -82,6 +83,7 @@ def test_a_killed_run_queues_each_item_once_and_undo_takes_that_back(desk):
     desk.edit("tasks/queue.py", "NO LONGER", "DELETE FROM")
     assert ([each["key"] for each in undone], queued(desk)) == (["3", "2", "1"], [])
     assert "has no action in effect" in desk.pinfold("undo", run).stdout
+    assert "has been undone" in desk.pinfold("run", "--resume", run, status=2).error
 
     desk.freeze()
     desk.write("cases.csv", "id,text,expected\n1,one,positive\n")
@@ -92,6 +94,20 @@ def test_a_killed_run_queues_each_item_once_and_undo_takes_that_back(desk):
     desk.pinfold("run")
     assert queued(desk) == ["1", "2", "3"]
     assert desk.json("verify")["ok"]
+
+
+def test_a_rule_on_a_mapped_action_is_refused_rather_than_passed_over(desk):
+    desk.append("artifacts/policies/classify.yaml", "tool_rules: {route: {never: 'false'}}\n")
+    assert "would not hold route.map back" in desk.freeze().json("run", status=2)["reason"]
+    assert queued(desk) == []
+
+
+def test_one_failed_action_of_a_model_fails_the_run(project, endpoint, tmp_path):
+    endpoint.script, the_shop = shop.script, shop.Shop(project, tmp_path / "world")
+    project.edit("tasks/shop.py", 'happen("refund", order)', "1 / 0")
+    project.edit("artifacts/policies/classify.yaml", "accepted: 0", "accepted: 1")
+    failed = project.freeze().json("run", "--input", the_shop.orders([10, 11]), status=1)
+    assert "refund failed" in failed["reason"]
 
 
 def test_a_run_acts_only_on_gated_results_as_far_as_its_policy_allows(desk):

@@ -4,11 +4,13 @@ import importlib
 import multiprocessing
 import os
 import signal
+import socket
 import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,9 +22,13 @@ from pinfold.actions.ledger import Page
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.items import Item
+from pinfold.recording.archive import Archive
+from pinfold.recording.journal import Journal
 from pinfold.recording.tape import CallFailed
+from pinfold.records.encoding import now
+from pinfold.records.recording import Call
 from pinfold.secrets import Secrets
-from pinfold.store import Address, Store
+from pinfold.store import Address, Store, runs
 
 FORKS = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -35,7 +41,7 @@ class World:
         self.database, self.store = folder / "helpdesk.db", Store(Address(str(folder / "store")))
         monkeypatch.setenv("HELPDESK_DB", str(self.database))
         self.queue = queue = _root_queue(monkeypatch)
-        monkeypatch.setattr(code, "resolve", lambda *_: self.action)
+        monkeypatch.setattr(code, "resolve", lambda *_: SimpleNamespace(_action=self.action))
         self.declare(check=queue.is_queued)
         with queue.helpdesk.connect():
             pass
@@ -43,7 +49,7 @@ class World:
     def declare(self, before=lambda: None, after=lambda: None, **options):
         def route_ticket(ticket):
             before()
-            self.queue.route_ticket.function(ticket)
+            self.queue.route_ticket.__wrapped__(ticket)
             after()
             return {"row": ticket.id}
 
@@ -213,6 +219,63 @@ def test_a_paused_process_keeps_its_key(world, monkeypatch):
         os.kill(paused.pid, signal.SIGCONT)
         paused.join()
     assert (world.route("T-1", run="b"), world.queued) == (["done before"], ["T-1"])
+
+
+def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is_silent(
+    world, monkeypatch
+):
+    folder = runs.RunFolder(world.store, "a")
+    said = {"step": "reply", "item": "T-1", "kind": "model", "name": "default", "request": None}
+    answer = Call(**said, id="1", key="1", occurrence=0, response="Sorry.", seconds=0)
+
+    def work():
+        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
+        (journal := Journal(folder, 1, "batch")).append(answer)
+        performer = world.performer().writing(journal, on_a_worker=True)
+        world.performer = lambda *_: performer
+        world.declare(after=die, check=world.queue.is_queued)
+        world.route("T-1")
+
+    killed(work)
+    assert Archive.so_far(folder).reusable("reply", "T-1") == [answer]
+    monkeypatch.setattr(performing, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(CallFailed, match="still at route_ticket"):
+        world.route("T-1")
+
+    later = now() + runs.SILENCE_OF_A_CRASH
+    monkeypatch.setattr(runs, "now", lambda: later)
+    assert world.route("T-1") == ["done"]
+    assert world.queued == ["T-1"]
+
+
+@pytest.mark.parametrize("way", ["check", "idempotent"])
+def test_a_doubt_is_settled_with_the_arguments_that_it_was_begun_with(world, way):
+    sent, line_down = set(), [True]
+
+    def send(text: str):
+        sent.add(text)
+        return check(text)
+
+    def check(text):
+        return fail() if line_down else text in sent
+
+    options = {"check": check if way == "check" else None, "idempotent": way == "idempotent"}
+    world.action = Action(
+        send, key=str, undo=lambda t: sent.remove(t), irreversible=False, **options
+    )
+    with pytest.raises(ConnectionError):
+        world.performer("a").once(world.action, "T-1", {"text": "billing"}, "T-1", 9)
+    line_down.clear()
+    effect = world.performer("b").once(world.action, "T-1", {"text": "returns"}, "T-1", 9)
+    assert (effect, sent) == ("done before", {"billing"})
+    assert (world.undo("a"), sent) == ([("T-1", "undone")], set())
+
+
+def test_an_action_that_its_name_does_not_lead_to_is_refused():
+    nested = pinfold.action(key=str, irreversible=True)(lambda item: None)
+    with pytest.raises(UsageError, match="could never be undone"):
+        Action.behind(nested).check_it_can_be_found()
+    assert [name for name in dir(nested) if not name.startswith("_")] == ["map"]
 
 
 def test_an_idempotent_action_is_repeated_after_a_crash(world):

@@ -12,17 +12,23 @@ def bundle(project):
     return Bundle.open(project.root / "build/bundle")
 
 
+def publish(bundle, store):
+    with copies.publishing(bundle, store, None):
+        pass
+
+
 def test_an_unchanged_bundle_uploads_nothing(bundle, bucket):
     store, written = bucket.store(), []
-    assert copies.publish(bundle, store) == len({file.md5 for file in bundle.manifest.files})
+    publish(bundle, store)
+    assert set(store.keys("files/")) == {file.key for file in bundle.manifest.files}
     create = store.backend.create
     store.backend.create = lambda key, content: written.append(key) or create(key, content)
-    assert copies.publish(bundle, store) == 0
+    publish(bundle, store)
     assert [key.partition("/")[0] for key in written] == ["claims"]
 
 
 def test_a_bundle_comes_back_whole_even_where_the_cache_is_damaged(bundle, bucket, tmp_path):
-    copies.publish(bundle, store := bucket.store())
+    publish(bundle, store := bucket.store())
     for name in "first", "second":
         copy = copies.materialise(store, bundle.id, tmp_path / name)
         assert Bundle.open(copy.root).id == bundle.id
@@ -33,7 +39,7 @@ def test_a_bundle_comes_back_whole_even_where_the_cache_is_damaged(bundle, bucke
 
 
 def test_damage_in_the_store_is_named_by_its_file(bundle, project, tmp_path):
-    copies.publish(bundle, store := project.store)
+    publish(bundle, store := project.store)
     [prompt] = [file for file in bundle.manifest.files if file.path == PROMPT]
     store.backend.overwrite(prompt.key, b"x" * prompt.size)
     with pytest.raises(DamageError, match=f"{PROMPT} of bundle {bundle.id[:12]}: .* its hash"):

@@ -83,7 +83,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     assert evidence.every(project.store, Attribution)[0].trials == report["trials"]
     assert project.json("runs")["runs"] == []
 
-    resumed = project.pinfold("ablate", "--resume", 1)
+    resumed = project.pinfold("ablate", "--seed", 1)
     assert "only changing all of these together does the harm" in resumed.stdout
     assert len(endpoint.requests) == paid
     listed = {each["name"]: each for each in project.json("factors")["factors"]}

@@ -1,12 +1,13 @@
 """A planted case for each diagnosis, and what the watcher does about it."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness import production
-from harness.endpoint import Fail
+from harness.endpoint import Fail, Say
 from harness.production import MISTAKE, POLICY, PROMPT, Deployments, release
 from pinfold.errors import PinfoldError
 from pinfold.releases import rolling_back, watching
@@ -74,20 +75,22 @@ def test_an_outage_is_the_environment_while_it_lasts_and_transient_after(project
 
 def test_an_outage_of_what_only_the_new_release_uses_is_not_its_fault(project, endpoint):
     project.point_at(endpoint, name="newer")
-    release(project)
-    run(project, ["easy"] * 4)
+    production.add_suite(project)
+    project.freeze().pinfold("promote")
     endpoint.script = lambda request: (
         Fail(503) if request.body["model"] == "newer" else {"label": "positive"}
     )
     run(project, ["new"] * 8, status=4)
     found = stands(project)
-    assert (found["verdict"], passes(found)) == ("environment", [(0, 8), (8, 8), (0, 4)])
+    assert (found["verdict"], passes(found)) == ("environment", [(0, 8), (8, 8), (0, 8)])
 
 
-def test_garbage_is_blamed_on_the_input(project):
+def test_garbage_is_blamed_on_the_input_and_drift_is_still_told(project, endpoint):
     release_with(project, "Be brief.")
+    endpoint.script = lambda request: Say(json.dumps(production.script(request)), model="newer")
     run(project, ["garbage"] * 8, status=1)
     found = stands(project)
+    assert "newer" in found["drift"][0]
     assert (found["verdict"], passes(found)) == ("input", [(0, 8), (0, 8), (8, 8)])
 
 
@@ -98,6 +101,15 @@ def test_a_new_rule_raises_an_alarm_and_stands(project):
     found = stands(project)
     assert (found["verdict"], found["new_rules"]) == ("release", ["classify.wary"])
     assert production.event_about("pinfold.alarm", run_id=failed, new_rules=["classify.wary"])
+
+
+def test_an_old_rule_under_another_name_is_not_new(project):
+    project.append(POLICY, "rules: {calm: \"output.label != 'negative'\"}")
+    release(project)
+    project.edit(POLICY, "calm", "serene")
+    release_with(project, MISTAKE)
+    found = project.json("diagnose", run(project, ["easy"] * 8, status=1))
+    assert (found["verdict"], found["new_rules"]) == ("release", [])
 
 
 def test_a_bundle_that_fails_on_import_is_rolled_back(project, tmp_path, monkeypatch):

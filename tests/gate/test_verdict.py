@@ -178,3 +178,10 @@ def test_a_mistake_in_a_check_is_found_before_any_item(check, options, message):
 def test_a_mistake_in_a_rule_is_found_before_any_item(rule, message):
     with pytest.raises(UsageError, match=f"^policy:rules.it: .*{message}"):
         gate(rules={"it": rule}).check_names({}, {"total": None}, {})
+
+
+def test_a_number_that_is_not_finite_is_found_in_a_set():
+    class Sizes(BaseModel):
+        sizes: set[float]
+
+    assert caught(gate(Sizes).judge('{"sizes": [NaN]}', GIVEN))

@@ -218,12 +218,22 @@ def test_a_flow_is_ordinary_python_with_params_tasks_and_prints(project, endpoin
     assert lines[2]["error"].startswith("flows/classify.py:12: ZeroDivisionError")
 
 
-def test_calling_the_flow_from_python_makes_a_recorded_run(project):
+def test_calling_the_flow_from_python_makes_one_recorded_run(project, endpoint):
+    project.edit("flows/classify.py", "@pinfold.flow", "@pinfold.flow(retries=1)")
+    endpoint.script = lambda request: Fail(400)
     project.items(["one", "two"], "two.csv")
-    source = "from flows.classify import classify; print(classify('two.csv')['run_id'])"
-    run_id = project.start("-B", "-c", source, program="python").wait().stdout.strip()
-    run = project.json("show", run_id)
-    assert (run["status"], run["counts"]["accepted"]) == ("succeeded", 2)
+    source = """if True:
+        from pathlib import Path
+        from flows.classify import classify
+        print(classify('two.csv', return_state=True).type.name)
+        Path('two.csv').write_text('text')
+        print(classify('two.csv')['run_id'])"""
+    quiet = {"PREFECT_LOGGING_LEVEL": "CRITICAL"}
+    called = project.freeze().start("-B", "-c", source, program="python", env=quiet).wait()
+    state, run_id = called.stdout.split()
+    newest, failed = project.json("runs")["runs"]
+    assert (state, failed["status"], len(endpoint.requests)) == ("FAILED", "failed", 4)
+    assert (newest["run_id"], newest["status"]) == (run_id, "succeeded")
 
 
 def test_a_budget_stops_a_run_cleanly_and_an_alias_is_warned_of(project, endpoint):
@@ -235,6 +245,7 @@ def test_a_budget_stops_a_run_cleanly_and_an_alias_is_warned_of(project, endpoin
     assert run["reason"] == "classify: the run's budget of 400 tokens is spent"
     assert run["live_calls"] == len(endpoint.requests) == 4
     assert [line["status"] for line in project.lines("out.jsonl")] == ["accepted"] * 4 + ["errored"]
+    assert project.json("run", "--resume", "latest", status=1)["live_calls"] == 0
 
 
 def test_bad_outputs_reach_no_action_and_no_results_file(project, endpoint, tmp_path):

@@ -65,6 +65,11 @@ def test_a_backfill_runs_each_time_once_and_a_source_is_given_that_time(
     again = project.json("backfill", *arguments)["runs"]
     assert [each["status"] for each in again] == ["running", "queued", "queued"]
     assert len(flow_runs(deployment)) == 3
+    died = {"state": {"type": "CRASHED"}, "force": True}
+    production.api(f"flow_runs/{flow_runs(deployment)[-1]['id']}/set_state", died)
+    for _ in range(2):
+        deployments.backfill("daily", "2025-03-01", "2025-03-04")
+    assert len(flow_runs(deployment)) == 4, "one that died before its run began is queued again"
 
     options = ("--input", parameters["input"], "--at", "2025-03-02", "--out", "var/none.jsonl")
     empty = project.json("run", "--channel", "production", *options)

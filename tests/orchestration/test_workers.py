@@ -13,6 +13,9 @@ from harness import busy
 from harness.cluster import Cluster
 from harness.endpoint import Say
 from harness.services import eventually, free_port
+from pinfold.errors import UsageError
+from pinfold.orchestration import environment, processes
+from pinfold.records.runs import Distribution
 from pinfold.store import runs
 
 POLICY = "artifacts/policies/classify.yaml"
@@ -31,6 +34,18 @@ def made(customer):
 @pinfold.action(key=lambda customer: customer, irreversible=True, check=lambda c: bool(made(c)))
 def refund(customer: str) -> None:
     Path({world!r}, f"{{customer}}.{{secrets.token_hex()}}.{{os.getpid()}}").touch()
+"""
+
+
+FRAGILE = """
+import os
+from pathlib import Path
+
+
+def once() -> None:
+    if not Path({flag!r}).exists():
+        Path({flag!r}).touch()
+        os._exit(137)
 """
 
 
@@ -137,15 +152,39 @@ def test_a_run_on_the_process_pool_stops_its_workers_resumes_and_replays(project
     assert project.read("again.jsonl") == project.read("live.jsonl")
 
 
-def test_with_no_scheduler_dask_runs_on_this_machine(project, endpoint):
+def test_dask_on_this_machine_outlives_a_child(project, tmp_path):
     settings(project, task_runner="dask", workers=1)
-    assert project.freeze().json("run")["counts"]["accepted"] == len(endpoint.requests) > 0
+    project.write("tasks/fragile.py", FRAGILE.format(flag=str(tmp_path / "died")))
+    project.append("artifacts/agents/classify.yaml", "lookups: {x: {tool: 'tasks.fragile:once'}}\n")
+    project.append(POLICY, "tools: [once]\n")
+    project.items(["one", "two", "three"])
+    assert project.freeze().json("run")["counts"]["accepted"] == 3
+    assert (tmp_path / "died").exists()
 
 
 def test_a_scheduler_that_is_down_is_an_outage(project):
     settings(project, task_runner="dask", scheduler=f"tcp://127.0.0.1:{free_port()}")
     failed = project.freeze().json("run", status=4)
     assert "cannot use Dask at tcp://127.0.0.1" in failed["reason"]
+
+
+def test_a_worker_must_have_the_locked_packages_of_the_flows_process(tmp_path):
+    flows = environment.current()
+    theirs = flows.distributions | {"boto3": Distribution(version="0.1")}
+    other = flows.model_copy(update={"distributions": theirs})
+    environment.check_same(other, tmp_path)
+    (tmp_path / "requirements.lock").write_text("boto3==0.1\n")
+    environment.check_same(flows, tmp_path)
+    with pytest.raises(UsageError, match=r"boto3 was 0\.1 and is 1\."):
+        environment.check_same(other, tmp_path)
+
+
+def test_a_bundles_process_gets_a_workers_rights_and_none_of_the_releasers(monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "the releaser's")
+    monkeypatch.setenv("PINFOLD_WORKER_AWS_ACCESS_KEY_ID", "the worker's")
+    given = processes.worker_variables()
+    assert given["AWS_ACCESS_KEY_ID"] == "the worker's"
+    assert not {"AWS_SESSION_TOKEN", "AWS_SECRET_ACCESS_KEY"} & given.keys()
 
 
 def test_a_flow_takes_its_task_runner_from_params(project):

@@ -55,8 +55,12 @@ def test_only_a_pass_promotes_and_the_first_decided_verdict_stands(project, endp
     assert (len(history(project)), endpoint.requests) == (3, [])
 
 
-def test_an_undecided_bundle_is_refused(project):
+def test_an_uncommitted_suite_and_an_undecided_bundle_are_refused(project):
     production.add_suite(project, cases=2)
+    project.commit()
+    project.append("evals/classify.yaml", "# Gentler.\n")
+    assert "evals/classify.yaml has uncommitted" in project.pinfold("promote", status=1).error
+    project.commit()
     assert "its eval is undecided" in project.pinfold("promote", status=1).error
     assert history(project) == []
 

@@ -94,6 +94,13 @@ def test_quotes_are_text_in_a_tsv_that_was_saved_without_quoting(read):
     assert [row.fields["text"] for row in rows] == ['"Hi" he said', '"Bye"']
 
 
+def test_stray_quotes_that_could_swallow_rows_of_a_tsv_are_an_ambiguity(read):
+    with pytest.raises(UsageError, match="2 lines or 4; save it as CSV"):
+        read('id\ttext\n1\t"Broken again\n2\tfine\n3\tscreen is 15"\n', name="t.tsv")
+    [row] = read('id\ttext\n1\t"two\nlines"\n', name="t.tsv")
+    assert row.fields["text"] == "two\nlines"
+
+
 @pytest.mark.parametrize("content", ["", "\n\n", "id,text\n", b"\xef\xbb\xbf"])
 def test_a_file_with_nothing_below_its_header_has_no_rows(read, content):
     assert read(content, needs=["text"]) == []

@@ -2,11 +2,18 @@
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from pinfold.errors import UsageError
+from pinfold.items import Item
 from pinfold.recording.tools import Function
+from pinfold.records.ledger import Request
+
+_ITEMS = TypeAdapter(dict[str, Item])
 
 
 class Action(Function):
@@ -26,6 +33,25 @@ class Action(Function):
         self.reference = f"{function.__module__}:{self.name}"
         self.reversible, self.checkable, self.idempotent = bool(undo), bool(check), idempotent
         self._key, self._undo, self._check = key, undo, check
+
+    @staticmethod
+    def behind(value: object) -> "Action | None":
+        """The action that `@pinfold.action` keeps out of reach in what it returns."""
+        found = getattr(value, "_action", None)
+        return found if isinstance(found, Action) else None
+
+    def check_it_can_be_found(self) -> None:
+        """An undo, perhaps months later, has only the reference."""
+        module = sys.modules.get(self.function.__module__)
+        if Action.behind(getattr(module, self.name, None)) is not self:
+            raise UsageError(
+                f"{self.reference} does not name this action, so it could never be undone; declare "
+                "it at the top of its module, with @pinfold.action(…) above its def"
+            )
+
+    def arguments_of(self, request: Request) -> dict[str, Any]:
+        restore = _ITEMS.validate_python if request.mapped else self.bind
+        return restore(request.arguments)
 
     def key(self, arguments: Mapping[str, Any]) -> str:
         key = self._apply(self._key, arguments)

@@ -91,6 +91,17 @@ class Page:
         self.append("done" if in_effect else "released", held.request, held.receipt)
         return in_effect
 
+    def reverse(self, undo: Callable[[], None]) -> None:
+        """Carry out the held `undoing` entry."""
+        held = self.last
+        assert held
+        try:
+            undo()
+        except Exception:
+            self.give_up()
+            raise
+        self.append("undone", held.request)
+
     def holds(self, request: str) -> bool:
         """Whether the effect of this request is, or may be, in the world."""
         last = self.last

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from pydantic import JsonValue
+from pydantic import JsonValue, ValidationError
 from pydantic_core import to_jsonable_python
 
 from pinfold import hashes
@@ -25,6 +25,7 @@ from pinfold.records.ledger import Request
 from pinfold.records.recording import Failure
 from pinfold.secrets import Secrets
 from pinfold.store import Store
+from pinfold.store.backend import Missing
 from pinfold.store.objects import in_parallel
 
 _PATIENCE_SECONDS = 120
@@ -85,7 +86,7 @@ class Performer:
     def writing(self, journal: Journal, *, on_a_worker: bool) -> "Performer":
         """This performer for the items whose calls go into that journal."""
         bound = copy.copy(self)
-        bound._secure = journal.secure
+        bound._secure, bound._under_way, bound._stopping = journal.secure, set(), threading.Event()
         bound._holder = self._holder._replace(journal=journal.name if on_a_worker else None)
         return bound
 
@@ -132,10 +133,9 @@ class Performer:
                     raise _still_busy(action.name, key)
                 time.sleep(0.2)
                 page.refresh()
-            elif page.unsettled and action.checkable:
-                if page.take_over():
-                    page.settle_by(lambda: action.happened(arguments))
-            elif page.unsettled and not action.idempotent:
+            elif page.unsettled and (action.checkable or action.idempotent):
+                self._settle(page, action, arguments)
+            elif page.unsettled:
                 if page.number == page.refresh().number:
                     raise _stopped(in_doubt(action.name, key))
             else:
@@ -144,6 +144,22 @@ class Performer:
                 if page.append("intended", request):
                     self._carry_out(page, request, action, arguments)
                     return "done"
+
+    def _settle(self, page: Page, action: Action, arguments: Mapping[str, Any]) -> None:
+        """With the arguments that it was begun with: a model may give others for the same key."""
+        begun = page.last
+        assert begun
+        # Unless `gc` has taken them, or they no longer fit the action.
+        with suppress(Missing, ValidationError):
+            arguments = action.arguments_of(self._store.read(begun.request, Request))
+        if not page.take_over():
+            return
+        if action.checkable:
+            page.settle_by(lambda: action.happened(arguments))
+        elif begun.state == "intended":
+            self._carry_out(page, begun.request, action, arguments)
+        else:
+            page.reverse(lambda: action.undo(arguments, begun.receipt))
 
     def _carry_out(
         self, page: Page, request: str, action: Action, arguments: Mapping[str, Any]

@@ -3,24 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
-
-from pydantic import TypeAdapter
+from functools import partial
+from typing import Literal
 
 from pinfold.actions.action import Action
 from pinfold.actions.ledger import Page, requests_prefix
 from pinfold.actions.performing import in_doubt
 from pinfold.artifacts import code
-from pinfold.errors import PinfoldError, UsageError
-from pinfold.items import Item
+from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.ledger import Request
 from pinfold.secrets import Secrets
 from pinfold.store import Store
 from pinfold.store.objects import in_parallel
 
 Result = Literal["undone", "never happened", "irreversible", "in doubt", "failed"]
-
-_ITEMS = TypeAdapter(dict[str, Item])
 
 
 @dataclass(frozen=True)
@@ -69,8 +65,10 @@ def undo(actions: list[Taken]) -> Iterator[Reversal]:
     for taken in actions:
         request = taken.request
         try:
-            result, detail = _reverse(taken, code.resolve(request.reference, request.action))
-        except PinfoldError:
+            action = Action.behind(code.resolve(request.reference, request.action))
+            assert action
+            result, detail = _reverse(taken, action)
+        except (ServiceError, DamageError):
             raise
         except Exception as error:
             result, detail = "failed", Secrets.of().clean(code.describe(error))
@@ -79,11 +77,7 @@ def undo(actions: list[Taken]) -> Iterator[Reversal]:
 
 def _reverse(taken: Taken, action: Action) -> tuple[Result, str]:
     request, page = taken.request, taken.page
-    arguments: dict[str, Any]
-    if request.mapped:
-        arguments = _ITEMS.validate_python(request.arguments)
-    else:
-        arguments = action.bind(request.arguments)
+    arguments = action.arguments_of(request)
     while taken.in_effect:
         last = page.last
         assert last
@@ -97,12 +91,7 @@ def _reverse(taken: Taken, action: Action) -> tuple[Result, str]:
         elif not action.reversible:
             return "irreversible", ""
         elif page.append("undoing", taken.name, last.receipt):
-            try:
-                action.undo(arguments, last.receipt)
-            except Exception:
-                page.give_up()
-                raise
-            page.append("undone", taken.name)
+            page.reverse(partial(action.undo, arguments, last.receipt))
     return "undone", ""
 
 

@@ -150,8 +150,9 @@ def _function(reference: str, where: str) -> Callable[..., Any]:
 
 def _callable(reference: str, where: str) -> Tool | Action:
     found = code.resolve(reference, where)
-    if isinstance(found, Action):
-        return found
+    if action := Action.behind(found):
+        action.check_it_can_be_found()
+        return action
     if not inspect.isfunction(inspect.unwrap(found)):
         raise UsageError(f"{where}: {reference} must be a function")
     return Tool(found)

@@ -94,8 +94,7 @@ class _Dialogue:
                 return verdict
 
     async def _send_within_budget(self, setup: Setup, history: History) -> Reply:
-        await self.case.check_budget()
-        return await self.case.services.send(setup, history)
+        return await self.case.pay_for(lambda: self.case.services.send(setup, history))
 
     async def _respond_to(self, reply: Reply) -> tuple[Verdict | None, list[Message]]:
         """An accepted output if the reply holds one, and what to say next otherwise."""

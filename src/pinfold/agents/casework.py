@@ -68,8 +68,7 @@ class Case:
             await self._gather(item)
             verdict = await conduct()
             for action, arguments in self.held:
-                cap = self.agent.policy.actions[action.name].max_per_run
-                await self.services.performer.take(self.tape, action, arguments, cap)
+                await self._take(action, arguments)
             ending = {"status": "accepted", **vars(verdict)}
         except Rejected as rejection:
             ending = {"status": "rejected", "violations": rejection.violations}
@@ -88,6 +87,14 @@ class Case:
             answered_by=list(self._answered_by),
             **ending,
         )
+
+    async def _take(self, action: Action, arguments: dict[str, Any]) -> None:
+        cap = self.agent.policy.actions[action.name].max_per_run
+        try:
+            await self.services.performer.take(self.tape, action, arguments, cap)
+        except CallFailed as error:
+            # The policy's tolerance is for answers. One failed effect must fail the run.
+            raise CallFailed(Failure(kind="stopped", message=error.failure.message)) from None
 
     @property
     def context(self) -> dict[str, Any]:
@@ -137,7 +144,6 @@ class Case:
 
     def count(self, reply: Reply) -> None:
         self._usage += Usage.of(reply)
-        self.services.spending.add(Usage.of(reply))
         self._answered_by[reply.model or "unknown"] = None
         self._within("tokens", self._usage.tokens)
 
@@ -147,10 +153,14 @@ class Case:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
             raise Rejected([Violation(rule=f"limits.{limit}", message=message)])
 
-    async def check_budget(self) -> None:
+    async def pay_for(self, request: Callable[[], Awaitable[Reply]]) -> Reply:
+        """Make a live request, if the budget allows."""
         if budget := await self.services.spending.spent(self.agent.policy.budget):
             message = f"the run's budget of {budget} is spent"
             raise CallFailed(Failure(kind="stopped", message=message))
+        reply = await request()
+        self.services.spending.add(Usage.of(reply))
+        return reply
 
     async def judge(self, text: str) -> Verdict:
         def judge() -> Verdict:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, JsonValue
@@ -124,9 +125,8 @@ class Host:
         case, key = self.case, hashes.digest(request)
 
         async def produce() -> Reply:
-            await case.check_budget()
             assert case.services.models
-            return await live(case.services.models)
+            return await case.pay_for(partial(live, case.services.models))
 
         async def asked() -> Reply:
             if isinstance(self.stop, Rejected):

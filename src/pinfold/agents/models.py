@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,14 @@ class Transient(ServiceError):
         self.retry_after = retry_after
 
 
+@dataclass
+class _Health:
+    """What the providers' failures have taught this process."""
+
+    not_before: float = 0
+    failed_in_a_row: int = 0
+
+
 class Models:
     """Its coroutines must all run on one event loop, which the clients' connections belong to."""
 
@@ -43,18 +52,19 @@ class Models:
         self._connected: dict[str, Model] = {}
         self._clients: dict[bool, httpx2.AsyncClient] = {}
         self._connecting = threading.Lock()
+        self._health = _Health()
         self._queue = asyncio.Lock()
-        self._not_before = 0.0
-        self._failed_in_a_row = 0
+        self._gap = 60 / settings.rate_limit if settings.rate_limit else 0
+        self._next_turn = 0.0
 
-    def apart(self) -> "Models":
-        """The same connections under a rate limit of their own, as for one batch on a worker.
+    def share(self, workers: int) -> "Models":
+        """The same connections, with one worker's share of the rate limit, for one batch.
 
         Its first request waits a turn, since the batch before it may just have made its last.
         """
         other = copy.copy(self)
-        other._queue = asyncio.Lock()
-        other._took_a_turn()
+        other._queue, other._gap = asyncio.Lock(), self._gap * workers
+        other._next_turn = time.monotonic() + other._gap
         return other
 
     def connect(self, pointer: Pointer, where: str) -> None:
@@ -86,7 +96,8 @@ class Models:
 
     async def retrying(self, attempt: Callable[[float], Awaitable[Reply]]) -> Reply:
         """`attempt` makes one request within the seconds that it is given."""
-        retries = 0 if self._failed_in_a_row >= _OUTAGE_AFTER else self._settings.retries
+        health = self._health
+        retries = 0 if health.failed_in_a_row >= _OUTAGE_AFTER else self._settings.retries
         tries = 0
         while True:
             await self._turn()
@@ -99,9 +110,9 @@ class Models:
                     raise ServiceError(f"{error} (it asks for a wait of {asked:,.0f} s)") from None
                 if asked:
                     # The provider's limit is on the key, so every item waits, not just this one.
-                    self._not_before = max(self._not_before, time.monotonic() + asked)
+                    health.not_before = max(health.not_before, time.monotonic() + asked)
                 if tries > retries:
-                    self._failed_in_a_row += 1
+                    health.failed_in_a_row += 1
                     raise ServiceError(
                         f"{error} (tried {tries} times)" if retries else error
                     ) from None
@@ -109,16 +120,12 @@ class Models:
                     longest = min(_FIRST_WAIT * 2 ** (tries - 1), _LONGEST_WAIT)
                     await asyncio.sleep(random.SystemRandom().uniform(longest / 2, longest))
             else:
-                self._failed_in_a_row = 0
+                health.failed_in_a_row = 0
                 return reply
 
     async def _turn(self) -> None:
         # First come, first served: else one item could lose every race until its time ran out.
         async with self._queue:
-            while (wait := self._not_before - time.monotonic()) > 0:
+            while (wait := max(self._next_turn, self._health.not_before) - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
-            self._took_a_turn()
-
-    def _took_a_turn(self) -> None:
-        if self._settings.rate_limit:
-            self._not_before = time.monotonic() + 60 / self._settings.rate_limit
+            self._next_turn = time.monotonic() + self._gap

@@ -1,4 +1,4 @@
-"""What a run has used so far, replayed calls included, and whether that exceeds a budget."""
+"""What a run has used so far, over all its attempts, and whether that exceeds a budget."""
 
 import asyncio
 import secrets
@@ -31,14 +31,17 @@ class Spending:
     """Of a run whose agents all work in this process. Only its event loop adds to it."""
 
     def __init__(self) -> None:
-        self._own = _Amount()
+        self._own = self._earlier = _Amount()
+
+    def carry_over(self, earlier: Usage) -> None:
+        self._earlier = _Amount(earlier.tokens, earlier.cost or 0)
 
     def add(self, usage: Usage) -> None:
         self._own = self._own.plus(usage.tokens, usage.cost or 0)
 
     async def spent(self, budget: Budget) -> str | None:
         """The part of the budget that is used up, in words."""
-        return self._own.reaches(budget)
+        return self._own.plus(*self._earlier).reaches(budget)
 
 
 class SharedSpending(Spending):
@@ -61,7 +64,7 @@ class SharedSpending(Spending):
             untold = self._own.plus(-self._told.tokens, -self._told.usd)
             if untold.reaches(budget, _UNTOLD / self.workers):
                 await asyncio.wrap_future(in_thread(self.exchange))
-        total = self._own
+        total = self._own.plus(*self._earlier)
         for other in self._others.copy().values():
             total = total.plus(*other)
         return total.reaches(budget)

@@ -107,6 +107,10 @@ class Catalog:
             },
         )
 
+    @property
+    def has_a_budget(self) -> bool:
+        return any(each.budget.tokens or each.budget.usd for each in self.policies.values())
+
     def policy_of(self, agent: str) -> Policy:
         name = self.agents[agent].policy
         if name is None:

@@ -30,7 +30,6 @@ class Checker:
         self._templates = templates
         self.agent = agent
         self._open: list[str] = []
-        self.used: set[str] = set()
 
     def prompt(self, name: str, scope: Mapping[str, Shape], where: str) -> None:
         prompts, path = self._templates.prompts, path_of("prompt", name)
@@ -82,7 +81,6 @@ class _Walk:
                         f'"{name}" is undefined for the agent {self.checker.agent}; '
                         f"{suggest(name, scope)}",
                     )
-                self.checker.used.add(name)
                 return scope.get(name)
             case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
                 return self._member(node.node, self.visit(node.node, scope), key)

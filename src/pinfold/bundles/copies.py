@@ -1,8 +1,8 @@
 """A bundle as a private folder, and its way to and from the store."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,12 +52,13 @@ def keys(manifest: Manifest) -> list[str]:
     return [bundle_key(manifest.id), *(file.key for file in manifest.files)]
 
 
-def publish(bundle: Bundle, store: Store, *, neighbour: str | None = None) -> int:
-    """Put the bundle in the store, and count the objects that were new to it."""
-    with store.claiming(keys(bundle.manifest)):
-        added = store.upload(bundle.blobs, neighbour=neighbour)
+@contextmanager
+def publishing(bundle: Bundle, store: Store, neighbour: str | None, *also: str) -> Iterator[None]:
+    """Put the bundle in the store. `gc` leaves it, and `also` these keys, until the block ends."""
+    with store.claiming([*keys(bundle.manifest), *also]):
+        store.upload(bundle.blobs, neighbour=neighbour)
         store.add_manifest(bundle.manifest)
-    return added
+        yield
 
 
 def materialise(store: Store, bundle_id: str, target: Path) -> Bundle:

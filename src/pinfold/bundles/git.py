@@ -84,6 +84,11 @@ def _checks_out_as_it_is(folder: Path, commit: str, path: str) -> bool:
     return not done.returncode and done.stdout == file.read_bytes()
 
 
+def edited(folder: Path, paths: Collection[str]) -> list[str]:
+    """Those that differ from HEAD or are new. What git ignores, or cannot hold, is not."""
+    return [path for path in paths if ask(folder, "status", "--porcelain", "--", path)]
+
+
 def text_at(folder: Path, commit: str, path: str) -> str | None:
     return ask(folder, "show", f"{commit}:./{path}")
 

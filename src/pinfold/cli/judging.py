@@ -1,6 +1,7 @@
 """Commands that give a verdict on a bundle, and move a channel on it."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from pinfold.records.releases import Release
     from pinfold.store import Store
 
-_MOST_RUNS_LISTED = 20
+_MOST_RUNS = 20
 
 Cases = Annotated[str | None, typer.Option(metavar="FILE", help="Other cases than the suite's.")]
 Channel = Annotated[str, typer.Option(metavar="NAME", help="Each flow has its own channels.")]
@@ -87,7 +88,6 @@ def promote(
     from pinfold.bundles.project import Project
     from pinfold.cli import eval_views
     from pinfold.cli.screen import Screen
-    from pinfold.experiments import evaluating, suites
     from pinfold.orchestration import planning
     from pinfold.releases import moving, promoting
     from pinfold.store import channels
@@ -110,16 +110,8 @@ def promote(
             _show_changes(store, live, bundle, scratch / "live")
 
         def verdict() -> "Eval | None":
-            if force and not suites.path_of(project, name):
-                return None
-            judge = suites.load(project, store, name, [bundle], scratch, {})
-            evals = evaluating.on_this_suite(store, name, bundle.id, judge)
-            if (standing := promoting.standing_verdict(evals)) or force:
-                return standing
-            settings = planning.settings_of(project, name, {})
-            record = evaluating.evaluate(store, name, pinned, judge, settings, scratch)
-            eval_views.show(Screen(), record, evals)
-            return record
+            shown = partial(eval_views.show, Screen())
+            return promoting.verdict(store, project, name, pinned, scratch, shown, force=force)
 
         try:
             release = promoting.promote(
@@ -135,7 +127,7 @@ def promote(
         if tag:
             screen.next((f"git push origin {tag}", "keep the commit on the remote too"))
 
-    return Answer(document | _moved(release) | {"promoted": True, "tag": tag}, show)
+    return Answer(document | release_document(release) | {"promoted": True, "tag": tag}, show)
 
 
 def _show_changes(store: "Store", live: str, bundle: "Bundle", scratch: Path) -> None:
@@ -154,7 +146,7 @@ def _show_changes(store: "Store", live: str, bundle: "Bundle", scratch: Path) ->
     diff_views.changes(Screen(), diff.compare(before, bundle))
 
 
-def _moved(release: "Release") -> dict[str, Any]:
+def release_document(release: "Release") -> dict[str, Any]:
     return release.model_dump(mode="json", exclude={"format", "writer"})
 
 
@@ -181,7 +173,8 @@ def rollback(
         release = rolling_back.roll_back(store, history, to=to, reason=reason)
     except moving.Refused as refusal:
         return Answer.refusal({"channel": channel, "bundle_id": bad, "previous": None}, refusal)
-    made = rolling_back.runs_on(store, name, channel, bad, _MOST_RUNS_LISTED)
+    made = rolling_back.runs_on(store, name, channel, bad, _MOST_RUNS + 1)
+    made, more = made[:_MOST_RUNS], len(made) > _MOST_RUNS
     listed = [
         {"run_id": run.id, "status": run.status} | mending.commands(run, channel) for run in made
     ]
@@ -196,8 +189,10 @@ def rollback(
         for run, commands in zip(made, listed, strict=True):
             screen.line(f"{run.id}  {when(run.start.started_at)}  ", run.status)
             screen.block(f"{commands['undo']}\n{commands['again']}")
+        if more:
+            screen.line(f"It has older runs too. Find {bad[:12]} in: pinfold runs --limit 1000")
 
-    return Answer(_moved(release) | {"runs": listed}, show)
+    return Answer(release_document(release) | {"runs": listed, "more_runs": more}, show)
 
 
 @command()
@@ -241,5 +236,5 @@ def history(
             was = f"release {live.number}, bundle {live.bundle_id[:12]}" if live else "nothing"
             screen.line(f"Live at {when(moment)}: {was}")
 
-    document = {"flow": name, "channel": channel, "live": _moved(live) if live else None}
-    return Answer({**document, "releases": [_moved(each) for each in releases]}, show)
+    document = {"flow": name, "channel": channel, "live": release_document(live) if live else None}
+    return Answer({**document, "releases": [release_document(each) for each in releases]}, show)

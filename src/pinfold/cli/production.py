@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pinfold.cli.frame import Answer, FlowName, RunName, command, the_store
-from pinfold.cli.judging import Channel
+from pinfold.cli.judging import Channel, release_document
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.progress import counted
 
@@ -194,7 +194,7 @@ def watch(
 
     document = {
         "diagnoses": [each.model_dump(mode="json", exclude={"format"}) for each in seen.diagnoses],
-        "rollback": seen.rollback.model_dump(mode="json") if seen.rollback else None,
+        "rollback": release_document(seen.rollback) if seen.rollback else None,
         "mended": [asdict(each) for each in seen.mended],
     }
     if seen.troubles:

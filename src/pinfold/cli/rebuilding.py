@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pinfold.cli.frame import Answer, RunName, command, the_store
-from pinfold.cli.running import Concurrency, Env, Out, past_run, ran
+from pinfold.cli.running import Concurrency, Env, Out, TaskRunner, past_run, ran
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
@@ -80,6 +80,7 @@ def rerun(
     out: Out = None,
     actions: Annotated[bool, typer.Option("--actions", help="Take the flow's actions.")] = False,
     concurrency: Concurrency = None,
+    task_runner: TaskRunner = None,
     env: Env = "current",
 ) -> Answer:
     """Run the same bundle and input against the live model, and say how far the outputs agree."""
@@ -94,7 +95,8 @@ def rerun(
         if out:
             outputs.check(out, scratch)
         with server.connection() as ready:
-            job = running.repetition(before, {"concurrency": concurrency}, scratch, actions=actions)
+            overrides = {"concurrency": concurrency, "task_runner": task_runner}
+            job = running.repetition(before, overrides, scratch, actions=actions)
             finish = running.live(job, ready)
         agreement = comparing.of_runs(before, runs.load(store, job.plan.run_id), scratch)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from pinfold.agents import wire
-from pinfold.cli.screen import Screen, brief, money, spent, when
+from pinfold.cli.screen import Screen, brief, spent, when
 from pinfold.records.bundles import Manifest
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Call, Outcome, Reply
 from pinfold.records.runs import Counts
+from pinfold.report import figures
 from pinfold.store.runs import Run
 
 PREVIEW_ITEMS = 10
@@ -71,12 +72,7 @@ def fate(result: dict[str, Any]) -> str:
     """A line of a results file, without its id and status."""
     if result["error"]:
         return brief(result["error"])
-    if result["violations"]:
-        return "\n".join(
-            f"{each['rule']}: {brief(each['message'])}" for each in result["violations"]
-        )
-    outputs = [*result["earlier"].values(), result["output"] or {}]
-    return "\n".join(f"{key}: {brief(value)}" for each in outputs for key, value in each.items())
+    return "\n".join(f"{label}: {brief(text)}" for label, text in figures.fate(result))
 
 
 def results(screen: Screen, shown: list[dict[str, Any]], total: int) -> None:
@@ -112,7 +108,7 @@ def details(screen: Screen, run: Run, manifest: Manifest) -> None:
                 [
                     step.name,
                     *step.counts.model_dump().values(),
-                    money(step.usage.cost) if step.asked else "",
+                    figures.money(step.usage.cost) if step.asked else "",
                     step.asked,
                     ", ".join(step.answered_by),
                 ]
@@ -154,9 +150,15 @@ def story_document(story: Story) -> list[dict[str, Any]]:
     return [
         {"step": step, "status": None}
         | (outcome.model_dump(exclude={"entry", "item"}) if outcome else {})
-        | {"calls": [each.model_dump(exclude={"entry", "step", "item"}) for each in calls]}
+        | {"calls": [*map(_call_document, calls)]}
         for step, outcome, calls in story
     ]
+
+
+def _call_document(call: Call) -> dict[str, Any]:
+    private = {"response": {"native"}} if call.kind == "model" else None
+    shown = {"kind", "name", "request", "response", "failure", "seconds"}
+    return call.model_dump(include=shown, exclude=private)
 
 
 def story(screen: Screen, steps: Story) -> None:

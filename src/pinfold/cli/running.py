@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from pinfold.cli.frame import Answer, FlowName, Handover, command, moment_of, the_store
-from pinfold.errors import PinfoldError, UsageError
+from pinfold.errors import UsageError
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
@@ -22,6 +22,9 @@ Out = Annotated[
 ]
 Rev = Annotated[str | None, typer.Option(help="Use a commit or tag, not the working tree.")]
 Concurrency = Annotated[int | None, typer.Option(min=1, help="Items in progress at once.")]
+TaskRunner = Annotated[
+    Literal["threads", "processes", "dask"] | None, typer.Option(help="Where agent tasks run.")
+]
 Env = Annotated[
     Literal["current", "recorded"],
     typer.Option(help="`recorded` builds the packages that the run had, and runs with those."),
@@ -77,13 +80,11 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Take no action.")] = False,
     concurrency: Concurrency = None,
     rate_limit: Annotated[float | None, typer.Option(help="Model requests a minute.")] = None,
-    task_runner: Annotated[
-        Literal["threads", "processes", "dask"] | None, typer.Option(help="Where agent tasks run.")
-    ] = None,
+    task_runner: TaskRunner = None,
     env: Env = "current",
 ) -> Answer:
     """Build what is stale, push it, run a flow, and record exactly what ran."""
-    from pinfold import cache, progress
+    from pinfold import cache
     from pinfold.bundles import pipeline
     from pinfold.bundles.project import Project
     from pinfold.orchestration import naming, outputs, planning, running, server
@@ -118,22 +119,13 @@ def run(
                 job = planning.new_job(
                     store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
                 )
-            destination = out or _configured_output(job, project.root if project else None)
+            configured = _configured_output(job, project.root if project else None)
+            destination = out if out and "{" not in out else configured
             if destination and not out:
                 outputs.check(destination, scratch)
-            earlier = None
             if project and reuse:
                 locked = pipeline.locked_md5(project, Path(out)) if out else None
-                if not (earlier := running.reusable(job, locked)):
-                    progress.note("No run has this bundle and input yet, so this one is live")
-            if earlier:
-                job = running.replica(earlier, overrides, scratch / "reused")
-                finish = running.replay(job, ready)
-                if finish.divergence:
-                    raise PinfoldError(
-                        f"run {earlier.id} no longer replays: {finish.divergence.reason}; "
-                        f"see: pinfold replay {earlier.id}"
-                    )
+                job, finish = running.reusing(job, locked, ready)
             else:
                 finish = running.live(job, ready)
         if metrics:

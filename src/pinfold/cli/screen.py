@@ -11,6 +11,7 @@ from rich.text import Text
 
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Usage
+from pinfold.report.figures import money
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_WIDTH = 120
@@ -86,12 +87,7 @@ def when(moment: datetime) -> str:
     return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
-def money(cost: float | None) -> str:
-    if cost is None:
-        return "price unknown"
-    return f"${cost:,.2f}" if cost >= 1 or not cost else f"${cost:.4f}"
-
-
 def spent(usage: Usage) -> str:
     calls = f"{usage.model_calls:,} model call{'' if usage.model_calls == 1 else 's'}"
-    return f"{calls}, {usage.tokens:,} tokens, {money(usage.cost)}"
+    cost = "price unknown" if usage.cost is None else money(usage.cost)
+    return f"{calls}, {usage.tokens:,} tokens, {cost}"

@@ -32,7 +32,7 @@ Budget = Annotated[int, typer.Option(min=1, help="The most trials.")]
 Usd = Annotated[float | None, typer.Option(min=0, help="Start no trial once this is spent.")]
 Seed = Annotated[
     int | None,
-    typer.Option("--seed", "--resume", min=0, help="With an earlier one, go on from its trials."),
+    typer.Option(min=0, help="With an earlier one, resume from its trials."),
 ]
 _SIDE = "A commit, run, channel or bundle id."
 
@@ -68,7 +68,7 @@ def fork(
     with cache.scratch() as scratch, server.connection() as ready:
         if out:
             outputs.check(out, scratch)
-        job, changes = forking.job(parent, values, without or (), item, {}, scratch)
+        job, changes = forking.job(parent, values, without or (), item, scratch)
         finish = running.live(job, ready)
         agreement = comparing.of_runs(parent, runs.load(store, job.plan.run_id), scratch)
 

@@ -92,7 +92,7 @@ def attribute(
 ) -> Attribution:
     """The same question and seed are the same experiment, so asking again resumes it."""
     experiment = hashes.digest([kind, flow, identity, seed])[:16]
-    progress.note(f"If this is interrupted, give the same command with: --resume {seed}")
+    progress.note(f"If this is interrupted, give the same command with: --seed {seed}")
 
     def recorded_work(bench: Bench) -> Attribution:
         found = work(bench)

@@ -19,6 +19,8 @@ Finding = tuple[Blamed, str]
 
 _MOSTLY = 0.5
 _CLEARLY_BETTER = 0.25
+_STRAYS = 0.25
+"""The share of lost pairs that may be noise, where new rules explain the rest."""
 
 
 def diagnose(run: runs.Run, known_good: str | None, scratch: Path) -> Diagnosis:
@@ -54,7 +56,7 @@ def diagnose(run: runs.Run, known_good: str | None, scratch: Path) -> Diagnosis:
             same=same.tried,
             good=good.tried if good else Tried(),
             control=inquiry.control.tried,
-            drift=inquiry.drift() if verdict in ("environment", "undecided") else [],
+            drift=inquiry.drift() if verdict not in ("release", "transient") else [],
             new_rules=_new_rules(same, good) if good and verdict == "release" else [],
         )
 
@@ -110,7 +112,9 @@ def _judge_start(same: Side, good: Side | None) -> Finding:
 def _has_lost_a_service(inquiry: Inquiry) -> bool:
     """A bundle does not change, so it is not why items that it once passed now meet errors."""
     earlier, same = inquiry.last_success, inquiry.same
-    if not (same.error_rate > _MOSTLY and earlier and earlier.plan.bundle_id == same.bundle.id):
+    has_run = same.error_rate > _MOSTLY and earlier and earlier.plan.bundle_id == same.bundle.id
+    # An eval shows less: that its services were there, but not that its code copes with this input.
+    if not (has_run or (same.outage_rate > _MOSTLY and inquiry.has_passed_an_eval())):
         return False
     inquiry.try_controls()
     return inquiry.control.error_rate > _MOSTLY
@@ -131,18 +135,22 @@ def _input_or_environment(inquiry: Inquiry) -> Finding:
 
 def _new_rules(same: Side, good: Side) -> list[str]:
     """The rules that the known-good bundle lacks, where they alone caused the new failures."""
-    added = _rules(same.bundle) - _rules(good.bundle)
+    old = _rules(good.bundle).values()
+    added = {name for name, content in _rules(same.bundle).items() if content not in old}
     pairs = zip(same.misses, good.passed, strict=True)
-    broken = [miss.rules for miss, passed_before in pairs if miss and passed_before]
-    if all(rules and rules <= added for rules in broken):
-        return sorted({rule for rules in broken for rule in rules})
-    return []
+    lost = [miss.rules for miss, passed_before in pairs if miss and passed_before]
+    explained = [rules for rules in lost if rules and rules <= added]
+    if len(explained) < (1 - _STRAYS) * len(lost):
+        return []
+    return sorted({rule for rules in explained for rule in rules})
 
 
-def _rules(bundle: Bundle) -> set[str]:
-    found = set()
+def _rules(bundle: Bundle) -> dict[str, object]:
+    """Each with what it demands, since another name or message makes no rule new."""
+    found: dict[str, object] = {}
     for agent in bundle.catalog.agents:
         policy = bundle.catalog.policy_of(agent)
-        on_tools = (name for rules in policy.tool_rules.values() for name in rules)
-        found |= {f"{agent}.{name}" for name in (*policy.rules, *policy.checks, *on_tools)}
+        for rules in (policy.rules, *policy.tool_rules.values()):
+            found |= {f"{agent}.{name}": rule.require for name, rule in rules.items()}
+        found |= {f"{agent}.{name}": check for name, check in policy.checks.items()}
     return found

@@ -1,9 +1,8 @@
 """`pinfold fork`: one what-if. What the change cannot reach is served from the recording."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import JsonValue
 
@@ -48,12 +47,11 @@ def job(
     settings: Sequence[tuple[str, JsonValue]],
     without: Sequence[str],
     item: str | None,
-    overrides: Mapping[str, Any],
     scratch: Path,
 ) -> tuple[Job, list[Factor]]:
     if not settings and not without:
         raise UsageError("say what to change, with --set or --without; see: pinfold factors")
-    parent = planning.past_job(run, overrides, scratch)
+    parent = planning.past_job(run, {}, scratch)
     plan = run.plan
     if item is not None:
         rows = [row for row in inputs.stored_rows(run, scratch) if row.id == item]

@@ -17,13 +17,14 @@ from pinfold.errors import PinfoldError
 from pinfold.orchestration import comparing, inputs, outputs, planning
 from pinfold.orchestration.bench import Bench, Trial
 from pinfold.records.encoding import now
-from pinfold.records.experiments import Tried
+from pinfold.records.experiments import Eval, Tried
 from pinfold.stats.paired import Blame
-from pinfold.store import runs
+from pinfold.store import evidence, runs
 
 MOST_PAIRS = 48
 ROUND = 8
-_STARTS = 2
+_STARTS = 4
+"""Of two equal bundles, one fails all of these as the other passes all in under 0.4% of tries."""
 _RUNS_SEARCHED = 50
 
 
@@ -32,6 +33,7 @@ class Miss:
     reason: str
     rules: frozenset[str] = frozenset()
     """Those that rejected the item, as `step.rule`. An errored item has none."""
+    outage: bool = False
 
 
 @dataclass
@@ -45,7 +47,10 @@ class Side:
     def add(self, trial: Trial, item: str) -> None:
         violations = trial.results.get(item, {}).get("violations", ())
         rules = frozenset(f"{each['step']}.{each['rule']}" for each in violations)
-        self.misses.append(None if trial.accepted(item) else Miss(trial.why_not(item), rules))
+        outage = item in trial.failures and trial.failures[item].kind == "service"
+        self.misses.append(
+            None if trial.accepted(item) else Miss(trial.why_not(item), rules, outage)
+        )
 
     @property
     def passed(self) -> list[bool]:
@@ -58,6 +63,10 @@ class Side:
     @property
     def error_rate(self) -> float:
         return sum(not miss.rules for miss in self.misses if miss) / max(len(self.misses), 1)
+
+    @property
+    def outage_rate(self) -> float:
+        return sum(miss.outage for miss in self.misses if miss) / max(len(self.misses), 1)
 
     @property
     def reasons(self) -> list[str]:
@@ -122,6 +131,10 @@ class Inquiry:
             if before and run.status == "succeeded" and run.end and run.end.counts.accepted:
                 return run
         return None
+
+    def has_passed_an_eval(self) -> bool:
+        found = evidence.about(self._bench.store, Eval, self.run.plan.flow, self.same.bundle.id)
+        return any(each.verdict == "pass" for each in found)
 
     def share_passed_before(self) -> float:
         """Of the failed items, how many the last success accepted, field for field."""

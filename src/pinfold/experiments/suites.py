@@ -19,6 +19,7 @@ from pinfold.errors import UsageError, suggest
 from pinfold.gate.expressions import Condition, Unanswerable
 from pinfold.items import Item
 from pinfold.orchestration import inputs
+from pinfold.orchestration.outputs import why_not
 from pinfold.secrets import Secrets
 from pinfold.specs import Suite
 from pinfold.store import Store
@@ -42,8 +43,7 @@ class Judge:
     def faults(self, line: Mapping[str, Any]) -> list[str]:
         """Why a line of a results file does not pass. It names no expected value."""
         if line["status"] != "accepted":
-            rules = dict.fromkeys(each["rule"] for each in line["violations"])
-            return [line["error"] or f"rejected by {', '.join(rules)}"]
+            return [why_not(line)]
         case = self._whole[line["id"]]
         outputs = dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
         result = Item(line["id"], case, outputs)

@@ -5,6 +5,7 @@ No message here quotes a value, since messages reach the results file and reject
 
 import math
 import re
+from collections import deque
 from collections.abc import Collection
 from decimal import Decimal
 from functools import cache
@@ -108,6 +109,6 @@ def finite(value: object) -> bool:
             return finite(value.model_dump())
         case dict():
             return all(map(finite, value.values()))
-        case list() | tuple():
+        case list() | tuple() | set() | frozenset() | deque():
             return all(map(finite, value))
     return True

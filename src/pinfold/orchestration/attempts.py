@@ -37,7 +37,6 @@ from pinfold.store import runs
 FlowFunction = Callable[..., Results]
 
 INTERRUPTED = 130
-CUT_SHORT = "the flow timed out or was cancelled"
 _INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
 
@@ -76,13 +75,11 @@ def begin(job: Job) -> int:
     wheel_path = job.scratch / "pinfold.whl"
     wheel_path.write_bytes(environment.own_wheel())
     wheel = Blob(**hashes.of_file(wheel_path)._asdict())
-    with store.claiming([*copies.keys(job.bundle.manifest), wheel.key, folder.input_key]):
+    with copies.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key):
         if earlier := folder.attempts():
-            _check_nobody_else_is_at_it(runs.load(store, folder.run_id))
+            _check_it_may_go_on(runs.load(store, folder.run_id))
             folder.withdraw_work()
             journal.rescue(folder)
-        store.upload(job.bundle.blobs, neighbour=job.neighbour)
-        store.add_manifest(job.bundle.manifest)
         store.upload({wheel: wheel_path})
         if not earlier:
             store.backend.create(folder.input_key, job.input)
@@ -100,10 +97,15 @@ def begin(job: Job) -> int:
     return earlier + 1
 
 
-def _check_nobody_else_is_at_it(run: runs.Run) -> None:
+def _check_it_may_go_on(run: runs.Run) -> None:
     by, me = run.start.started_by, runs.this_process()
     if (by.host, by.pid) != (me.host, me.pid):
         run.check_it_has_stopped()
+    if run.folder.store.backend.size(run.folder.undone_key) is not None:
+        raise UsageError(
+            f"run {run.id} has been undone, and its recording still has those actions as taken; "
+            f"do its input afresh: pinfold run {run.plan.flow} --input run:{run.id}"
+        )
 
 
 def _follow(course: Course, function: FlowFunction) -> Results:
@@ -169,8 +171,8 @@ def _complaint(course: Course, error: BaseException) -> Complaint:
     if isinstance(error, CallFailed) and error.failure.kind == "service":
         status = ServiceError.exit_status
     timed_out = isinstance(error, asyncio.CancelledError)
-    reason = CUT_SHORT if timed_out else code.describe(error)
-    return Complaint(course.session.secrets.clean(reason), status)
+    reason = "the flow timed out or was cancelled" if timed_out else code.describe(error)
+    return Complaint(course.session.secrets.clean(reason), status, cut_short=timed_out)
 
 
 def _end(
@@ -196,6 +198,7 @@ def _end(
         status=status,
         reason=complaint.reason if complaint else None,
         exit_status=complaint.exit_status if complaint else 0,
+        cut_short=bool(complaint and complaint.cut_short),
         counts=counts,
         steps=[tally.step for tally in course.tallies],
         live_calls=course.live_calls,

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from pinfold.items import Item
-from pinfold.orchestration.job import Borrowing
 from pinfold.records.encoding import Record
 from pinfold.store import Address
 from pinfold.store.runs import RunFolder
@@ -29,4 +28,3 @@ class Batch(Record):
     items: list[Item]
     workers: int
     """How many batches are under way at once. Each has that share of the run's limits."""
-    borrows: Borrowing | None

@@ -55,9 +55,7 @@ class Trial:
     def why_not(self, item: str) -> str:
         if self.breakdown:
             return str(self.breakdown)
-        line = self.results[item]
-        rules = dict.fromkeys(each["rule"] for each in line["violations"])
-        return str(line["error"] or f"rejected by {', '.join(rules)}")
+        return outputs.why_not(self.results[item])
 
 
 class Bench:

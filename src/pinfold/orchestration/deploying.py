@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -241,9 +242,13 @@ def _fill(
     run_id, earlier = pulling.run_for(store, pulling.occasion(deployment, instant))
     state = earlier.status if earlier and earlier.id == run_id else "queued"
     if state == "queued":
-        client.create_flow_run_from_deployment(
+        queue = partial(
+            client.create_flow_run_from_deployment,
             deployment.id,
             parameters={"scheduled_for": instant.isoformat()},
-            idempotency_key=f"backfill {run_id}",
         )
+        queued = queue(idempotency_key=f"backfill {run_id}")
+        # One that died before it had a run would hold the key for good.
+        while queued.state and queued.state.is_final() and not queued.state.is_completed():
+            queued = queue(idempotency_key=f"backfill {run_id} after {queued.id}")
     return {"scheduled_for": instant.isoformat(), "run_id": run_id, "status": state}

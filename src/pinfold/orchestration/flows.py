@@ -58,6 +58,23 @@ def flow(function: FlowFunction | None = None, /, **options: Any) -> Any:
     return _declare(function, options)
 
 
+class _Declared(PrefectFlow):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _assignment.get() or pulling.job_here():
+            return super().__call__(*args, **kwargs)
+        # Another process will do the run, and with it the retries and the hooks.
+        return muted(self)(*args, **kwargs)
+
+
+def muted(flow: PrefectFlow, **options: Any) -> PrefectFlow:
+    """The flow with no retry, time limit or hook."""
+    quiet = flow.with_options(retries=0, **options)
+    quiet.timeout_seconds = None
+    for event in ("completion", "failure", "cancellation", "crashed", "running"):
+        setattr(quiet, f"on_{event}_hooks", [])
+    return quiet
+
+
 def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
     if inspect.iscoroutinefunction(function):
         raise UsageError(
@@ -83,13 +100,15 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
             return _attempt(assignment, function)
         if job := pulling.job_here():
             return _run_pulled(job)
+        if settings or shadow:
+            raise UsageError("settings and shadow are for a deployment with Pinfold's pull step")
         options = {"input": input, "out": output, "channel": channel, "at": scheduled_for}
         return _run_from_working_tree(function, options)
 
     # Not `functools.wraps`: Prefect would take the function's parameters for the flow's.
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(run, attribute, getattr(function, attribute))
-    declared = prefect.flow(**options)(run)
+    declared = _Declared(run, **options)
     declared.on_completion_hooks = [*declared.on_completion_hooks, _shadow]
     vars(declared)["pinfold_function"] = function
     return declared

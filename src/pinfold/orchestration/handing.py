@@ -5,6 +5,7 @@ A Dask worker serves many runs, and two versions of a project's code cannot shar
 
 import atexit
 import threading
+from functools import partial
 from typing import TYPE_CHECKING
 
 import cloudpickle
@@ -12,7 +13,7 @@ from prefect.context import serialize_context
 
 from pinfold.orchestration import server
 from pinfold.orchestration.batches import Order
-from pinfold.orchestration.processes import Child, Children
+from pinfold.orchestration.processes import Child, Children, Died
 
 if TYPE_CHECKING:
     from pinfold.orchestration.session import Done
@@ -27,8 +28,12 @@ def hand_over(order: Order) -> "list[Done]":
     if not isinstance(order.store, str):
         server.quieten()  # This worker shares the flow's terminal.
     attempt, context = f"{order.run_id}-{order.attempt}", cloudpickle.dumps(serialize_context())
+    ask = partial(_children.ask, attempt, Child, "batch", order, context)
     try:
-        done: list[Done] = _children.ask(attempt, Child, "batch", order, context)
+        done: list[Done] = ask()
+    except Died:
+        # As when memory runs out. Dask sees no dead worker, so it would not hand the batch on.
+        done = ask()
     finally:
         later = threading.Timer(_LINGER_SECONDS, _children.close_idle, [_LINGER_SECONDS])
         later.daemon = True

@@ -50,8 +50,8 @@ class Job:
 
     @property
     def on_workers(self) -> bool:
-        """A replay and a trial stay in one process, which is quicker for them."""
-        alone = self.replay or self.plan.purpose == "trial"
+        """Replays and experiments stay in one process, and so outlive their run's cluster."""
+        alone = self.replay or self.plan.purpose in ("trial", "fork")
         return self.settings.task_runner != "threads" and not alone
 
     @property

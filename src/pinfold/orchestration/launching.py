@@ -26,7 +26,8 @@ def launch(job: Job) -> Finish:
     """Call it `inside` the job's bundle, with a connection to a Prefect server."""
     flow = declared_flow(job)
     if job.replay:
-        flow = _without_side_effects(flow)
+        # Its hooks may page someone, and a replay must do nothing.
+        flow = flows.muted(flow, flow_run_name="replay")
     with flows.assigned(job) as assignment:
         try:
             state = flow(return_state=True)
@@ -39,12 +40,3 @@ def launch(job: Job) -> Finish:
         return assignment.finish
     failure = state.result(raise_on_failure=False)
     raise failure if isinstance(failure, PinfoldError) else PinfoldError(state.message)
-
-
-def _without_side_effects(flow: Any) -> Any:
-    """A flow's hooks may page someone, and a replay must do nothing."""
-    quiet = flow.with_options(retries=0, flow_run_name="replay")
-    quiet.timeout_seconds = None
-    for event in ("completion", "failure", "cancellation", "crashed", "running"):
-        setattr(quiet, f"on_{event}_hooks", [])
-    return quiet

@@ -1,7 +1,7 @@
 """Handing a run's results and metrics to where the user wants them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +51,9 @@ def write_metrics(end: End, path: Path) -> None:
     }
     with files.replacing(path) as draft:
         draft.write_text(json.dumps(metrics, indent=2) + "\n")
+
+
+def why_not(line: Mapping[str, Any]) -> str:
+    """Of a line of a results file that is not accepted."""
+    rules = dict.fromkeys(each["rule"] for each in line["violations"])
+    return str(line["error"] or f"rejected by {', '.join(rules)}")

@@ -137,7 +137,6 @@ class Dealer(dealing.Dealer):
             step=self.name,
             items=list(items),
             workers=self.width,
-            borrows=self.session.job.borrows,
         )
         future = in_thread(lambda: self._pool.run(self._task(handing.hand_over, items), batch))
         future.add_done_callback(lambda _: when_done())

@@ -39,6 +39,10 @@ def worker_variables() -> dict[str, str]:
     } | narrow
 
 
+class Died(PinfoldError):
+    """A child ended with requests unanswered."""
+
+
 class Child:
     """A child that serves requests side by side, and ends when its connection does."""
 
@@ -89,7 +93,7 @@ class Child:
                     future.set_exception(error)
                 else:
                     future.set_result(value)
-        death = PinfoldError(f"the bundle's process died with status {self._child.wait()}")
+        death = Died(f"the bundle's process died with status {self._child.wait()}")
         with self._lock:
             self._death = death
             self._connection.close()
@@ -139,6 +143,13 @@ class Children:
                 child.close()
 
 
+class CommandFailed(PinfoldError):
+    def __init__(self, name: str, exit_status: int, answer: dict[str, Any]) -> None:
+        said = answer.get("error") or answer.get("reason")
+        super().__init__(said or f"pinfold {name} exited with status {exit_status}")
+        self.exit_status, self.answer = exit_status, answer
+
+
 def command(
     *arguments: str,
     options: Mapping[str, object],
@@ -146,7 +157,7 @@ def command(
     store: Address | None = None,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """A Pinfold command's JSON answer, from a process of its own. Raises where it fails."""
+    """A Pinfold command's JSON answer, from a process of its own."""
     flags = [
         f"--{name.replace('_', '-')}" + ("" if each is True else f"={each}")
         for name, value in options.items()
@@ -162,6 +173,5 @@ def command(
     )
     answer: dict[str, Any] = json.loads(done.stdout or "{}")
     if done.returncode:
-        said = answer.get("error") or answer.get("reason")
-        raise PinfoldError(said or f"pinfold {arguments[0]} exited with status {done.returncode}")
+        raise CommandFailed(arguments[0], done.returncode, answer)
     return answer

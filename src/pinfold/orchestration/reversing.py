@@ -5,6 +5,7 @@ from pinfold.actions import undoing
 from pinfold.bundles import copies
 from pinfold.bundles.entering import inside
 from pinfold.errors import UsageError
+from pinfold.records.encoding import Record
 from pinfold.store.runs import Run
 
 
@@ -21,6 +22,8 @@ def carry_out(run: Run, taken: list[undoing.Taken]) -> list[undoing.Reversal]:
         inside(copies.materialise(run.folder.store, run.plan.bundle_id, scratch)),
         progress.meter("Undoing", len(taken)) as advance,
     ):
+        if taken:
+            run.folder.store.create(run.folder.undone_key, Record())
         for reversal in undoing.undo(taken):
             reversals.append(reversal)
             advance(len(reversals))

@@ -7,8 +7,8 @@ from typing import Any
 
 from pinfold import progress
 from pinfold.bundles.entering import inside
-from pinfold.errors import DamageError, UsageError
-from pinfold.orchestration import attempts, environment, launching, planning
+from pinfold.errors import DamageError, PinfoldError, UsageError
+from pinfold.orchestration import environment, launching, planning
 from pinfold.orchestration.job import Finish, Job
 from pinfold.progress import counted
 from pinfold.recording.tape import Divergence, difference
@@ -40,7 +40,7 @@ def repetition(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, ac
 
 def replica(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
     audit.replayable(run)
-    if run.end and run.end.reason == attempts.CUT_SHORT:
+    if run.end and run.end.cut_short:
         raise UsageError(
             f"run {run.id} was cut short, so it has no ending to replay; finish it first: "
             f"pinfold run --resume {run.id}"
@@ -57,6 +57,20 @@ def replay(job: Job, ready: Ready) -> Finish:
     return Finish(finish.end, finish.divergence or _ended_otherwise(run, finish))
 
 
+def reusing(job: Job, results_md5: str | None, ready: Ready) -> tuple[Job, Finish]:
+    """Replay a run that has done this job already. Only where there is none is it done live."""
+    if not (earlier := _reusable(job, results_md5)):
+        progress.note("No run has this bundle and input yet, so this one is live")
+        return job, live(job, ready)
+    job = replica(earlier, job.settings.model_dump(), job.scratch / "reused")
+    if (finish := replay(job, ready)).divergence:
+        raise PinfoldError(
+            f"run {earlier.id} no longer replays: {finish.divergence.reason}; "
+            f"see: pinfold replay {earlier.id}"
+        )
+    return job, finish
+
+
 def _ended_otherwise(run: runs.Run, finish: Finish) -> Divergence | None:
     before, after = run.end, finish.end
     assert before
@@ -69,7 +83,7 @@ def _ended_otherwise(run: runs.Run, finish: Finish) -> Divergence | None:
     return None
 
 
-def reusable(job: Job, results_md5: str | None) -> runs.Run | None:
+def _reusable(job: Job, results_md5: str | None) -> runs.Run | None:
     """A successful run of this bundle on this input: the one with those results, or the first."""
     plan, store = job.plan, job.store
     markers = store.keys(runs.ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256))

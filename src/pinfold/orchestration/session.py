@@ -76,12 +76,19 @@ class Means:
             self.archive = Archive.of(runs.load(store, run_id, attempt))
         elif attempt > 1:
             self.archive = Archive.so_far(runs.RunFolder(store, run_id))
+            if job.bundle.catalog.has_a_budget:
+                spending.carry_over(self.archive.usage())
 
 
 class Session:
-    """The flow has one for a whole attempt. A worker has one for each `batch`."""
+    """The flow has one for a whole attempt. A worker has one for each `batch`.
 
-    def __init__(self, job: Job, attempt: int, means: Means | None = None, batch: str = "") -> None:
+    It then has the share of one in `workers` of the run's limits.
+    """
+
+    def __init__(
+        self, job: Job, attempt: int, means: Means | None = None, batch: str = "", workers: int = 1
+    ) -> None:
         self.job, self.attempt = job, attempt
         self.folder = runs.RunFolder(job.store, job.plan.run_id)
         means = means or Means(job, attempt, Spending())
@@ -94,7 +101,7 @@ class Session:
             # A worker that died may have got some way through it.
             journal.rescue(self.folder, begun := journal.stem(attempt, batch))
             self._earlier.append(Archive.so_far(self.folder, begun))
-            models = models.apart()
+            models = models.share(workers)
         self.journal = None if job.replay else journal.Journal(self.folder, attempt, batch)
         if self.journal:
             performer = performer.writing(self.journal, on_a_worker=bool(batch))
@@ -103,7 +110,7 @@ class Session:
         )
         with _first_use:
             self._loop = _event_loop(os.getpid())
-        self._places = asyncio.Semaphore(job.settings.concurrency)
+        self._places = asyncio.Semaphore(job.settings.concurrency // workers)
         self._running: set[Future[Any]] = set()
         self._cancelled = False
         _sessions.add(self)

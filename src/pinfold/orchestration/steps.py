@@ -110,33 +110,48 @@ def agent(name: str) -> AgentStep:
     return AgentStep(name)
 
 
-class ActionStep(Action):
+class ActionStep:
+    def __init__(self, declared: Action) -> None:
+        self._action = declared
+        functools.update_wrapper(self, declared.function)
+
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        name = self._action.name
         raise UsageError(
-            f"the action {self.name} cannot be called directly, which would go round the gate and "
-            f"the ledger; use {self.name}.map(results)"
+            f"the action {name} cannot be called directly, which would go round the gate and the "
+            f"ledger; use {name}.map(results)"
         )
 
     def map(self, results: Results, *, where: Where = _every) -> Results:
         """Take the action for each accepted item. In what comes back, its failures are errored."""
-        course = Course.current(f"{self.name}.map")
+        name = self._action.name
+        course = Course.current(f"{name}.map")
         if not isinstance(results, Results):
-            raise UsageError(f"the action {self.name} takes only the Results of an agent")
+            raise UsageError(f"the action {name} takes only the Results of an agent")
+        self._action.check_it_can_be_found()
 
         if None in course.session.variation.skipped.values():
             return results  # An experiment has left out an agent that the action may rest on.
 
         chosen = _chosen(results, lambda item: bool(item.outputs) and where(item))
-        for name in {[*item.outputs][-1] for item in compress(results, chosen)}:
-            source = course.session.agent(name)
-            if self.name not in source.policy.actions:
-                raise UsageError(
-                    f"{source.policy_where('actions')}: the policy of {name} does not allow the "
-                    f'action {self.name}; add to its "actions": {self.name}: {{max_per_run: 100}}'
-                )
-        tally = Tally(course.step_name(self.name), "action", tolerance=0)
-        dealer = Dealer(course.session, _Acting(self), tally.name, len(results))
+        for source in {[*item.outputs][-1] for item in compress(results, chosen)}:
+            _check_it_may_follow(course.session.agent(source), name)
+        tally = Tally(course.step_name(name), "action", tolerance=0)
+        dealer = Dealer(course.session, _Acting(self._action), tally.name, len(results))
         return mapping.apply(course, dealer, tally, results, chosen)
+
+
+def _check_it_may_follow(source: Agent, action: str) -> None:
+    if action not in source.policy.actions:
+        raise UsageError(
+            f"{source.policy_where('actions')}: the policy of {source.name} does not allow the "
+            f'action {action}; add to its "actions": {action}: {{max_per_run: 100}}'
+        )
+    if action in source.policy.tool_rules:
+        raise UsageError(
+            f"{source.policy_where('tool_rules', action)}: these judge a model's calls, and would "
+            f'not hold {action}.map back; move them to "rules", or to its where=…'
+        )
 
 
 class _Acting:
@@ -175,15 +190,15 @@ def action(
     """
 
     def declare(function: Callable[..., Any]) -> ActionStep:
-        declared = ActionStep(
-            function,
-            key=key,
-            undo=undo,
-            irreversible=irreversible,
-            check=check,
-            idempotent=idempotent,
+        return ActionStep(
+            Action(
+                function,
+                key=key,
+                undo=undo,
+                irreversible=irreversible,
+                check=check,
+                idempotent=idempotent,
+            )
         )
-        functools.update_wrapper(declared, function)
-        return declared
 
     return declare

@@ -12,6 +12,7 @@ from pinfold.records.runs import Counts, Step
 class Complaint(NamedTuple):
     reason: str
     exit_status: int
+    cut_short: bool = False
 
 
 class Tally:
@@ -35,9 +36,7 @@ class Tally:
         self._counts = self._counts.plus(outcome.status)
         self._usage += outcome.usage
         self._answered_by.update(outcome.answered_by)
-        refused = [each for refusal in outcome.refusals for each in refusal.violations]
-        caught = {each.rule for each in [*refused, *outcome.violations]}
-        self._catches.update(caught | {each.check for each in outcome.corrections})
+        self._catches.update(outcome.catches)
         if failure := outcome.failure:
             self._outages += failure.kind in ("service", "timeout")
             self._first.setdefault(failure.kind == "stopped", failure)

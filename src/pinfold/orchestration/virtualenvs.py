@@ -62,12 +62,11 @@ def recorded_python(recorded: Environment, store: Store) -> Path:
     with cache.scratch() as scratch:
         wheel = scratch / environment.wheel_name(recorded.distributions["pinfold"].version)
         copies.fetch(store, recorded.pinfold, wheel)
-        return build(wanted, wheel, resolve=False)
+        return _build(wanted, wheel)
 
 
-def build(wanted: Recipe, wheel: Path, *, resolve: bool) -> Path:
-    """With `resolve`, what the requirements need in turn is added. A recorded set is whole."""
-    identity = [wanted.python, wanted.requirements, hashes.of_file(wheel).sha256, resolve]
+def _build(wanted: Recipe, wheel: Path) -> Path:
+    identity = [wanted.python, wanted.requirements, hashes.of_file(wheel).sha256]
     folder = cache.folder("environments") / hashes.digest(identity)
     python, finished = folder / "bin" / "python", folder / "finished"
     with filelock.FileLock(folder.with_suffix(".lock")):
@@ -78,8 +77,7 @@ def build(wanted: Recipe, wheel: Path, *, resolve: bool) -> Path:
             shutil.rmtree(folder, ignore_errors=True)
             _create(folder, wanted.python)
             (listing := folder / "requirements.txt").write_text("\n".join(wanted.requirements))
-            options = ["--python", str(python), *([] if resolve else ["--no-deps"])]
-            _uv("pip", "install", *options, "--requirements", listing, wheel)
+            _uv("pip", "install", "--python", python, "--no-deps", "--requirements", listing, wheel)
             finished.touch()
     return python
 

@@ -1,6 +1,5 @@
 """A worker's process, which is given ids and fetches all else from the store."""
 
-import dataclasses
 import os
 import threading
 from contextlib import ExitStack, closing, suppress
@@ -16,7 +15,6 @@ from pinfold.orchestration.batches import Batch, Order
 from pinfold.orchestration.job import Job
 from pinfold.orchestration.session import Done, Means, Session
 from pinfold.orchestration.steps import Asking
-from pinfold.specs import Budget
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
 
@@ -53,7 +51,6 @@ class Worker:
         settings = planning.overridden(start.settings, {"task_runner": "threads"})
         self._job = Job(store, start.plan, bundle, scratch / "input.jsonl", settings, scratch)
         launching.declared_flow(self._job)  # For whatever its module sets up as it is imported.
-        self._budgeted = any(each.budget != Budget() for each in bundle.catalog.policies.values())
         self._spending = SharedSpending(store, f"{self._folder.work}{order.attempt}/spent/")
         self._means = Means(self._job, order.attempt, self._spending)
         self._compiling = threading.Lock()
@@ -63,7 +60,7 @@ class Worker:
         batch = self._job.store.read(key, Batch)
         self._spending.workers = batch.workers
         self._exchange_spending()
-        session = Session(self._share(batch), self._attempt, self._means, order.batch)
+        session = Session(self._job, self._attempt, self._means, order.batch, batch.workers)
         assert session.journal
         ended = threading.Event()
         with closing(session.journal):
@@ -77,17 +74,8 @@ class Worker:
         self._exchange_spending()
         return [each for each in results if isinstance(each, Done)]
 
-    def _share(self, batch: Batch) -> Job:
-        whole = self._job.settings
-        share = {
-            "concurrency": whole.concurrency // batch.workers,
-            "rate_limit": whole.rate_limit and whole.rate_limit / batch.workers,
-        }
-        settings = whole.model_copy(update=share)
-        return dataclasses.replace(self._job, settings=settings, borrows=batch.borrows)
-
     def _exchange_spending(self) -> None:
-        if self._budgeted:
+        if self._job.bundle.catalog.has_a_budget:
             self._spending.exchange()
 
     def _watch(self, key: str, session: Session, ended: threading.Event) -> None:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from pinfold.records.encoding import check_format
-from pinfold.records.recording import FLOW, Call, Outcome
+from pinfold.records.recording import FLOW, Call, Outcome, Reply, Usage
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run, RunFolder
 
@@ -47,11 +47,12 @@ class Archive:
         attempt = int(name.partition("-")[0])
         for line in lines:
             entry = json.loads(line)
-            table, third = ("calls", entry["id"]) if "id" in entry else ("outcomes", attempt)
-            self._database.execute(
-                f"INSERT INTO {table} VALUES (?, ?, ?, ?)",
-                (entry["step"], entry["item"], third, line),
-            )
+            if (kind := entry["entry"]) in ("call", "outcome"):
+                third = entry["id"] if kind == "call" else attempt
+                self._database.execute(
+                    f"INSERT INTO {kind}s VALUES (?, ?, ?, ?)",
+                    (entry["step"], entry["item"], third, line),
+                )
 
     def _rows(self, query: str, *parameters: object) -> list[Any]:
         with self._lock:
@@ -73,6 +74,14 @@ class Archive:
             last = rows[-1][0]
             yield from (Outcome.model_validate_json(line) for _, line in rows)
 
+    def usage(self) -> Usage:
+        """Of every reply that was paid for, whether or not it led anywhere."""
+        with self._lock:
+            rows = self._database.execute("SELECT line FROM calls")
+            calls = (Call.model_validate_json(line) for (line,) in rows)
+            replies = (each.response for each in calls if each.kind == "model" and not each.failure)
+            return sum((Usage.of(Reply.model_validate(each)) for each in replies), Usage())
+
     def tick_off(self, outcome: Outcome) -> None:
         """For a replay, which must reach every outcome that the run did."""
         self._rows("DELETE FROM outcomes WHERE step = ? AND item = ?", outcome.step, outcome.item)
@@ -88,26 +97,26 @@ class Archive:
         query = "SELECT step FROM {} WHERE item = ? GROUP BY step ORDER BY min(rowid)"
         steps = [self._rows(query.format(table), item) for table in ("outcomes", "calls")]
         return [
-            (step, outcome, self.behind(outcome) if outcome else self._calls(step, item))
+            (step, outcome, self.behind(outcome) if outcome else self.calls(step, item))
             for (step,) in dict.fromkeys(steps[0] + steps[1])
             for outcome in [self.outcome(step, item)]
         ]
 
     def behind(self, outcome: Outcome) -> list[Call]:
         """Exactly the calls that led to an outcome, failures included."""
-        by_id = {call.id: call for call in self._calls(outcome.step, outcome.item)}
+        by_id = {call.id: call for call in self.calls(outcome.step, outcome.item)}
         return [by_id[call_id] for call_id in outcome.calls if call_id in by_id]
 
     def reusable(self, step: str, item: str) -> list[Call]:
         """Every call that need not be paid for again. Of two equal requests the last one wins."""
-        calls, outcome = self._calls(step, item), self.outcome(step, item)
+        calls, outcome = self.calls(step, item), self.outcome(step, item)
         if outcome and outcome.status != "errored" and step != FLOW:
             # It may have been acted on, so even a failure that it got past stays as it was.
             return self.behind(outcome)
         settled = set(outcome.calls) if outcome else set()
         return sorted((each for each in calls if not each.failure), key=lambda c: c.id in settled)
 
-    def _calls(self, step: str, item: str) -> list[Call]:
+    def calls(self, step: str, item: str) -> list[Call]:
         query = "SELECT line FROM calls WHERE step = ? AND item = ? ORDER BY rowid"
         return [Call.model_validate_json(line) for (line,) in self._rows(query, step, item)]
 

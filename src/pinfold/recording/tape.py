@@ -36,6 +36,9 @@ class CallFailed(Exception):
         super().__init__(failure.message)
         self.failure = failure
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CallFailed, (self.failure,)
+
 
 class Divergence(Part):
     """The first place where a replay did not do what the run did."""

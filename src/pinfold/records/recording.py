@@ -124,3 +124,10 @@ class Outcome(Part):
     """The ids of the calls that led here. Replay serves these and no others."""
     usage: Usage = Usage()
     answered_by: list[str] = []
+
+    @property
+    def catches(self) -> list[str]:
+        """The rules and checks that refused or corrected something on the way."""
+        refused = [each for refusal in self.refusals for each in refusal.violations]
+        rules = {each.rule for each in [*refused, *self.violations]}
+        return sorted(rules | {each.check for each in self.corrections})

@@ -113,6 +113,8 @@ class End(Record):
     status: Ending
     reason: str | None
     exit_status: int
+    cut_short: bool = False
+    """Prefect stopped the flow, at a moment that no replay could find again."""
     counts: Counts
     steps: list[Step]
     live_calls: int

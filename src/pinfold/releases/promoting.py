@@ -1,11 +1,15 @@
 """`pinfold promote`: a release on evidence, or on someone's recorded word."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from pinfold import progress
 from pinfold.bundles import copies, git
 from pinfold.bundles.project import Project
 from pinfold.errors import DamageError, UsageError
+from pinfold.experiments import evaluating, suites
+from pinfold.orchestration import planning
 from pinfold.orchestration.planning import Pinned
 from pinfold.records.experiments import Eval
 from pinfold.records.releases import Evidence, Release
@@ -15,9 +19,36 @@ from pinfold.store import Store
 from pinfold.store.audit import Audit
 
 
-def standing_verdict(evals: Sequence[Eval]) -> Eval | None:
-    """The first eval that decided. A later pass does not outvote it, or trying again would do."""
-    return next((each for each in evals if each.verdict != "undecided"), None)
+def verdict(
+    store: Store,
+    project: Project,
+    flow: str,
+    pinned: Pinned,
+    scratch: Path,
+    show: Callable[[Eval, list[Eval]], None],
+    *,
+    force: bool,
+) -> Eval | None:
+    """The first eval that decided. A later pass does not outvote it, or trying again would do.
+
+    Where there is none, one is run and shown, unless the promotion is forced.
+    """
+    path = suites.path_of(project, flow)
+    if force and not path:
+        return None
+    judge = suites.load(project, store, flow, [pinned.bundle], scratch, {})
+    evals = evaluating.on_this_suite(store, flow, pinned.bundle.id, judge)
+    standing = next((each for each in evals if each.verdict != "undecided"), None)
+    if force:
+        return standing
+    sources = [os.path.relpath(str(path), project.root), judge.spec.cases]
+    if edited := git.edited(project.root, sources):
+        raise Refused(f"{edited[0]} has uncommitted edits, and no release may rest on those")
+    if standing:
+        return standing
+    settings = planning.settings_of(project, flow, {})
+    show(record := evaluating.evaluate(store, flow, pinned, judge, settings, scratch), evals)
+    return record
 
 
 def objections(pinned: Pinned, history: Sequence[Release]) -> list[str]:
@@ -61,9 +92,7 @@ def promote(
     if judged:
         shown = judged.model_dump(include={"verdict", "pass_rate", "interval"})
         evidence = Evidence(eval_id=judged.id, **shown)
-    with store.claiming(copies.keys(bundle.manifest)):
-        store.upload(bundle.blobs, neighbour=pinned.neighbour)
-        store.add_manifest(bundle.manifest)
+    with copies.publishing(bundle, store, pinned.neighbour):
         _check_whole(store, bundle.id)
         return move(
             store,

@@ -73,6 +73,9 @@ def _check_present(store: Store, target: Release) -> None:
 
 def runs_on(store: Store, flow: str, channel: str, bundle_id: str, most: int) -> list[runs.Run]:
     """The newest runs on a bundle, leaving out dry runs and those of other channels."""
-    newest = islice(runs.newest(store, f"bundles/{bundle_id}/{flow}", page=most), most)
-    found = filter(None, in_parallel(lambda run_id: runs.load_if_whole(store, run_id), newest))
-    return [run for run in found if run.plan.actions and run.plan.channel in (channel, None)]
+    newest = runs.newest(store, f"bundles/{bundle_id}/{flow}", page=most)
+    made: list[runs.Run] = []
+    while some := list(islice(newest, most - len(made))):
+        found = filter(None, in_parallel(lambda run_id: runs.load_if_whole(store, run_id), some))
+        made += [run for run in found if run.plan.actions and run.plan.channel in (channel, None)]
+    return made

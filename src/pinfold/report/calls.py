@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from pinfold.agents import wire
 from pinfold.records.recording import Call, Reply
 from pinfold.report import figures
 
@@ -17,7 +18,7 @@ class Passage(NamedTuple):
 
 
 def passages(call: Call) -> list[Passage]:
-    """A shape that is not Pinfold's own, such as that of a user's SDK call, is shown as JSON."""
+    """A shape that is not known here is shown as JSON."""
     found = _request(call)
     if call.failure:
         found.append(Passage("failure", call.failure.message, "failed", call.failure.kind))
@@ -28,13 +29,8 @@ def passages(call: Call) -> list[Passage]:
 
 def _request(call: Call) -> list[Passage]:
     request: Any = call.request
-    if call.kind == "model" and _is_conversation(request):
-        opening = [Passage("instructions", request.get("instructions") or "", "asked")]
-        said = [
-            Passage(each["role"], each["text"], "asked", each.get("tool", ""))
-            for each in request["messages"]
-        ]
-        return [each for each in opening if each.text] + said
+    if call.kind == "model" and isinstance(request, dict) and (said := wire.transcript(request)):
+        return [Passage(role, text, "asked") for role, text in said]
     if call.kind == "retrieval" and _has_texts(request, "query"):
         return [Passage("query", request["query"], "asked")]
     label = "request" if call.kind == "model" else "arguments"
@@ -66,14 +62,6 @@ def _reply(response: Any) -> Iterator[Passage]:
 
 def _has_texts(value: Any, *keys: str) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in keys)
-
-
-def _is_conversation(request: Any) -> bool:
-    return (
-        (_has_texts(request, "instructions") or _has_texts(request, "after"))
-        and isinstance(request.get("messages"), list)
-        and all(_has_texts(each, "role", "text") for each in request["messages"])
-    )
 
 
 def _are_hits(response: Any) -> bool:

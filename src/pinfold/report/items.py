@@ -92,7 +92,7 @@ def pack(run: Run, archive: Archive, steps: Sequence[str], scratch: Path) -> Ite
 def story(archive: Archive, steps: Sequence[str], item: str) -> list[Told]:
     """Unlike `Archive.story` this names the steps, and so need not scan the whole recording."""
     told = [
-        Told(step, outcome, archive.behind(outcome) if outcome else archive.reusable(step, item))
+        Told(step, outcome, archive.behind(outcome) if outcome else archive.calls(step, item))
         for step in steps
         for outcome in [archive.outcome(step, item)]
     ]
@@ -118,7 +118,7 @@ def _entry(row: Row, outcomes: list[Outcome], result: dict[str, Any] | None, roo
     result = result or _result_so_far(row, outcomes)
     given = " · ".join(figures.plain(value) for name, value in row.fields.items() if name != "id")
     said = " · ".join(f"{label}: {text}" for label, text in figures.fate(result))
-    catches = [(each.step, rule) for each in outcomes for rule in _catches(each)]
+    catches = [(each.step, rule) for each in outcomes for rule in each.catches]
     return Entry(
         row.id, result["status"], figures.clipped(given, room), figures.clipped(said, room), catches
     )
@@ -130,12 +130,6 @@ def _result_so_far(row: Row, outcomes: list[Outcome]) -> dict[str, Any]:
             return row.stopped_by(outcome).result()
     passed = {each.step: each.output for each in outcomes}
     return row.model_copy(update={"outputs": passed}).result() | {"status": "unfinished"}
-
-
-def _catches(outcome: Outcome) -> list[str]:
-    refused = [each for refusal in outcome.refusals for each in refusal.violations]
-    rules = {each.rule for each in [*refused, *outcome.violations]}
-    return sorted(rules | {each.check for each in outcome.corrections})
 
 
 def _rank(entry: Entry) -> int:

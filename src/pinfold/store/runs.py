@@ -94,6 +94,7 @@ class RunFolder:
         self.run_id = run_id
         self.prefix = f"runs/{run_id}/"
         self.input_key = f"{self.prefix}input.jsonl"
+        self.undone_key = f"{self.prefix}undone.json"
         self.work = f"{self.prefix}work/"
         """What the flow and its workers hand each other. It is deleted as each attempt ends."""
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -77,12 +78,21 @@ def _fit(top: list[grid.Line], needs: Collection[str]) -> tuple[int, ...]:
 
 def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
     """Spreadsheets quote the cells of a TSV file; databases and scripts mostly do not."""
+
+    def widths(quoted: bool) -> Counter[int]:
+        parsed = _parse(text, name, replace(dialect, quoted=quoted))
+        return Counter(len(line.cells) for line in parsed)
+
     try:
-        for _ in _parse(text, name, dialect):
-            pass
+        rows = widths(quoted=True).total()
     except UsageError:
-        bare = _parse(text, name, replace(dialect, quoted=False))
-        return len({len(line.cells) for line in bare}) == 1
+        return len(widths(quoted=False)) == 1
+    bare = widths(quoted=False)
+    if len(bare) == 1 and min(bare) > 1 and bare.total() > rows:
+        raise UsageError(
+            f'{name}: a " may open a cell of several lines, or be plain text, and that makes '
+            f"{rows:,} lines or {bare.total():,}; save it as CSV or JSON Lines"
+        )
     return False
 
 
