@@ -263,6 +263,23 @@ def test_a_spent_budget_stops_a_functions_calls(hosted, endpoint):
     assert (outcome.failure.kind, len(endpoint.requests)) == ("stopped", 1)
 
 
+def test_each_message_of_an_sdks_conversation_is_stored_once(hosted, endpoint):
+    def chatty(item):
+        create, said = sdk(openai.OpenAI, HTTP).chat.completions.create, []
+        for turn in range(4):
+            said.append({"role": "user", "content": f"Question {turn}"})
+            reply = create(model="scripted", messages=said).choices[0].message.content
+            said.append({"role": "assistant", "content": reply})
+        return reply
+
+    bench = hosted(chatty)
+    outcome = bench.ask()
+    stored = json.dumps([call.request for call in bench.calls])
+    assert [stored.count(f"Question {turn}") for turn in range(4)] == [1] * 4
+    assert len(endpoint.requests[-1].said) == 4
+    assert bench.replay() == [outcome]
+
+
 def test_a_swallowed_divergence_is_a_divergence(hosted, endpoint):
     texts = iter(["first", "second"])
     bench = hosted(lambda item: stubborn({"text": next(texts)}))

@@ -110,8 +110,7 @@ def gc(
     if garbage.keys and agreed(yes, show):
         garbage, deleted = collecting.sweep(store, retention, garbage), True
         for run_id in garbage.runs:
-            for file in journal.spooled(run_id):
-                file.unlink(missing_ok=True)
+            journal.erase(run_id)
     document = {
         "deleted": deleted,
         "runs": list(garbage.runs),

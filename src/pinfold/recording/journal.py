@@ -36,6 +36,11 @@ def rescue(folder: RunFolder, start: str = "") -> None:
             _ship(folder, file)
 
 
+def erase(run_id: str) -> None:
+    for file in spooled(run_id):
+        file.unlink(missing_ok=True)
+
+
 def _ship(folder: RunFolder, file: Path) -> None:
     written = file.read_bytes()
     whole_lines = written[: written.rfind(b"\n") + 1]

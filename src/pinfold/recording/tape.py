@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 from pinfold import hashes
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.recording.abridging import Abridger
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, CallKind, Failure
 from pinfold.secrets import Secrets
@@ -137,7 +138,7 @@ class Tape:
         self._seconds, self._began = seconds, time.monotonic()
         self._caller = caller
         self._occurrences = Counter[str]()
-        self._lock = threading.Lock()
+        self._abridger, self._lock = Abridger(), threading.Lock()
         self._divergence: Divergence | None = None
         self._fault: Exception | None = None
 
@@ -186,6 +187,8 @@ class Tape:
         with self._lock:
             occurrence = self._occurrences[key]
             self._occurrences[key] += 1
+            if kind == "model":
+                request = self._abridger.abridge(key, request)
         if call := self._recorded.get((key, occurrence)):
             self.calls.append(call)
             if self._live and self._live.borrowed:
