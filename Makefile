@@ -1,10 +1,11 @@
 # Each target needs only Python 3.11 or later, git and make, and fetches the rest into .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+PEERS := benchmarks/peers
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run test lint up down docs lock
+.PHONY: run test lint bench up down docs lock
 
 run: .venv/.run
 	@$(BIN)/pinfold run
@@ -13,13 +14,22 @@ run: .venv/.run
 
 test: .venv/.dev
 	@$(BIN)/python -m compileall -q -x templates src
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Each in turn, even after one has missed its target. For some alone: make bench BENCHMARKS=storage
+BENCHMARKS ?= throughput bundles listings growth storage workers faults \
+  eval_simulation monitor_simulation diagnosis_simulation attribution_simulation
+bench: .venv/.dev $(PEERS)/.venv/.done
+	@$(BIN)/python -m compileall -q -x templates src
+	@status=0; for each in $(BENCHMARKS); do \
+	  PYTHONPATH=tests $(BIN)/python benchmarks/$$each.py $(ARGS) || status=1; \
+	done; exit $$status
 
 up down: .venv/.run
 	@$(BIN)/python infra/stack.py $@
@@ -30,6 +40,8 @@ docs: .venv/.dev
 lock: | $(BIN)/uv
 	$(COMPILE) --extra local --extra anthropic pyproject.toml -o requirements.lock
 	$(COMPILE) --all-extras --group dev -c requirements.lock pyproject.toml -o requirements-dev.lock
+	grep -E '^(openai|prefect|pydantic|pydantic-ai-slim)==' requirements-dev.lock \
+	  | $(COMPILE) -c - $(PEERS)/requirements.in -o $(PEERS)/requirements.lock
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later; name one with: make PYTHON=python3.12")'
@@ -47,3 +59,8 @@ $(BIN)/uv:
 	@# Pip brought uv, and a test that builds an environment offline needs it in uv's own cache.
 	@$(INSTALL) --reinstall-package uv -r requirements-dev.lock -e .
 	@touch $@ .venv/.run
+
+$(PEERS)/.venv/.done: $(PEERS)/requirements.lock | $(BIN)/uv
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	@$(BIN)/uv pip sync --quiet --compile-bytecode --python $(@D)/bin/python $<
+	@touch $@

@@ -4,7 +4,7 @@ import random
 import statistics
 import sys
 
-from pinfold.stats.monitor import Monitor
+from pinfold.stats.monitor import Monitor, healthy_rate
 
 HEALTHY = 0.95
 HEALTHY_ITEMS, DROPS = 3_000_000, 4_000
@@ -19,8 +19,8 @@ def false_alarms(rate: float) -> float:
     return alarms / HEALTHY_ITEMS * 10_000
 
 
-def delay(rate: float, lead_in: int, chance: random.Random) -> int:
-    monitor = Monitor(HEALTHY)
+def delay(rate: float, lead_in: int, chance: random.Random, assumed: float) -> int:
+    monitor = Monitor(assumed)
     for _ in range(lead_in):
         monitor.add(chance.random() < HEALTHY)
     items = 1
@@ -29,9 +29,9 @@ def delay(rate: float, lead_in: int, chance: random.Random) -> int:
     return items
 
 
-def mean_delay(rate: float, lead_in: int) -> float:
+def mean_delay(rate: float, lead_in: int, assumed: float = HEALTHY) -> float:
     chance = random.Random(f"drop {rate} {lead_in}")
-    return statistics.fmean(delay(rate, lead_in, chance) for _ in range(DROPS))
+    return statistics.fmean(delay(rate, lead_in, chance, assumed) for _ in range(DROPS))
 
 
 def main() -> int:
@@ -42,6 +42,9 @@ def main() -> int:
         label = f"mean items to see a drop to {rate}"
         rows.append((f"{label} after {warm} healthy ones", mean_delay(rate, warm), most))
         rows.append((f"{label} from the first item", mean_delay(rate, cold), most))
+    for items in (1000, 100, 20):
+        label = f"mean items to see a drop to 0.7, where 0.95 was seen in only {items:,} items"
+        rows.append((label, mean_delay(0.7, cold, healthy_rate(items * 19 // 20, items)), None))
     print("| figure | measured | at most |\n|---|--:|--:|")
     for label, measured, most in rows:
         print(f"| {label} | {measured:.2f} | {most or ''} |")

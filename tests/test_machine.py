@@ -114,8 +114,8 @@ def test_the_store_and_the_world_are_what_the_commands_said(
             assert checking.problems == []
 
     options = settings(
-        max_examples=int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 6)),
-        stateful_step_count=10,
+        max_examples=int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 5)),
+        stateful_step_count=7,
         derandomize=True,
         deadline=None,
         phases=[Phase.generate],

@@ -1,0 +1,55 @@
+"""Pinfold beside what a team would use instead: live, replayed, and for a single item."""
+
+import sys
+from functools import partial
+
+from rig import Table, alternating, rigged
+
+ITEMS = 2000
+
+
+def main():
+    table = Table()
+    with rigged() as rig:
+        project, one, items = rig.project("throughput").build(), rig.items(1), rig.items(ITEMS)
+        run = partial(rig.pinfold, project, "run", "--out", rig.folder / "results.jsonl", "--input")
+        run(one)  # The first pushes the bundle.
+
+        single = alternating(
+            {
+                "Pinfold": partial(run, one, calls=2),
+                "Prefect": partial(rig.peer, "prefect", one, calls=2),
+            },
+            rounds=7,
+        )
+        table.seconds("a run of one item, against a bare Prefect flow", single, at_most=1.5)
+
+        cassettes = rig.folder / "cassettes"
+        rig.peer("vcr", items, cassettes, calls=2 * ITEMS)
+        peer = partial(rig.peer, calls=2 * ITEMS)
+        costs = alternating(
+            {
+                "live": partial(run, items, calls=2 * ITEMS),
+                "replay": partial(rig.pinfold, project, "replay", "latest", calls=0),
+                "bare Pydantic AI": partial(peer, "pydantic_ai", items),
+                "vcrpy": partial(peer, "vcr", items, cassettes, calls=0),
+                "Inspect AI": partial(peer, "inspect", items),
+                "LangGraph": partial(peer, "langgraph", items),
+                "`PrefectDurability`": partial(peer, "durability", items),
+            }
+        )
+    for ours, theirs, target in [
+        ("live", "bare Pydantic AI", 0.8),
+        ("live", "`PrefectDurability`", 4),
+        ("live", "Inspect AI", None),
+        ("live", "LangGraph", None),
+        ("replay", "bare Pydantic AI", 1.5),
+        ("replay", "vcrpy", 1),
+    ]:
+        rates = [ITEMS / costs[name].seconds for name in (ours, theirs)]
+        table.row(f"{ours}, against {theirs}", *rates, "items/s", at_least=target)
+    return table.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
