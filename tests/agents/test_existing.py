@@ -116,7 +116,7 @@ def test_the_key_reaches_the_endpoint_and_no_stored_byte(recorded):
 
 def test_show_tells_what_each_kind_was_asked(recorded):
     shown = recorded.project.pinfold("show", recorded.run["run_id"], "--item", "1").stdout
-    assert shown.count("user | Mint") == 6
+    assert shown.count("user | Mint") == 4, "each message is told once"
     assert shown.count("tool | excellent") == 2
 
 

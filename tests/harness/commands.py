@@ -44,11 +44,10 @@ def _main(arguments, cwd, variables, folder):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_APPEND), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = ["pinfold", *arguments]
-    from prefect.context import refresh_global_settings_context
-
     from pinfold.cli import main
 
-    refresh_global_settings_context()
+    if preloaded := sys.modules.get("preloaded"):
+        preloaded.read_prefects_settings()
     try:
         main()
     finally:

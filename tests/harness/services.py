@@ -3,13 +3,14 @@
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import sysconfig
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,6 +74,10 @@ def isolate(folder, *, warm=True):
         os.environ["PREFECT_API_SSL_CERT_FILE"] = str(folder / "root.pem")
 
 
+def _is_warm():
+    return bool(os.environ["PYTHONPATH"])
+
+
 def eventually(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -124,13 +129,15 @@ def _prefect_server(url):
     """Its command, and the variables that switch off what no test needs."""
     port = url.rpartition(":")[2].removesuffix("/api")
     command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
-    idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE_SERVICES}
+    # Tests read task runs from the events, and spare the server a third of its work.
+    unused = [*_IDLE_SERVICES, *(["TASK_RUN_RECORDER"] if _is_warm() else [])]
+    idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in unused}
     return [*command, "--host", "127.0.0.1", "--port", port], idle
 
 
 def prefect():
     url = os.environ["PREFECT_API_URL"]
-    for program in ("dvc", "pinfold") if os.environ["PYTHONPATH"] else ():
+    for program in ("dvc", "pinfold") if _is_warm() else ():
         _start_once(f"warm-{program}", [sys.executable, "-P", str(_HERE / "warming.py"), program])
     command, variables = _prefect_server(url)
     _start_once("prefect", command, f"{url}/health", **variables)
@@ -142,6 +149,10 @@ class OwnPrefect:
 
     def __init__(self, folder):
         self.url, self._folder = f"http://127.0.0.1:{free_port()}/api", folder
+        folder.mkdir()
+        prefect()
+        with closing(sqlite3.connect(home() / "prefect/prefect.db")) as migrated:
+            migrated.execute("VACUUM INTO ?", [str(folder / "prefect.db")])
         self._start()
 
     def _start(self):

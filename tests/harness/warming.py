@@ -29,8 +29,8 @@ def _become(module, arguments, cwd, variables, places, received):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(cwd)
-    if context := sys.modules.get("prefect.context"):
-        context.refresh_global_settings_context()
+    if preloaded := sys.modules.get("preloaded"):
+        preloaded.read_prefects_settings()
     sys.argv = [module, *arguments]
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=False)

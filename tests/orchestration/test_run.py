@@ -14,7 +14,7 @@ from random import Random
 import httpx
 import pytest
 
-from harness import outputs, services
+from harness import outputs, production, services
 from harness.endpoint import Fail, Say
 
 GOOD = {"label": "positive"}
@@ -24,7 +24,7 @@ SPEC = "artifacts/agents/classify.yaml"
 
 
 def from_prefect(kind, run):
-    """The task runs, artifacts or logs that the server holds for a run."""
+    """The artifacts or logs that the server holds for a run."""
     query = {kind: {"flow_run_id": {"any_": [run["prefect_run_id"]]}}}
     url = f"{os.environ['PREFECT_API_URL']}/{kind}/filter"
     return httpx.post(url, json=query, trust_env=False).raise_for_status().json()
@@ -32,8 +32,12 @@ def from_prefect(kind, run):
 
 def completed_tasks(run, count):
     def names():
-        tasks = from_prefect("task_runs", run)
-        done = sorted(each["name"] for each in tasks if each["state_type"] == "COMPLETED")
+        wanted = {
+            "event": {"name": ["prefect.task-run.Completed"]},
+            "related": {"id": [f"prefect.flow-run.{run['prefect_run_id']}"]},
+        }
+        events = production.api("events/filter", {"filter": wanted})["events"]
+        done = sorted(each["resource"]["prefect.resource.name"] for each in events)
         return len(done) >= count and done
 
     return services.eventually(names)

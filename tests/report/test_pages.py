@@ -85,9 +85,9 @@ def test_a_link_opens_one_items_steps_whatever_its_id(site, visit):
     expect(page.locator("#item h3")).to_contain_text(f"Item {MARKUP}")
 
 
-def test_a_call_of_an_unknown_shape_is_shown_as_json(site, visit):
+def test_a_reply_of_an_unknown_shape_is_shown_as_json(site, visit):
     panel = visit(site.run, "#item=T-5").locator("#item")
-    expect(panel).to_contain_text('"content": [ "Asked through an sdk" ]')
+    expect(panel).to_contain_text("user Asked through an sdk")
     expect(panel).to_contain_text('"choices": [ "made by an SDK" ]')
 
 

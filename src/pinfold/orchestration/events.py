@@ -20,11 +20,12 @@ def emit(happening: str, flow: str, channel: str, payload: dict[str, Any]) -> No
         return
 
     import httpx
-    from prefect import get_client, settings
     from prefect.events import Event
     from prefect.exceptions import PrefectException
 
-    if not settings.get_current_settings().api.url:
+    from pinfold.orchestration import server
+
+    if not server.configured():
         return
     event = Event.model_validate(
         {
@@ -37,10 +38,7 @@ def emit(happening: str, flow: str, channel: str, payload: dict[str, Any]) -> No
         }
     )
     try:
-        with (
-            settings.temporary_settings({settings.PREFECT_CLIENT_MAX_RETRIES: 0}),
-            get_client(sync_client=True, httpx_settings={"timeout": 5}) as client,
-        ):
+        with server.impatient_client(seconds=5) as client:
             client.request("POST", "/events", json=[event.model_dump(mode="json")])
     except (httpx.HTTPError, PrefectException, RuntimeError) as error:
         progress.warn(f"Prefect did not take the event {event.event} ({type(error).__name__})")

@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.context import SettingsContext, get_settings_context
 from prefect.settings import (
     PREFECT_API_URL,
-    PREFECT_CLIENT_MAX_RETRIES,
     get_current_settings,
     temporary_settings,
 )
@@ -25,12 +26,23 @@ def configured() -> str | None:
     return get_current_settings().api.url
 
 
+@contextmanager
+def impatient_client(seconds: float = 60) -> Iterator[SyncPrefectClient]:
+    """It makes one try. `temporary_settings` would read every source of settings anew."""
+    settings = get_current_settings()
+    once = settings.model_copy(
+        update={"client": settings.client.model_copy(update={"max_retries": 0})}
+    )
+    with (
+        SettingsContext(profile=get_settings_context().profile, settings=once),
+        get_client(sync_client=True, httpx_settings={"timeout": seconds}) as client,
+    ):
+        yield client
+
+
 def trouble() -> str | None:
     """Why the configured server cannot be used, if it cannot."""
-    with (
-        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
-        get_client(sync_client=True) as client,
-    ):
+    with impatient_client() as client:
         place = httpx.URL(configured() or "").copy_with(userinfo=b"")
         try:
             # Not the health check, which answers even where the login is wrong.

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 from contextlib import suppress
 
 from pydantic import BaseModel
@@ -12,7 +13,7 @@ for name in [
     "dvc.repo",
     "fastapi",
     "genai_prices.data",
-    "openai.resources.chat",
+    "openai.resources.chat.chat",
     "prefect.main",
     "prefect.artifacts",
     "prefect.flow_engine",
@@ -31,6 +32,10 @@ for name in [
     importlib.import_module(name)
 
 
+def _prefects_variables():
+    return {name: value for name, value in os.environ.items() if name.startswith("PREFECT_")}
+
+
 def _build_deferred(model):
     for each in model.__subclasses__():
         if each.__module__.startswith(("pinfold", "prefect", "openai.types.chat.chat_completion")):
@@ -40,5 +45,13 @@ def _build_deferred(model):
 
 
 _build_deferred(BaseModel)
+importlib.import_module("pydantic_ai.messages").ModelMessagesTypeAdapter.rebuild()
 importlib.import_module("pinfold.orchestration.environment").own_wheel()
+_AT_IMPORT = _prefects_variables()
 gc.freeze()
+
+
+def read_prefects_settings():
+    """Prefect read them as it was imported, and a fork may have been given others."""
+    if _prefects_variables() != _AT_IMPORT:
+        importlib.import_module("prefect.context").refresh_global_settings_context()
