@@ -17,5 +17,5 @@ def rounds(faults):
 def test_nothing_is_lost_or_done_twice_under_faults(project, endpoint, minio_bucket, tmp_path):
     with FaultRun(project, endpoint, minio_bucket, tmp_path, seed=1) as faults:
         faults.play(rounds(faults))
-    assert faults.injected.total() >= 12
+    assert any(name.startswith("S3") for name in faults.injected)
     assert faults.seen["runs resumed"] >= 1

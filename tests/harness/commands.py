@@ -1,7 +1,7 @@
 """Running `pinfold` as a process of its own, without paying for its imports each time.
 
 Each is forked from a server that has imported the dependencies. A command given a `PYTHON`
-variable starts from nothing instead.
+variable starts as usual instead, and so is handed to `harness.warming`.
 """
 
 import atexit
@@ -65,6 +65,8 @@ class Started:
         arguments = list(map(str, arguments))
         merged = os.environ | (env or {})
         variables = {name: str(value) for name, value in merged.items() if value is not None}
+        if "PYTHONPATH" in (env or ()):
+            variables["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         self._forked = program == "pinfold" and not any(
             name.startswith("PYTHON") for name in env or ()
         )

@@ -29,6 +29,9 @@ def _become(module, arguments, cwd, variables, places, received):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(cwd)
+    sys.path[:0] = [
+        each for each in variables["PYTHONPATH"].split(os.pathsep) if each not in sys.path
+    ]
     if preloaded := sys.modules.get("preloaded"):
         preloaded.read_prefects_settings()
     sys.argv = [module, *arguments]
@@ -50,8 +53,8 @@ def _attend(line):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     received = socket.recv_fds(line, 1, 8)[1]
     with line.makefile("rb") as stream:
-        likeness, *request = marshal.load(stream)
-    if likeness == sys.modules["sitecustomize"].likeness():
+        prefix, *request = marshal.load(stream)
+    if prefix == sys.prefix:
         if not (child := os.fork()):
             line.close()
             _become(*request, received)

@@ -1,7 +1,7 @@
 """Hands a `dvc` or `pinfold` process to a fork of one that has already done its imports.
 
 Imports are most of the suite's time. Python runs this at start-up, since the tests put its folder
-on PYTHONPATH. A process that differs from the warm one in its Python or its path starts
+on PYTHONPATH. A process that differs from the warm one in its Python starts
 as usual, so the cold path is tested too. `harness.warming` is the other side.
 """
 
@@ -12,11 +12,9 @@ import os
 import socket
 import sys
 
-_MODULES = ("dvc", "pinfold", "pinfold.orchestration.child")
-
-
-def likeness():
-    return [sys.prefix, os.environ.get("PYTHONPATH")]
+_SUPERVISOR = "prefect.runner._workspace_supervisor"
+"""What a Prefect worker starts for each flow run. It runs the pull step."""
+_MODULES = ("dvc", "pinfold", "pinfold.orchestration.child", _SUPERVISOR)
 
 
 def _command():
@@ -30,9 +28,10 @@ def _command():
 
 def _hand_over(module, arguments):
     descriptors = [0, 1, 2, *(map(int, arguments) if module.endswith(".child") else ())]
-    request = [likeness(), module, arguments, os.getcwd(), dict(os.environ), descriptors]  # noqa: PTH109
+    request = [sys.prefix, module, arguments, os.getcwd(), dict(os.environ), descriptors]  # noqa: PTH109
+    server = "dvc" if module == "dvc" else "pinfold"
     with socket.socket(socket.AF_UNIX) as line:
-        if line.connect_ex(f"{os.environ['PINFOLD_TESTS_HOME']}/{module.partition('.')[0]}.sock"):
+        if line.connect_ex(f"{os.environ['PINFOLD_TESTS_HOME']}/{server}.sock"):
             return
         socket.send_fds(line, [b"!"], descriptors)
         line.sendall(marshal.dumps(request))
