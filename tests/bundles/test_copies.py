@@ -1,5 +1,6 @@
 import pytest
 
+from pinfold import cache
 from pinfold.bundles import copies
 from pinfold.bundles.copies import Bundle
 from pinfold.errors import DamageError
@@ -35,7 +36,7 @@ def test_a_bundle_comes_back_whole_even_where_the_cache_is_damaged(bundle, bucke
         for file in bundle.manifest.files:
             assert (copy.root / file.path).read_bytes() == (bundle.root / file.path).read_bytes()
         for file in bundle.manifest.files:
-            copies.cached(file).write_text("damaged")
+            (cache.folder("objects") / file.sha256).write_text("damaged")
 
 
 def test_damage_in_the_store_is_named_by_its_file(bundle, project, tmp_path):

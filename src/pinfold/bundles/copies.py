@@ -62,34 +62,44 @@ def publishing(bundle: Bundle, store: Store, neighbour: str | None, *also: str) 
 
 
 def materialise(store: Store, bundle_id: str, target: Path) -> Bundle:
-    manifest = store.manifest(bundle_id)
+    manifest, kept = store.manifest(bundle_id), _cache_for(store)
 
-    def place(file: File) -> None:
+    def download(file: File) -> None:
         try:
-            fetch(store, file, target / file.path)
+            _download(store, file, target / file.path, kept)
         except DamageError as error:
             raise DamageError(
                 f"{file.path} of bundle {bundle_id[:12]}: {error}; try: pinfold verify --repair"
             ) from None
 
-    in_parallel(place, manifest.files)
+    # Threads hide the network's latency. Over copies from the cache they only contend.
+    absent = [file for file in manifest.files if not _restored(file, target / file.path, kept)]
+    in_parallel(download, absent)
     encoded = encode(manifest)
     exact = encoded if hashes.sha256(encoded) == bundle_id else store.get(bundle_key(bundle_id))
     hashes.save([exact], target / MANIFEST)
     return Bundle(target, manifest)
 
 
-def cached(blob: Blob) -> Path:
-    return cache.folder("objects") / blob.sha256
-
-
 def fetch(store: Store, blob: Blob, target: Path) -> None:
-    """Write an object to `target`, through this machine's cache where the store is remote."""
-    if isinstance(store.backend, LocalBackend):
-        store.download(blob.key, blob.sha256, target)
-    elif not _copied(cached(blob), target, blob):
-        store.download(blob.key, blob.sha256, target)
-        with suppress(OSError), files.replacing(cached(blob)) as draft:
+    kept = _cache_for(store)
+    if not _restored(blob, target, kept):
+        _download(store, blob, target, kept)
+
+
+def _cache_for(store: Store) -> Path | None:
+    """Where this machine keeps the objects of a remote store."""
+    return None if isinstance(store.backend, LocalBackend) else cache.folder("objects")
+
+
+def _restored(blob: Blob, target: Path, kept: Path | None) -> bool:
+    return kept is not None and _copied(kept / blob.sha256, target, blob)
+
+
+def _download(store: Store, blob: Blob, target: Path, kept: Path | None) -> None:
+    store.download(blob.key, blob.sha256, target)
+    if kept:
+        with suppress(OSError), files.replacing(kept / blob.sha256) as draft:
             # Sharing the bytes is safe, since every use of the cache checks their hash.
             os.link(target, draft)
 
