@@ -68,6 +68,8 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
 
     assert "at most 200 trials, and so at most 2,000 model calls" in done.stderr
     assert report["verdict"] == "found"
+    [stored] = evidence.every(project.store, Attribution)
+    assert report["experiment_id"] == stored.id
     assert _causes(report) == [
         (["prompt:classify#part-3", "prompt:classify#part-8"], "all"),
         (["tool:facts"], "any"),

@@ -10,8 +10,9 @@ from harness import production
 from harness.endpoint import Fail, Say
 from harness.production import MISTAKE, POLICY, PROMPT, Deployments, release
 from pinfold.errors import PinfoldError
+from pinfold.records.experiments import Diagnosis
 from pinfold.releases import rolling_back, watching
-from pinfold.store import channels, runs
+from pinfold.store import channels, evidence, runs
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,7 @@ def stands(project):
     seen = project.json("watch")
     assert (seen["rollback"], "rollback" in moves(project)) == (None, False)
     [found] = seen["diagnoses"]
+    assert found["diagnosis_id"] in {each.id for each in evidence.every(project.store, Diagnosis)}
     return found
 
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from pinfold.cli.frame import document_of
 from pinfold.cli.screen import Screen, brief, spent
 from pinfold.errors import ServiceError
+from pinfold.experiments.changes import Change
 from pinfold.records.experiments import Attribution, Effect
 
 _UNDECIDED = 3
@@ -11,7 +13,20 @@ _ORDER = ["matters", "harms", "unknown", "idle", "cannot run"]
 
 
 def document(record: Attribution) -> dict[str, Any]:
-    return record.model_dump(mode="json", exclude={"format"}) | {"trials": record.trials}
+    return document_of(record, "experiment_id") | {"trials": record.trials}
+
+
+def culprit(change: Change, commit: tuple[str, str] | None) -> dict[str, Any]:
+    which = {"factor": change.factor.name, "path": change.paths[0], "diff": change.diff}
+    return which | dict(zip(("commit", "subject"), commit or (None, None), strict=True))
+
+
+def show_culprits(screen: Screen, culprits: list[dict[str, Any]]) -> None:
+    for each in culprits:
+        screen.heading(f"{each['factor']} ({each['path']})")
+        screen.diff(each["diff"] or "")
+        came = f"came with {each['commit'][:12]} {each['subject']}" if each["commit"] else ""
+        screen.block(came or "no commit between the two has this change")
 
 
 def exit_status(record: Attribution) -> int:

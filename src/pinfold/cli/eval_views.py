@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from pinfold.cli.frame import document_of
 from pinfold.cli.screen import Screen, spent
 from pinfold.progress import counted
 from pinfold.records.experiments import Case, Eval
@@ -25,8 +26,7 @@ def _moved(record: Eval, sign: int) -> list[Case]:
 
 
 def document(record: Eval, earlier: Sequence[Eval]) -> dict[str, Any]:
-    return record.model_dump(mode="json", exclude={"format", "id", "exit_status"}) | {
-        "eval_id": record.id,
+    return document_of(record, "eval_id", "exit_status") | {
         "cases": len(record.cases),
         "trials": sum(len(case.passed) + len(case.passed_before) for case in record.cases),
         "flaky": _flaky(record),

@@ -18,6 +18,7 @@ from pinfold.errors import PinfoldError, ServiceError, UsageError
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
+    from pinfold.records.experiments import Evidence
     from pinfold.store import Store
 
 INTERRUPTED = 130
@@ -156,6 +157,11 @@ def _stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def document_of(record: "Evidence", id_key: str, *hidden: str) -> dict[str, Any]:
+    """In JSON for programs, every id's key says what it is the id of."""
+    return {id_key: record.id} | record.model_dump(mode="json", exclude={"format", "id", *hidden})
 
 
 def the_store() -> "Store":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pinfold.cli.frame import Answer, FlowName, RunName, command, the_store
+from pinfold.cli.frame import Answer, FlowName, RunName, command, document_of, the_store
 from pinfold.cli.judging import Channel, release_document
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.progress import counted
@@ -155,7 +155,7 @@ def diagnose(run: RunName) -> Answer:
         screen.next(_next_step(found, plan, history[-1] if history else None))
 
     status = _UNDECIDED if found.verdict == "undecided" else 0
-    return Answer(found.model_dump(mode="json", exclude={"format"}), show, status)
+    return Answer(document_of(found, "diagnosis_id"), show, status)
 
 
 @command()
@@ -193,7 +193,7 @@ def watch(
                 screen.block(f"ran the input of {done.run_id} again, as run {done.reprocessed_as}")
 
     document = {
-        "diagnoses": [each.model_dump(mode="json", exclude={"format"}) for each in seen.diagnoses],
+        "diagnoses": [document_of(each, "diagnosis_id") for each in seen.diagnoses],
         "rollback": release_document(seen.rollback) if seen.rollback else None,
         "mended": [asdict(each) for each in seen.mended],
     }

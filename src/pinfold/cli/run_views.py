@@ -1,16 +1,15 @@
 """A run as a JSON document, and as a person reads it."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
-from pinfold.agents import wire
 from pinfold.cli.screen import Screen, brief, spent, when
 from pinfold.records.bundles import Manifest
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Call, Outcome, Reply
+from pinfold.records.recording import Call, Outcome
 from pinfold.records.runs import Counts
 from pinfold.report import figures
+from pinfold.report.calls import passages
 from pinfold.store.runs import Run
 
 PREVIEW_ITEMS = 10
@@ -183,28 +182,8 @@ def story(screen: Screen, steps: Story) -> None:
 
 
 def _call(screen: Screen, call: Call) -> None:
-    def labelled(label: str, text: str) -> None:
-        first, _, rest = text.strip().partition("\n")
-        screen.block(f"{label:>9} | {first}", 2)
-        screen.block("\n".join(f"{'':>9} | {line}" for line in rest.splitlines()), 2)
-
-    request: Any = call.request
-    response: Any = call.response
-    if call.kind == "model":
-        for role, text in wire.transcript(request):
-            labelled(role, text)
-    elif call.kind == "retrieval":
-        labelled("query", request["query"])
-    elif request:
-        labelled("arguments", brief(json.dumps(request, ensure_ascii=False)))
-    if call.failure:
-        labelled("failed", call.failure.message)
-    elif call.kind == "model":
-        reply = Reply.model_validate(response)
-        asked = [f"{each.name}({each.arguments})" for each in reply.tool_calls]
-        labelled("reply", "\n".join([reply.text, *asked]))
-    elif call.kind == "retrieval":
-        for hit in response:
-            labelled(f"{hit['score']:.3f}", f"{hit['id']}: {brief(hit['text'], 90)}")
-    else:
-        labelled("result", brief(response))
+    for each in passages(call):
+        text = each.text if call.kind == "model" or each.kind == "failed" else brief(each.text, 200)
+        about = f"{each.aside}: " if each.aside and each.label != "reply" else ""
+        for number, line in enumerate(f"{about}{text}".strip().splitlines()):
+            screen.block(f"{'' if number else each.label:>9} | {line}", 2)

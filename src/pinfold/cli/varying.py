@@ -1,20 +1,18 @@
 """Commands that vary things on purpose, to learn what mattered."""
 
 import secrets
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pinfold.cli.frame import Answer, FlowName, RunName, command, the_store
+from pinfold.cli.frame import Answer, FlowName, RunName, command, document_of, the_store
 from pinfold.cli.judging import Cases
 from pinfold.cli.running import Concurrency, Out, Rev, ran
 from pinfold.errors import UsageError
 from pinfold.progress import counted
 
 if TYPE_CHECKING:
-    from pinfold.bundles.project import Project
     from pinfold.cli.screen import Screen
-    from pinfold.specs import Factors
 
 Item = Annotated[str | None, typer.Option(metavar="ID", help="This item of the run alone.")]
 OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Of this run's bundle.")]
@@ -37,13 +35,8 @@ Seed = Annotated[
 _SIDE = "A commit, run, channel or bundle id."
 
 
-def _declared(project: "Project | None", flow: str) -> "Factors":
-    from pinfold.experiments import suites
-    from pinfold.specs import Factors, Suite
-
-    if project and suites.path_of(project, flow):
-        return suites.document_of(project, flow).validate(Suite).factors
-    return Factors()
+def _seed(given: int | None) -> int:
+    return secrets.randbits(31) if given is None else given
 
 
 @command()
@@ -102,49 +95,34 @@ def ablate(
 ) -> Answer:
     """Find which factors carry a suite's pass rate, or a run's outcome, by varying them."""
     from pinfold import cache
-    from pinfold.bundles import copies
     from pinfold.bundles.project import Project
     from pinfold.cli import attribution_views as views
-    from pinfold.experiments import ablating, factors, forking, searching, suites
+    from pinfold.experiments import ablating, forking, searching, suites
     from pinfold.orchestration import planning
     from pinfold.store import runs
 
     if (rev or cases) if run else (item or fields):
         raise UsageError("--item and --field go with --run; --rev and --cases go without it")
     store, overrides = the_store(), {"concurrency": concurrency}
-    asked: dict[str, Any] = {
-        "seed": secrets.randbits(31) if seed is None else seed,
-        "allowance": searching.Allowance(budget, budget_usd),
-    }
     with cache.scratch() as scratch:
         if run:
             project, explained = Project.around(), runs.find(store, run)
-            flow, judged_by = explained.plan.flow, [explained.id, item, fields]
-            bundle = copies.materialise(store, explained.plan.bundle_id, scratch / "bundle")
-            rows, passes, asked["donor"] = ablating.recorded(explained, item, fields or (), scratch)
-            calls = forking.calls_of(explained, item) if item else []
-            run_settings = planning.overridden(explained.start.settings, overrides)
+            how = planning.overridden(explained.start.settings, overrides)
+            subject = ablating.of_run(explained, how, item, fields or (), scratch)
         else:
             project = Project.find()
             bundle = planning.pin(project, rev, scratch).bundle
             flow = planning.choose_flow(flow, bundle.manifest.flows)
             judge = suites.load(project, store, flow, [bundle], scratch, {"cases": cases})
-            rows, passes, judged_by, calls = (
-                judge.cases,
-                lambda line: not judge.faults(line),
-                [judge.digest],
-                [],
-            )
-            run_settings, asked["seeks_gains"] = (
-                planning.settings_of(project, flow, overrides),
-                True,
-            )
-        declared = _declared(project, flow)
+            how = planning.settings_of(project, flow, overrides)
+            subject = ablating.of_suite(flow, bundle, how, judge)
+        declared = suites.declared_factors(project, subject.flow)
         alternatives = declared.alternatives | dict(map(forking.setting, settings or ()))
         declared = declared.model_copy(update={"alternatives": alternatives})
-        chosen = factors.chosen(factors.of(bundle, flow, calls), declared, only or ())
-        question = searching.Question(chosen, rows, passes, **asked)
-        record = ablating.ablate(store, flow, bundle, question, judged_by, run_settings, scratch)
+        allowance = searching.Allowance(budget, budget_usd)
+        record = ablating.ablate(
+            store, subject, declared, only or (), allowance, _seed(seed), scratch
+        )
     return Answer(
         views.document(record), lambda s: views.show(s, record), views.exit_status(record)
     )
@@ -177,36 +155,23 @@ def bisect(
             flow or (b.run.plan.flow if b.run else None), after.manifest.flows
         )
         planning.choose_flow(name, before.manifest.flows)
-        record, found = bisecting.bisect(
+        record, blamed = bisecting.bisect(
             store,
             name,
             before,
             after,
             suites.load(project, store, name, [before, after], scratch, {"cases": cases}),
             searching.Allowance(budget, budget_usd),
-            secrets.randbits(31) if seed is None else seed,
+            _seed(seed),
             planning.settings_of(project, name, {"concurrency": concurrency}),
             scratch,
         )
-    named = {
-        part for c in record.causes for each in c.factors for part in each.split(bisecting.JOINED)
-    }
     first, last = a.pinned.origin.commit, b.pinned.origin.commit
-    culprits = [
-        {"factor": each.factor.name, "path": each.paths[0], "diff": each.diff}
-        | dict(zip(("commit", "subject"), commit or (None, None), strict=True))
-        for each in found
-        if each.factor.name in named
-        for commit in [changes.commit_of(project, each, first, last) if first and last else None]
-    ]
+    culprits = [views.culprit(c, changes.commit_of(project, c, first, last)) for c in blamed]
 
     def show(screen: "Screen") -> None:
         views.show(screen, record)
-        for each in culprits:
-            screen.heading(f"{each['factor']} ({each['path']})")
-            screen.diff(each["diff"] or "")
-            came = f"came with {each['commit'][:12]} {each['subject']}" if each["commit"] else ""
-            screen.block(came or "no commit between the two has this change")
+        views.show_culprits(screen, culprits)
 
     return Answer(views.document(record) | {"culprits": culprits}, show, views.exit_status(record))
 
@@ -234,7 +199,7 @@ def shadow(
         screen.line(f"Tried {counted(len(record.pairs), 'item')}: {spent(record.usage)}")
         screen.next((f"pinfold factors --run {shadowed.id[:8]}", "all that is known of its bundle"))
 
-    return Answer(record.model_dump(mode="json", exclude={"format"}), show)
+    return Answer(document_of(record, "experiment_id"), show)
 
 
 @command("factors")
@@ -248,7 +213,7 @@ def list_factors(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.cli import attribution_views as views
-    from pinfold.experiments import factors, forking, shadowing
+    from pinfold.experiments import factors, forking, shadowing, suites
     from pinfold.orchestration import naming, planning
 
     if (item and not run) or (run and channel):
@@ -262,7 +227,8 @@ def list_factors(
             found.run.plan.flow if found.run else planning.choose_flow(flow, bundle.manifest.flows)
         )
         calls = forking.calls_of(found.run, item) if found.run and item else []
-        chosen = factors.chosen(factors.of(bundle, name, calls), _declared(project, name))
+        declared = suites.declared_factors(project, name)
+        chosen = factors.chosen(factors.of(bundle, name, calls), declared)
     known = shadowing.knowledge(store, name, bundle.id, chosen)
 
     def evidence(each: shadowing.Knowledge) -> str:

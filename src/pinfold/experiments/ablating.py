@@ -3,22 +3,26 @@
 import heapq
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pinfold import hashes, progress, tables
+from pinfold.bundles import copies
 from pinfold.bundles.copies import Bundle
 from pinfold.errors import UsageError, suggest
-from pinfold.experiments import laboratory, searching
+from pinfold.experiments import factors, forking, laboratory, searching
 from pinfold.experiments.laboratory import Laboratory, Line
-from pinfold.experiments.searching import Question
+from pinfold.experiments.searching import Allowance, Question
+from pinfold.experiments.suites import Judge
 from pinfold.orchestration import bench as benches
 from pinfold.orchestration import inputs, outputs
 from pinfold.orchestration.bench import Bench, Trial
 from pinfold.progress import counted
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Attribution
-from pinfold.specs import RunSettings
+from pinfold.records.recording import Call
+from pinfold.specs import Factors, RunSettings
 from pinfold.store import Store, evidence, runs
 
 _MOST_ITEMS = 1000
@@ -53,30 +57,59 @@ def recorded(
     return [row for row, _ in kept], laboratory.agreement(lines, fields), donor
 
 
+@dataclass(frozen=True)
+class Subject:
+    """What is to be explained: a flow's cases, and what it is for one of them to pass."""
+
+    flow: str
+    bundle: Bundle
+    settings: RunSettings
+    cases: list[tables.Row]
+    passes: Callable[[Line], bool]
+    judged_by: object
+    """Tells this question from another with the same factors and seed."""
+    donor: Trial | None = None
+    calls: Sequence[Call] = ()
+
+
+def of_suite(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) -> Subject:
+    return Subject(flow, bundle, settings, judge.cases, judge.passes, [judge.digest])
+
+
+def of_run(
+    run: runs.Run, settings: RunSettings, item: str | None, fields: Sequence[str], scratch: Path
+) -> Subject:
+    bundle = copies.materialise(run.folder.store, run.plan.bundle_id, scratch / "bundle")
+    cases, agrees, donor = recorded(run, item, fields, scratch)
+    calls = forking.calls_of(run, item) if item else []
+    judged_by = [run.id, item, list(fields)]
+    return Subject(run.plan.flow, bundle, settings, cases, agrees, judged_by, donor, calls)
+
+
 def ablate(
     store: Store,
-    flow: str,
-    bundle: Bundle,
-    question: Question,
-    judged_by: object,
-    settings: RunSettings,
+    subject: Subject,
+    declared: Factors,
+    only: Sequence[str],
+    allowance: Allowance,
+    seed: int,
     scratch: Path,
 ) -> Attribution:
-    """`judged_by` tells this question from another with the same factors and seed."""
-    factors = question.factors
-    progress.note(
-        f"Varying {counted(len(factors), 'factor')}: {question.allowance.in_words(bundle, flow)}"
+    flow, bundle, donor = subject.flow, subject.bundle, subject.donor
+    chosen = factors.chosen(factors.of(bundle, flow, subject.calls), declared, only)
+    progress.note(f"Varying {counted(len(chosen), 'factor')}: {allowance.in_words(bundle, flow)}")
+    # A run's own results cannot be improved on, and a suite's pass rate can.
+    question = Question(
+        chosen, subject.cases, subject.passes, seed, allowance, seeks_gains=not donor, donor=donor
     )
 
     def work(bench: Bench) -> dict[str, Any]:
-        findings = searching.Search(Laboratory(bench, bundle, settings), question).run()
-        return searching.described(findings, factors)
+        findings = searching.Search(Laboratory(bench, bundle, subject.settings), question).run()
+        return searching.described(findings, chosen)
 
-    identity = [bundle.id, judged_by, [(each.name, each.how) for each in factors]]
-    run_id = question.donor.run_id if question.donor else None
-    return attribute(
-        store, "ablate", flow, bundle.id, question.seed, identity, scratch, work, run_id=run_id
-    )
+    identity = [bundle.id, subject.judged_by, [(each.name, each.how) for each in chosen]]
+    run_id = donor.run_id if donor else None
+    return attribute(store, "ablate", flow, bundle.id, seed, identity, scratch, work, run_id=run_id)
 
 
 def attribute(

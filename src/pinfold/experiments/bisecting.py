@@ -22,7 +22,7 @@ from pinfold.records.experiments import Attribution
 from pinfold.specs import RunSettings
 from pinfold.store import Store
 
-JOINED = " + "
+_JOINED = " + "
 _SCREENED_AT_ONCE = 10
 _TELLING_CASES = 5
 
@@ -38,6 +38,7 @@ def bisect(
     settings: RunSettings,
     scratch: Path,
 ) -> tuple[Attribution, list[Change]]:
+    """The record, and the changes that it blames."""
     found = changes.between(good, bad, flow)
     progress.note(
         f"Between them lie {counted(len(found), 'change')}: {allowance.in_words(bad, flow)}"
@@ -51,7 +52,7 @@ def bisect(
         question = Question(
             factors,
             cases,
-            lambda line: not judge.faults(line),
+            judge.passes,
             seed,
             replace(allowance, trials=allowance.trials - screened),
             crashes_count=True,
@@ -64,7 +65,8 @@ def bisect(
     record = ablating.attribute(
         store, "bisect", flow, bad.id, seed, identity, scratch, work, good=good.id
     )
-    return record, found
+    named = {name for c in record.causes for each in c.factors for name in each.split(_JOINED)}
+    return record, [each for each in found if each.factor.name in named]
 
 
 def _made_runnable(laboratory: Laboratory, factors: list[Factor]) -> list[Factor]:
@@ -93,7 +95,7 @@ def _joined(group: Sequence[Factor]) -> Factor:
             assert each.perturb
             each.perturb(variant)
 
-    return replace(group[0], name=JOINED.join(each.name for each in group), perturb=perturb)
+    return replace(group[0], name=_JOINED.join(each.name for each in group), perturb=perturb)
 
 
 def _telling_cases(

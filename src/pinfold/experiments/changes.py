@@ -182,8 +182,12 @@ def _assign(target: dict[str, Any], name: str, source: Mapping[str, Any], key: s
         target.pop(name, None)
 
 
-def commit_of(project: Project, change: Change, good: str, bad: str) -> tuple[str, str] | None:
+def commit_of(
+    project: Project, change: Change, good: str | None, bad: str | None
+) -> tuple[str, str] | None:
     """The last commit between the two that altered this very piece, and its subject."""
+    if not (good and bad):
+        return None
 
     def piece_at(commit: str) -> Any:
         text = git.text_at(project.root, commit, change.paths[0])

@@ -21,7 +21,7 @@ from pinfold.items import Item
 from pinfold.orchestration import inputs
 from pinfold.orchestration.outputs import why_not
 from pinfold.secrets import Secrets
-from pinfold.specs import Suite
+from pinfold.specs import Factors, Suite
 from pinfold.store import Store
 
 FOLDER = "evals"
@@ -49,6 +49,9 @@ class Judge:
         result = Item(line["id"], case, outputs)
         return [fault for name in self._expectations if (fault := self._fault(name, case, result))]
 
+    def passes(self, line: Mapping[str, Any]) -> bool:
+        return not self.faults(line)
+
     def _fault(self, name: str, case: dict[str, Any], result: Item) -> str | None:
         try:
             return None if self._expectations[name](case, result) else f"{name} does not hold"
@@ -69,6 +72,12 @@ def document_of(project: Project, flow: str) -> handwritten.Document:
             f"there is no {FOLDER}/{flow}.yaml; write one with cases, expect, threshold and target"
         )
     return handwritten.load(path, f"{FOLDER}/{path.name}")
+
+
+def declared_factors(project: Project | None, flow: str) -> Factors:
+    if project and path_of(project, flow):
+        return document_of(project, flow).validate(Suite).factors
+    return Factors()
 
 
 def load(
