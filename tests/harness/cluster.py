@@ -1,10 +1,8 @@
 """A Dask scheduler and its workers, each a process with an empty folder and a cache of its own."""
 
 import os
-import subprocess
-import sys
 
-from harness.services import eventually, free_port, kill
+from harness.services import eventually, free_port, kill, start
 
 _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -22,15 +20,8 @@ class Cluster:
         home.mkdir(parents=True)
         own = {"PINFOLD_CACHE": str(home / "cache"), "DASK_TEMPORARY_DIRECTORY": str(home)}
         with (home / "log").open("w") as log:
-            self._started.append(
-                subprocess.Popen(
-                    [sys.executable, "-m", f"distributed.cli.{program}", *arguments, *_LOOPBACK],
-                    env=os.environ | self._variables | own,
-                    cwd=home,
-                    stdout=log,
-                    stderr=log,
-                )
-            )
+            command = ["python", "-m", f"distributed.cli.{program}", *arguments, *_LOOPBACK]
+            self._started.append(start(command, home, os.environ | self._variables | own, log, log))
         return self._started[-1], home / "log"
 
     def add_worker(self):
@@ -50,6 +41,6 @@ class Cluster:
 
 
 def _kill(process):
-    if process.poll() is None:
+    if process.returncode is None:
         kill(process.pid)
         process.wait()

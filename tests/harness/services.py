@@ -18,6 +18,8 @@ import certifi
 import filelock
 import psutil
 
+from harness.warm.forks import Fork
+
 _HERE = Path(__file__).parent
 _IDLE_SERVICES = ("CANCELLATION_CLEANUP", "FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS", "TRIGGERS")
 
@@ -72,6 +74,9 @@ def isolate(folder, *, warm=True):
         end = "-----END CERTIFICATE-----\n"
         (folder / "root.pem").write_text(certifi.contents().partition(end)[0] + end)
         os.environ["PREFECT_API_SSL_CERT_FILE"] = str(folder / "root.pem")
+        os.environ["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
+        # Numpy's threads spin while they wait, and the other tests need the cores.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def _is_warm():
@@ -96,7 +101,7 @@ def answers(url):
     return True
 
 
-def _start_once(name, command, url=None, **variables):
+def _start_once(name, command, is_up, **variables):
     with filelock.FileLock(home() / f"{name}.lock"):
         if not (home() / f"{name}.pid").exists():
             with (home() / f"{name}.log").open("w") as log:
@@ -104,7 +109,25 @@ def _start_once(name, command, url=None, **variables):
                     command, stdout=log, stderr=log, cwd=home(), env=os.environ | variables
                 )
             (home() / f"{name}.pid").write_text(str(process.pid))
-        eventually(lambda: not url or answers(url))
+        eventually(is_up)
+
+
+def start(command, cwd, variables, stdout, stderr):
+    """A process, which is a warm fork where it can be and nothing is timed."""
+    with Path(os.devnull).open() as stdin:
+        match command if _is_warm() else None:
+            case ["dvc" | "pinfold" as module, *arguments] | ["python", "-m", module, *arguments]:
+                _warm_up()
+                descriptors = dict(enumerate(each.fileno() for each in (stdin, stdout, stderr)))
+                return Fork(module, arguments, cwd, variables, descriptors)
+        streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+        return subprocess.Popen(command, cwd=cwd, env=variables, **streams)
+
+
+def _warm_up():
+    for program in "dvc", "pinfold":
+        command = [sys.executable, "-P", str(_HERE / "warming.py"), program]
+        _start_once(f"warm-{program}", command, (home() / f"{program}.sock").exists)
 
 
 def kill(pid):
@@ -137,10 +160,10 @@ def _prefect_server(url):
 
 def prefect():
     url = os.environ["PREFECT_API_URL"]
-    for program in ("dvc", "pinfold") if _is_warm() else ():
-        _start_once(f"warm-{program}", [sys.executable, "-P", str(_HERE / "warming.py"), program])
+    if _is_warm():
+        _warm_up()
     command, variables = _prefect_server(url)
-    _start_once("prefect", command, f"{url}/health", **variables)
+    _start_once("prefect", command, lambda: answers(f"{url}/health"), **variables)
     return url
 
 
@@ -183,7 +206,7 @@ def s3():
     _start_once(
         "s3",
         command,
-        url,
+        lambda: answers(url),
         MINIO_ROOT_USER=OFFLINE["AWS_ACCESS_KEY_ID"],
         MINIO_ROOT_PASSWORD=OFFLINE["AWS_SECRET_ACCESS_KEY"],
     )

@@ -10,7 +10,9 @@ import runpy
 import signal
 import socket
 import sys
+import threading
 import traceback
+from pathlib import Path
 
 IMPORTS = {
     "dvc": ["dvc.cli.parser", "dvc.repo.index", "dvc_s3", "networkx", "pygit2", "s3fs"],
@@ -29,11 +31,11 @@ def _become(module, arguments, cwd, variables, places, received):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(cwd)
-    sys.path[:0] = [
-        each for each in variables["PYTHONPATH"].split(os.pathsep) if each not in sys.path
-    ]
+    added = [each for each in variables["PYTHONPATH"].split(os.pathsep) if each not in sys.path]
+    sys.path[:0] = added
     if preloaded := sys.modules.get("preloaded"):
-        preloaded.read_prefects_settings()
+        preloaded.refresh(packages=bool(added))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [module, *arguments]
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=False)
@@ -43,6 +45,7 @@ def _become(module, arguments, cwd, variables, places, received):
     except BaseException:
         traceback.print_exc()
         status = 1
+    threading._shutdown()
     atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(status)
@@ -60,17 +63,20 @@ def _attend(line):
             _become(*request, received)
         for descriptor in received:
             os.close(descriptor)
-        line.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        line.sendall(b"%d\n" % child)
+        line.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
 def _serve(program):
+    # Whoever asks during the imports waits for them.
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(draft := f"{os.environ['PINFOLD_TESTS_HOME']}/{program}.draft")
+    listener.listen(64)
+    Path(draft).rename(Path(draft).with_suffix(".sock"))
     for name in IMPORTS[program]:
         importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"{os.environ['PINFOLD_TESTS_HOME']}/{program}.sock")
-    listener.listen(64)
     while True:
         with listener.accept()[0] as line:
             if not os.fork():

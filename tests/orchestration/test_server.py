@@ -1,6 +1,4 @@
-import sys
 import threading
-from pathlib import Path
 
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -8,16 +6,6 @@ from harness import services
 from pinfold.orchestration import server
 
 PROMPT = "artifacts/prompts/classify.md"
-
-# Prefect reads its settings as it is imported, so these runs fork from a process of their own.
-EIGHT_RUNS = """
-import json
-from harness.projects import Project
-
-started = [Project(".").start("run", "--json") for _ in range(8)]
-finished = [each.wait() for each in started]
-print(json.dumps([(each.json, each.stderr) for each in finished]))
-"""
 
 
 def test_eight_runs_at_once_share_one_build_and_no_later_edit_reaches_them(project, endpoint):
@@ -44,10 +32,11 @@ def test_eight_runs_at_once_share_one_build_and_no_later_edit_reaches_them(proje
 def test_eight_runs_at_once_share_a_temporary_server_that_then_stops(project, tmp_path):
     project.items(["only"])
     home = tmp_path / "prefect"
-    env = {"PREFECT_API_URL": None, "PREFECT_HOME": home, "PYTHONPATH": Path(__file__).parents[1]}
-    finished = project.start("-c", EIGHT_RUNS, env=env, program=sys.executable).wait().json
-    assert [run["status"] for run, _ in finished] == ["succeeded"] * 8
-    assert not [said for _, said in finished if "ERROR" in said or "WARNING" in said]
+    env = {"PREFECT_API_URL": None, "PREFECT_HOME": home}
+    started = [project.start("run", "--json", env=env) for _ in range(8)]
+    finished = [each.wait() for each in started]
+    assert [each.json["status"] for each in finished] == ["succeeded"] * 8
+    assert not [each for each in finished if "ERROR" in each.stderr or "WARNING" in each.stderr]
     services.eventually(lambda: not (home / "pinfold/server.lock").read_text())
 
 

@@ -4,8 +4,15 @@ import gc
 import importlib
 import os
 from contextlib import suppress
+from functools import cache
 
+import typer
 from pydantic import BaseModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from pinfold import cli
+from pinfold.orchestration import environment
 
 for name in [
     "anyio._backends._asyncio",
@@ -19,9 +26,7 @@ for name in [
     "prefect.flow_engine",
     "prefect.task_engine",
     "prefect.utilities.visualization",
-    "pydantic_ai.models.openai",
     "scipy.special",
-    "pinfold.cli",
     "pinfold.cli.run_views",
     "pinfold.agents.providers",
     "pinfold.orchestration.building",
@@ -46,12 +51,18 @@ def _build_deferred(model):
 
 _build_deferred(BaseModel)
 importlib.import_module("pydantic_ai.messages").ModelMessagesTypeAdapter.rebuild()
-importlib.import_module("pinfold.orchestration.environment").own_wheel()
+environment.own_wheel()
+environment.installed()
+OpenAIChatModel("scripted", provider=OpenAIProvider(api_key="none"))  # It compiles many patterns.
+typer.main.get_command = cache(typer.main.get_command)
+typer.main.get_command(cli.app)
 _AT_IMPORT = _prefects_variables()
 gc.freeze()
 
 
-def read_prefects_settings():
-    """Prefect read them as it was imported, and a fork may have been given others."""
+def refresh(packages):
+    """A fork may have been given other packages, and other settings than Prefect was."""
+    if packages:
+        environment.installed.cache_clear()
     if _prefects_variables() != _AT_IMPORT:
         importlib.import_module("prefect.context").refresh_global_settings_context()

@@ -1,16 +1,15 @@
 """Hands a `dvc` or `pinfold` process to a fork of one that has already done its imports.
 
 Imports are most of the suite's time. Python runs this at start-up, since the tests put its folder
-on PYTHONPATH. A process that differs from the warm one in its Python starts
-as usual, so the cold path is tested too. `harness.warming` is the other side.
+on PYTHONPATH. A process of another Python starts as usual, so the cold path is tested too.
 """
 
 import atexit
 import gc
-import marshal
 import os
-import socket
 import sys
+
+from forks import Fork
 
 _SUPERVISOR = "prefect.runner._workspace_supervisor"
 """What a Prefect worker starts for each flow run. It runs the pull step."""
@@ -27,19 +26,14 @@ def _command():
 
 
 def _hand_over(module, arguments):
-    descriptors = [0, 1, 2, *(map(int, arguments) if module.endswith(".child") else ())]
-    request = [sys.prefix, module, arguments, os.getcwd(), dict(os.environ), descriptors]  # noqa: PTH109
-    server = "dvc" if module == "dvc" else "pinfold"
-    with socket.socket(socket.AF_UNIX) as line:
-        if line.connect_ex(f"{os.environ['PINFOLD_TESTS_HOME']}/{server}.sock"):
-            return
-        socket.send_fds(line, [b"!"], descriptors)
-        line.sendall(marshal.dumps(request))
-        # No answer at all is a refusal. Otherwise it is the exit status, or minus a signal.
-        if status := line.recv(8):
-            if int(status) < 0:
-                os.kill(os.getpid(), -int(status))
-            os._exit(int(status))
+    inherited = [0, 1, 2, *(map(int, arguments) if module.endswith(".child") else ())]
+    try:
+        fork = Fork(module, arguments, os.getcwd(), os.environ, {each: each for each in inherited})  # noqa: PTH109
+    except OSError:
+        return
+    if (status := fork.wait()) < 0:
+        os.kill(os.getpid(), -status)
+    os._exit(status)
 
 
 if (_found := _command())[0]:
