@@ -160,7 +160,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def document_of(record: "Evidence", id_key: str, *hidden: str) -> dict[str, Any]:
-    """In JSON for programs, every id's key says what it is the id of."""
+    """As JSON for programs. Its own id gets a key like those of the ids that it refers to."""
     return {id_key: record.id} | record.model_dump(mode="json", exclude={"format", "id", *hidden})
 
 

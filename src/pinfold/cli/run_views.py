@@ -183,7 +183,8 @@ def story(screen: Screen, steps: Story) -> None:
 
 def _call(screen: Screen, call: Call) -> None:
     for each in passages(call):
-        text = each.text if call.kind == "model" or each.kind == "failed" else brief(each.text, 200)
+        whole = call.kind == "model" or each.kind == "failed"
+        text = each.text if whole else brief(each.text, 90 if each.label == "document" else 400)
         about = f"{each.aside}: " if each.aside and each.label != "reply" else ""
-        for number, line in enumerate(f"{about}{text}".strip().splitlines()):
+        for number, line in enumerate(f"{about}{text}".strip().splitlines() or [""]):
             screen.block(f"{'' if number else each.label:>9} | {line}", 2)

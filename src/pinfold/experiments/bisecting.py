@@ -117,7 +117,7 @@ def _telling_cases(
             laboratory.trial(f"screen {tried}+{len(some)}", side, some) for side in ([], everything)
         ]
         for row in some:
-            passed = [not (t.breakdown or judge.faults(t.results[row.id])) for t in sides]
+            passed = [not t.breakdown and judge.passes(t.results[row.id]) for t in sides]
             telling += [row] * (passed == [True, False])
         tried += len(some)
     return telling or judge.cases, 2 * tried

@@ -54,7 +54,7 @@ def _reply(response: Any) -> Iterator[Passage]:
         reply = Reply.model_validate(response)
     except ValueError:
         return
-    if reply.text:
+    if reply.text or not reply.tool_calls:
         yield Passage("reply", reply.text, "answered", reply.model or "")
     for each in reply.tool_calls:
         yield Passage("tool call", each.arguments, "answered", each.name)
