@@ -1,11 +1,26 @@
 """Pinfold beside what a team would use instead: live, replayed, and for a single item."""
 
+import os
+import secrets
 import sys
+from contextlib import closing
 from functools import partial
+from unittest import mock
 
 from rig import Table, alternating, rigged
 
+from harness import services
+
 ITEMS = 2000
+
+
+def durable(rig, items):
+    """On a server of its own: it leaves a backlog there, which would slow whoever came next."""
+    folder = rig.folder / f"prefect-{secrets.token_hex(4)}"
+    with closing(services.OwnPrefect(folder)) as server:
+        server.wait()
+        with mock.patch.dict(os.environ, PREFECT_API_URL=server.url):
+            return rig.peer("durability", items, calls=2 * ITEMS)
 
 
 def main():
@@ -35,7 +50,7 @@ def main():
                 "vcrpy": partial(peer, "vcr", items, cassettes, calls=0),
                 "Inspect AI": partial(peer, "inspect", items),
                 "LangGraph": partial(peer, "langgraph", items),
-                "`PrefectDurability`": partial(peer, "durability", items),
+                "`PrefectDurability`": partial(durable, rig, items),
             }
         )
     for ours, theirs, target in [
