@@ -14,7 +14,7 @@ run: .venv/.run
 
 test: .venv/.dev
 	@$(BIN)/python -m compileall -q -x templates src
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

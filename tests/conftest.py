@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,13 @@ def pytest_unconfigure(config):
     if not hasattr(config, "workerinput"):
         services.stop_all()
         shutil.rmtree(services.home(), ignore_errors=True)
+
+
+def pytest_collection_modifyitems(items):
+    """Files of a few whole runs come first, so that quick ones fill the workers' last seconds."""
+    tests_in = Counter(item.path for item in items)
+    slow = {item.path for item in items if "prefect_server" in item.fixturenames}
+    items.sort(key=lambda item: (item.path not in slow, tests_in[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)

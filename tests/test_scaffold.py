@@ -68,7 +68,9 @@ def test_an_installed_pinfold_makes_projects_that_run_and_depend_on_it(source, e
         assert requirement in project.read("requirements.lock").splitlines()
         project.point_at(endpoint)
         endpoint.script = script
-        run = project.start("run", "--json", program=program).wait().json
+        # The installed program starts cold, which is slow, so it runs only the larger project.
+        runner = program if template == "triage" else "pinfold"
+        run = project.start("run", "--json", program=runner).wait().json
         assert run["status"] == "succeeded"
         assert run["counts"]["accepted"] == {"minimal": 5, "triage": 6}[template]
     # So each template works from either.

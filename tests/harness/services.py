@@ -22,6 +22,8 @@ from harness.warm.forks import Fork
 
 _HERE = Path(__file__).parent
 _IDLE_SERVICES = ("CANCELLATION_CLEANUP", "FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS", "TRIGGERS")
+_UNUSED_BY_TESTS = ("CLEANUP_RECONCILER", "REPOSSESSOR", "SCHEDULER", "TASK_RUN_RECORDER")
+"""Tests read task runs from the events, and ask for a schedule's runs when they want them."""
 
 OFFLINE = {
     "AWS_ACCESS_KEY_ID": "pinfold-tests",
@@ -84,10 +86,12 @@ def _is_warm():
 
 
 def eventually(condition, seconds=240):
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, "it never happened"
+        # Asking has a cost too, which the awaited thing has to share.
+        time.sleep(min(0.05 + waited / 4, 0.5))
     return value
 
 
@@ -152,8 +156,7 @@ def _prefect_server(url):
     """Its command, and the variables that switch off what no test needs."""
     port = url.rpartition(":")[2].removesuffix("/api")
     command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
-    # Tests read task runs from the events, and spare the server a third of its work.
-    unused = [*_IDLE_SERVICES, *(["TASK_RUN_RECORDER"] if _is_warm() else [])]
+    unused = [*_IDLE_SERVICES, *(_UNUSED_BY_TESTS if _is_warm() else ())]
     idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in unused}
     return [*command, "--host", "127.0.0.1", "--port", port], idle
 

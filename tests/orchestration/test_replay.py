@@ -8,7 +8,6 @@ import pytest
 from harness import busy
 from harness.endpoint import Endpoint, Fail
 from harness.projects import REPOSITORY
-from harness.services import free_port
 
 NAMED = ["parallel", "repeat repeat repeat", "raise", "refuse", "hang", "wrong wrong", "cut"]
 NOTHING_LIVE = {"TOOLS_ARE_DOWN": "1", "BUSY_KEY": None}
@@ -51,15 +50,11 @@ def test_any_conversation_replays_to_the_same_bytes_with_nothing_live(recorded, 
     assert (recorded.root / out).read_bytes() == (recorded.root / "live.jsonl").read_bytes()
 
 
-def test_a_replay_needs_no_project_and_no_prefect_server_and_writes_nothing(recorded, tmp_path):
+def test_a_replay_needs_no_project_and_writes_nothing(recorded, tmp_path):
     store = recorded.root / ".pinfold/store"
     before = sorted(store.rglob("*"))
     elsewhere = type(recorded)(tmp_path)
-    env = {
-        "PINFOLD_STORE": store,
-        "PINFOLD_CACHE": tmp_path / "cache",
-        "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api",
-    }
+    env = {"PINFOLD_STORE": store, "PINFOLD_CACHE": tmp_path / "cache"}
 
     elsewhere.pinfold("replay", "latest", "--out", "again.jsonl", env=env | NOTHING_LIVE)
 

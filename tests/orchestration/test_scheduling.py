@@ -1,4 +1,6 @@
 import importlib.util
+import signal
+import socket
 from datetime import UTC, datetime
 
 import pytest
@@ -6,6 +8,7 @@ import pytest
 from harness import production
 from harness.production import Deployments, api, flow_runs, new_flow_run
 from harness.projects import REPOSITORY
+from harness.services import eventually
 from pinfold.bundles.project import Project
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.orchestration import attempts, deploying, inputs
@@ -90,6 +93,22 @@ def test_a_lock_that_does_not_fit_stops_the_run_and_is_on_record(project, deploy
         deployments.pull(new_flow_run(deployment, output="out.doc"), tmp_path / "worker")
     with pytest.raises(UsageError, match="channel staging of classify has no release yet"):
         deployments.pull(new_flow_run(deployment, channel="staging"), tmp_path / "worker")
+
+
+def test_serve_deploys_and_works_until_it_is_told_to_stop(project, deployments):
+    deployments.write(nightly={})
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port, no_server = taken.getsockname()[1], {"PREFECT_API_URL": None}
+        refused = project.pinfold("serve", "--port", port, env=no_server, status=2)
+    assert refused.error.startswith(f"port {port} is taken")
+
+    serving = project.start("serve")
+    eventually(lambda: "Serving." in serving.stderr)
+    eventually(lambda: api(f"work_pools/{deployments.pool}/workers/filter", {}))
+    serving.signal(signal.SIGTERM)
+    stopped = serving.wait(130)
+    assert deployments.name("nightly") in stopped.stderr
+    assert "no channel has a release yet" in stopped.stderr
 
 
 def test_a_mistake_in_one_deployment_is_named_and_none_is_registered(deployments):

@@ -8,7 +8,9 @@ from pinfold.orchestration import server
 PROMPT = "artifacts/prompts/classify.md"
 
 
-def test_eight_runs_at_once_share_one_build_and_no_later_edit_reaches_them(project, endpoint):
+def test_eight_runs_at_once_share_a_build_and_a_temporary_server(project, endpoint, tmp_path):
+    before = project.json("run")["run_id"]
+    endpoint.reset()
     project.items(["first", "second"])
     project.write(PROMPT, "As it was.")
     all_running = threading.Barrier(8, lambda: project.write(PROMPT, "Edited."), timeout=300)
@@ -19,7 +21,11 @@ def test_eight_runs_at_once_share_one_build_and_no_later_edit_reaches_them(proje
         return {"label": "positive"}
 
     endpoint.script = script
+    home, down = tmp_path / "prefect", f"http://127.0.0.1:{services.free_port()}/api"
+    project.env = {"PREFECT_API_URL": None, "PREFECT_HOME": home}
     started = [project.start("run", "--json", "--concurrency=1") for _ in range(8)]
+    # A replay falls back to a temporary server where the configured one is down.
+    assert project.json("replay", before, env={"PREFECT_API_URL": down})["identical"]
     finished = [each.wait() for each in started]
     assert len({each.json["run_id"] for each in finished}) == 8
     assert len({each.json["bundle_id"] for each in finished}) == 1
@@ -27,15 +33,6 @@ def test_eight_runs_at_once_share_one_build_and_no_later_edit_reaches_them(proje
     assert sum("Building the bundle" in each.stderr for each in finished) == 1
     assert project.read(PROMPT) == "Edited."
     assert [request.system for request in endpoint.requests] == ["As it was."] * 16
-
-
-def test_eight_runs_at_once_share_a_temporary_server_that_then_stops(project, tmp_path):
-    project.items(["only"])
-    home = tmp_path / "prefect"
-    env = {"PREFECT_API_URL": None, "PREFECT_HOME": home}
-    started = [project.start("run", "--json", env=env) for _ in range(8)]
-    finished = [each.wait() for each in started]
-    assert [each.json["status"] for each in finished] == ["succeeded"] * 8
     assert not [each for each in finished if "ERROR" in each.stderr or "WARNING" in each.stderr]
     services.eventually(lambda: not (home / "pinfold/server.lock").read_text())
 

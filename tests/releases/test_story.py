@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import time
 
 import psutil
 import pytest
@@ -41,7 +40,7 @@ def night_of(deployment, day):
         "end_time": f"2025-03-{day:02}T12:00:00Z",
     }
     api(f"deployments/{deployment}/schedule", bounds | {"min_runs": 1, "max_runs": 1})
-    eventually(lambda: time.sleep(0.5) or flow_runs(deployment)[-1]["end_time"])
+    eventually(lambda: flow_runs(deployment)[-1]["end_time"])
     return flow_runs(deployment)[-1]
 
 
@@ -74,7 +73,7 @@ def test_a_bad_release_is_noticed_blamed_and_rolled_back_unaided(
     a = production.release(project)
     assert night_of(nightly, 6)["state_type"] == "COMPLETED"
     assert (filed(project), delivered(6)) == ({"1": "A positive"}, ["accepted"])
-    [shadow] = eventually(lambda: time.sleep(0.5) or evidence.every(store, Shadow))
+    [shadow] = eventually(lambda: evidence.every(store, Shadow))
     assert [(pair.item, pair.unchanged_agrees) for pair in shadow.pairs] == [("1", True)]
     assert (filed(project), delivered(6)) == ({"1": "A positive"}, ["accepted"])
 
