@@ -54,7 +54,8 @@ def _reply(response: Any) -> Iterator[Passage]:
         reply = Reply.model_validate(response)
     except ValueError:
         return
-    if reply.text or not reply.tool_calls:
+    # One that is empty and does not say why it ended is of a shape that could not be read.
+    if reply.text or (reply.finish and not reply.tool_calls):
         yield Passage("reply", reply.text, "answered", reply.model or "")
     for each in reply.tool_calls:
         yield Passage("tool call", each.arguments, "answered", each.name)
