@@ -14,6 +14,8 @@ from harness.endpoint import Endpoint
 from harness.projects import Project
 from pinfold import heap
 
+pytest.register_assert_rewrite("harness.faults")
+
 STRICT = bool(os.environ.get("PINFOLD_TESTS_STRICT"))
 
 

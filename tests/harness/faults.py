@@ -19,6 +19,7 @@ import psutil
 from harness import services, shop
 from harness.cluster import Cluster
 from harness.proxy import Proxy
+from pinfold.records.bundles import Claim
 from pinfold.store import Address, Store, channels, runs
 
 NETWORK = ["5xx", "reset", "lost reply", "cut reply", "stall"]
@@ -105,7 +106,19 @@ class FaultRun(ExitStack):
         command = ["gc", "--keep-days", 0, "--keep-last", len(self.finished) - 1, "--yes"]
         self._under(fault, command, requests=60 + 12 * len(self.finished))
         self.project.pinfold(*command)
-        del self.finished[next(iter(self.finished))]
+        oldest = next(iter(self.finished))
+        if oldest in self._runs():
+            self._let_claims_lapse(runs.RunFolder(self.store, oldest).input_key)
+            self.project.pinfold(*command)
+        del self.finished[oldest]
+
+    def _let_claims_lapse(self, key):
+        """As a day would. A process that dies while it starts a run leaves one."""
+        claims = [c for c in self.store.keys("claims/") if key in self.store.read(c, Claim).keys]
+        assert claims, "gc kept a run that nothing claims"
+        for claim in claims:
+            self.store.backend.delete(claim)
+        self.seen["runs that a claim kept from gc"] += 1
 
     def _move(self, fault, command, requests):
         before = len(channels.history(self.store, "classify", "production"))

@@ -5,8 +5,9 @@ import pytest
 
 from harness.services import eventually
 from pinfold.bundles import copies
-from pinfold.errors import DamageError, ServiceError
-from pinfold.records.encoding import now
+from pinfold.errors import DamageError, ServiceError, UsageError
+from pinfold.records.bundles import Claim
+from pinfold.records.encoding import Record, now
 from pinfold.records.releases import Evidence, Release
 from pinfold.store import channels, collecting, runs
 from pinfold.store.audit import Audit
@@ -99,6 +100,29 @@ def test_what_a_writer_has_claimed_survives_a_plan_made_before(history):
         collecting.sweep(store, EVERYTHING, planned)
 
     assert {key for key in store.keys("") if key != "store.json"} == set(keys)
+
+
+def test_a_run_that_a_killed_writer_has_claimed_is_not_said_to_be_erased(history):
+    project, (a, b, c) = history
+    store = project.store
+    store.create("claims/left.json", Claim(keys=[runs.RunFolder(store, a["run_id"]).input_key]))
+    before = list(store.keys(""))
+
+    assert "within a day" in project.pinfold("gc", "--run", a["run_id"], "--yes", status=2).error
+    assert list(store.keys("")) == before
+    assert list(collecting.survey(store, EVERYTHING).runs) == sorted([b["run_id"], c["run_id"]])
+
+
+def test_a_run_that_changed_after_the_plan_is_not_said_to_be_erased(history):
+    project, (a, _, _) = history
+    store, erasure = project.store, Retention(erase=a["run_id"])
+    planned = collecting.survey(store, erasure)
+    store.create(runs.RunFolder(store, a["run_id"]).undone_key, Record())
+    before = list(store.keys(""))
+
+    with pytest.raises(UsageError, match="has changed since the plan"):
+        collecting.sweep(store, erasure, planned)
+    assert list(store.keys("")) == before
 
 
 def test_a_run_that_starts_during_a_sweep_waits_and_uploads_again(history, monkeypatch):

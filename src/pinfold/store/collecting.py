@@ -52,7 +52,7 @@ class Garbage:
         return [key.removeprefix("bundles/").removesuffix(".json") for key in manifests]
 
 
-def survey(store: Store, retention: Retention, claimed: Collection[str] = ()) -> Garbage:
+def survey(store: Store, retention: Retention) -> Garbage:
     # Objects are listed before what refers to them, so a newcomer is never taken for an orphan.
     places = ("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/")
     listed = {each.key: each for place in places for each in store.backend.list(place)}
@@ -63,6 +63,8 @@ def survey(store: Store, retention: Retention, claimed: Collection[str] = ()) ->
                 key
             )
     try:
+        # Claims before runs: a claim is withdrawn only once its run can be seen.
+        claimed = _claimed(store)
         begun = [each for each in audit.all_run_ids(store) if each != retention.erase]
         known = in_parallel(lambda run_id: runs.load(store, run_id), begun)
         releases = channels.every_release(store)
@@ -84,9 +86,7 @@ def survey(store: Store, retention: Retention, claimed: Collection[str] = ()) ->
             "pinfold verify"
         ) from None
     if retention.erase:
-        with suppress(DamageError):
-            if runs.load(store, retention.erase).status == "running":
-                raise UsageError(f"run {retention.erase} is still running; stop it first")
+        _check_it_is_at_rest(runs.RunFolder(store, retention.erase), claimed)
     kept_ids = {run.id for run in kept}
     return Garbage(
         runs={
@@ -103,6 +103,17 @@ def survey(store: Store, retention: Retention, claimed: Collection[str] = ()) ->
         sizes={key: each.size for key, each in listed.items()},
         kept_runs=len(kept),
     )
+
+
+def _check_it_is_at_rest(folder: runs.RunFolder, claimed: Collection[str]) -> None:
+    with suppress(DamageError):
+        if runs.load(folder.store, folder.run_id).status == "running":
+            raise UsageError(f"run {folder.run_id} is still running; stop it first")
+    if folder.input_key in claimed:
+        raise UsageError(
+            f"run {folder.run_id} is being started, or a process was killed while starting it; "
+            "try again later, since such a claim lapses within a day"
+        )
 
 
 def _kept(
@@ -151,12 +162,13 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
 
     try:
         time.sleep(SETTLE_SECONDS)
-        # Claims before runs: a claim is withdrawn only once its run can be seen.
-        again = survey(store, retention, _claimed(store))
+        again = survey(store, retention)
         marked = set(planned.keys)
-        spared = any(not marked.issuperset(keys) for keys in again.runs.values())
+        spared = {run_id for run_id, keys in again.runs.items() if not marked.issuperset(keys)}
+        if retention.erase in spared:
+            raise UsageError(f"run {retention.erase} has changed since the plan; run gc again")
         doomed = Garbage(
-            runs={run_id: keys for run_id, keys in again.runs.items() if marked.issuperset(keys)},
+            runs={run_id: keys for run_id, keys in again.runs.items() if run_id not in spared},
             # A run that changed meanwhile stays for now, and so must all that it may need.
             others=[] if spared else [key for key in again.others if key in marked],
             sizes=again.sizes,
