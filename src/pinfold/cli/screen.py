@@ -15,6 +15,7 @@ from pinfold.report.figures import money
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_WIDTH = 120
+_FOLD_PAST = 24
 _STYLES = {
     "green": {"accepted", "succeeded", "ok", "pass", "identical", "undone", "matters"},
     "yellow": {"rejected", "warning", "undecided", "running", "interrupted", "dirty"},
@@ -54,14 +55,19 @@ class Screen:
             self._console.print(Text(f"  {line}", style), soft_wrap=True)
 
     def table(self, header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+        """Long cells are folded and none is cut, so a narrow terminal may have to wrap lines."""
         table = Table(box=None, show_header=bool(header), header_style="dim", pad_edge=False)
         cells = [[_styled(cell) for cell in row] for row in rows]
-        for number in range(len(cells[0]) if cells else 0):
-            short = max(len(row[number]) for row in cells) <= 24
-            table.add_column(header[number] if header else "", overflow="fold", no_wrap=short)
+        least = 0
+        for number, column in enumerate(zip(*cells, strict=True)):
+            title = _styled(header[number] if header else "")
+            widest = max(cell.cell_len for cell in (title, *column))
+            table.add_column(title, overflow="fold", no_wrap=widest <= _FOLD_PAST)
+            least += min(widest, _FOLD_PAST) + 2
         for row in cells:
             table.add_row(*row)
-        for line in self._console.render_lines(table, pad=False):
+        room = self._console.options.update_width(max(self._console.width, least - 2))
+        for line in self._console.render_lines(table, room, pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
             text.rstrip()
             self._console.print(text, soft_wrap=True)
