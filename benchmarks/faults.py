@@ -25,10 +25,11 @@ def rounds(faults):
 
 def main(seed=1):
     with rigged(timed=False) as rig, Endpoint() as endpoint:
-        project = Project.init(rig.folder / "project", "--template", "minimal")
+        folder = rig.folder / "faults"
+        project = Project.init(folder / "project", "--template", "minimal")
         project.point_at(endpoint)
         bucket = services.Bucket.create("faults")
-        with FaultRun(project.build(), endpoint, bucket, rig.folder, int(seed)) as faults:
+        with FaultRun(project.build(), endpoint, bucket, folder, int(seed)) as faults:
             faults.play(rounds(faults))
     for name, count in [*sorted(faults.injected.items()), *faults.seen.items()]:
         print(f"| {name} | {count} |")
