@@ -98,6 +98,15 @@ def test_perturbations_made_together_each_do_their_own_part(tmp_path):
     ]
 
 
+def test_values_that_differ_are_described_differently_however_long(tmp_path):
+    [step] = [each for each in factors.of(_bundle(tmp_path), "f") if each.name == "step:first"]
+    empty, a, b = (step.set_to(value).how for value in ("", "x" * 500 + "a", "x" * 500 + "b"))
+
+    assert empty == 'set to ""'
+    assert a != b
+    assert len(a) < 80
+
+
 def test_users_narrow_the_factors_and_declare_alternatives(tmp_path):
     found = factors.of(_bundle(tmp_path), "f")
     declared = Factors(

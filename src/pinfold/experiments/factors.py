@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from pinfold import hashes
 from pinfold.agents import uses
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.copies import Bundle
@@ -22,6 +23,7 @@ from pinfold.specs import AgentSpec, Factors, McpServer
 
 _INCLUDE = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
 _CHARACTERS_A_TOKEN = 4
+_LONGEST_VALUE = 60
 
 Edit = Callable[[Variant], None]
 
@@ -30,7 +32,7 @@ Edit = Callable[[Variant], None]
 class Factor:
     name: str
     how: str
-    """What an ablation does to it."""
+    """What an ablation does to it. It is part of an experiment's identity."""
     perturb: Edit | None
     """None where there is nothing to put in its place."""
     agents: frozenset[str] | None = None
@@ -48,8 +50,10 @@ class Factor:
     def set_to(self, value: JsonValue) -> "Factor":
         if self.put is None:
             raise UsageError(f"{self.name} takes no value; it can only be left out")
-        shown = value if isinstance(value, str) else dumps(value)
-        return replace(self, how=f"set to {shown[:60]}", perturb=partial(self.put, value))
+        shown = value if value and isinstance(value, str) else dumps(value)
+        if len(shown) > _LONGEST_VALUE:
+            shown = f"{shown[:_LONGEST_VALUE]}… ({hashes.digest(value)[:8]})"
+        return replace(self, how=f"set to {shown}", perturb=partial(self.put, value))
 
     def removed(self) -> "Factor":
         if self.remove is None:
