@@ -3,7 +3,7 @@
 import importlib
 
 from pinfold import heap
-from pinfold.cli.frame import app
+from pinfold.cli.frame import app, take_termination_as_interruption
 
 # Each adds its commands as it is imported, and `--help` lists them in this order.
 for _group in (
@@ -23,4 +23,5 @@ for _group in (
 
 def main() -> None:
     heap.tune()
+    take_termination_as_interruption()
     app(prog_name="pinfold")

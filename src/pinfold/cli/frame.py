@@ -4,12 +4,14 @@ import functools
 import inspect
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -120,6 +122,19 @@ def command(name: str | None = None) -> Callable[[Command], Command]:
         return function
 
     return add
+
+
+def take_termination_as_interruption() -> None:
+    """SIGTERM and SIGHUP end a command as Ctrl-C does, unless its caller has them ignored."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        # A shell's background job ignores SIGINT, so it would not do to send that.
+        usual = signal.getsignal(signal.SIGINT)
+        (usual if callable(usual) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, interrupt)
 
 
 def _answer(function: Callable[[], Answer]) -> Answer:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -24,8 +23,6 @@ _START_SECONDS = 180
 @contextmanager
 def a_server(port: int) -> Iterator[None]:
     """The configured one, or else one on loopback that has a scheduler and a UI."""
-    for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     if server.configured():
         yield
         return
