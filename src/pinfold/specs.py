@@ -312,7 +312,7 @@ class RunSettings(Spec):
     task_runner: Literal["threads", "processes", "dask"] = "threads"
     """Where agent tasks run: in the flow's process, on Prefect's process pool, or on Dask."""
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """How many workers to use. The default is one for each core, or all that Dask has."""
+    """The most workers to use. The default is one for each core, or all that Dask has."""
     scheduler: Scheduler | None = None
     """The address of Dask's scheduler. With none, a cluster is started on this machine."""
 

@@ -1,6 +1,7 @@
 """Ablate, bisect, fork and shadow, against a model that reacts only to what it is sent."""
 
 import hashlib
+import re
 from collections import Counter
 
 import pytest
@@ -88,7 +89,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     resumed = project.pinfold("ablate", "--seed", 1)
     assert "only changing all of these together does the harm" in resumed.stdout
     assert len(endpoint.requests) == paid
-    listed = {each["name"]: each for each in project.json("factors")["factors"]}
+    listed = {each["factor"]: each for each in project.json("factors")["factors"]}
     assert listed["tool:facts"]["ablation"]["state"] == "matters"
 
 
@@ -132,6 +133,9 @@ def test_bisect_names_two_changes_that_are_harmless_apart_and_none_between_equal
     endpoint.script = lambda request: noise(request, True)
     alike = project.json("bisect", *sides[:-1], 2)
     assert (alike["verdict"], alike["causes"], alike["culprits"]) == ("none", [], [])
+
+    endpoint.script = lambda request: Fail(400)
+    assert project.json("bisect", *sides[:-1], 3, "--budget", 2, status=4)["stopped"]
 
 
 @pytest.fixture
@@ -205,6 +209,46 @@ def test_a_fork_of_the_second_agent_makes_no_live_call_for_the_first(two_agents,
     assert "cannot run" in project.pinfold("fork", parent, "--without", "tool:plan", status=2).error
 
 
+def test_a_resumed_fork_leaves_the_real_runs_output_alone(project, endpoint):
+    project.items(["one", "two"])
+    project.pinfold("run", "--out", "real.jsonl")
+    real = project.read("real.jsonl")
+    endpoint.script = lambda request: Fail(400)
+    project.pinfold("fork", "latest", "--set", "param:default.temperature=0.7", status=4)
+
+    endpoint.script = lambda request: {"label": "negative"}
+    resumed = project.json("run", "--resume", "latest")
+
+    assert (resumed["purpose"], resumed["counts"]["accepted"]) == ("fork", 2)
+    assert project.read("real.jsonl") == real
+
+
+def test_an_argument_that_would_have_no_effect_is_refused(two_agents, endpoint):
+    heat = "param:default.temperature"
+    mistakes = {
+        f"fork latest --set {heat}=hot": "takes a number",
+        f"ablate --run latest --factor prompt:* --set {heat}=0.5": f"add: --factor {heat}",
+        "ablate other --run latest": 'leave out the flow "other"',
+        "factors other --run latest": 'leave out the flow "other"',
+        "run other --resume latest": 'leave out the flow "other"',
+        "run --channel prod": "pinfold promote --channel prod",
+        "run --scheduler tcp://127.0.0.1:1 --task-runner threads": "--scheduler is Dask's",
+    }
+    for command, message in mistakes.items():
+        assert message in two_agents.pinfold(*command.split(), status=2).error
+    assert not endpoint.requests
+
+
+def test_an_undecided_ablation_goes_on_as_it_says(two_agents, endpoint):
+    ablate = ["ablate", "--run", "latest", "--factor", "prompt:second#*"]
+    said = two_agents.pinfold(*ablate, "--budget", 2, status=3).stdout
+    advice = re.search(r"add: (\S+) (\d+) with a larger --budget", said).groups()
+
+    further = two_agents.json(*ablate, *advice, "--budget", 3, "--concurrency", 2, status=3)
+
+    assert further["trials"] == len(endpoint.requests) == 3
+
+
 def test_one_item_of_a_run_is_explained_with_no_labels(two_agents, endpoint):
     only = [f"--factor={each}" for each in ("prompt:second#*", "result:*", "rule:*")]
 
@@ -228,7 +272,7 @@ def test_shadows_add_up_for_a_bundle_and_show_what_was_never_tested(two_agents, 
 
     assert len(project.json("shadow", run_id, *options)["pairs"]) == 15
 
-    listed = {each["name"]: each for each in project.json("factors", "--run", run_id)["factors"]}
+    listed = {each["factor"]: each for each in project.json("factors", "--run", run_id)["factors"]}
     shadow = listed["prompt:second#mood"]["shadow"]
     assert (shadow["state"], shadow["items"], listed["prompt:second#filler"]["tested"]) == (
         "matters",

@@ -49,7 +49,7 @@ def test_a_diff_parts_what_the_team_changed_from_what_drifted(project, endpoint)
     model, tool = found["drift"]
     assert (model["before"], model["after"]) == ("scripted-2026-01-01", "scripted-2026-06-01")
     assert (tool["name"], tool["detail"][:7]) == ("plan", "5 calls")
-    assert [each["id"] for each in found["items"]["changed"]] == ["2"]
+    assert [each["id"] for each in found["agreement"]["changed"]] == ["2"]
     shown = project.pinfold("diff", before["run_id"], after["run_id"]).stdout
     assert shown.index("Changed by the team") < shown.index("Drifted") < shown.index("Outcomes")
 

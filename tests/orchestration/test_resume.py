@@ -4,6 +4,8 @@ import threading
 import time
 from collections import Counter
 
+import pytest
+
 from harness.endpoint import Fail, Say
 from harness.services import eventually
 from pinfold.recording import journal
@@ -120,17 +122,24 @@ def test_a_run_on_another_machine_is_crashed_once_it_falls_silent(project, monke
     assert runs.Run(finished.folder, start, None).status == "crashed"
 
 
-def test_an_interrupted_run_says_so_and_resumes(project, endpoint):
-    project.items("abcdef")
-    stalled, go_on = _stall_at(endpoint, "c")
-    command = project.start("run", "--concurrency", 1)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_says_so_and_what_it_spent_and_resumes(project, endpoint, number):
+    project.items(range(60))
+    stalled, go_on = _stall_at(endpoint, "2")
+    command = project.start("run", "--concurrency", 1, "--json")
     assert stalled.wait(60)
-    command.signal(signal.SIGINT)
-    assert "pinfold run --resume" in command.wait(130).stderr
+    command.signal(number)
+    stopped = command.wait(130)
+    assert "pinfold run --resume" in stopped.stderr
+    assert stopped.json == {"error": "interrupted"}
     go_on.set()
-    assert project.json("show", "latest")["status"] == "interrupted"
+    paid = len(endpoint.requests) - 1
+    shown = project.json("show", "latest")
+    assert (shown["status"], shown["usage"]["model_calls"]) == ("interrupted", paid)
+    assert "Nothing can be compared" in project.pinfold("diff", "latest", "latest").stdout
 
-    assert project.json("run", "--resume", "latest")["live_calls"] == 4
+    resumed = project.json("run", "--resume", "latest", "--concurrency", 8)
+    assert resumed["live_calls"] == 60 - paid
 
 
 def test_prefects_retry_pays_only_for_what_failed(project, endpoint):

@@ -90,7 +90,7 @@ def test_a_run_on_dask_keeps_its_limits_and_keys_and_outlives_a_worker(
     project, endpoint, bucket, cluster, tmp_path
 ):
     script = refunding(project.use(bucket), world := tmp_path / "world")
-    on_dask = {"task_runner": "dask", "scheduler": cluster.address, "concurrency": 6}
+    on_dask = {"task_runner": "dask", "scheduler": cluster.address, "concurrency": 6, "workers": 5}
     settings(project, **on_dask)
     project.items(f"customer-{number % 50}" for number in range(120))
     project.freeze()
@@ -162,10 +162,23 @@ def test_dask_on_this_machine_outlives_a_child(project, tmp_path):
     assert (tmp_path / "died").exists()
 
 
-def test_a_scheduler_that_is_down_is_an_outage(project):
+def test_a_scheduler_that_is_down_is_an_outage_and_another_can_be_named(project, cluster):
     settings(project, task_runner="dask", scheduler=f"tcp://127.0.0.1:{free_port()}")
+    project.append("artifacts/models/default.yaml", "api_key_env: ONLY_HERE\n")
     failed = project.freeze().json("run", status=4)
     assert "cannot use Dask at tcp://127.0.0.1" in failed["reason"]
+
+    resume = ["run", "--resume", "latest", "--scheduler", cluster.wait().address]
+    project.env["ONLY_HERE"] = "the-flows-own-key"
+    reason = project.json(*resume, status=2)["reason"]
+    assert f"on the worker at {runs.this_process().host}" in reason
+    assert "ONLY_HERE is not set" in reason
+
+
+@pytest.mark.parametrize(("key", "value"), [("workers", 2), ("scheduler", "tcp://127.0.0.1:1")])
+def test_a_setting_for_workers_that_are_not_used_is_warned_of(project, key, value):
+    settings(project, **{key: value})
+    assert f"classify.run.{key} does nothing" in project.pinfold("run").stderr
 
 
 def test_a_worker_must_have_the_locked_packages_of_the_flows_process(tmp_path):

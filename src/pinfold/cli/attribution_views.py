@@ -9,6 +9,10 @@ from pinfold.experiments.changes import Change
 from pinfold.records.experiments import Attribution, Effect
 
 _UNDECIDED = 3
+_NOTHING = {
+    "ablate": "varying these made no difference that the trials could see",
+    "bisect": "the bad side did no worse than the good, as far as the trials could see",
+}
 _ORDER = ["matters", "harms", "unknown", "idle", "cannot run"]
 
 
@@ -67,9 +71,11 @@ def show(screen: Screen, record: Attribution) -> None:
             screen.block(f"changing any one of these does the harm: {names}")
         else:
             screen.block(f"only changing all of these together does the harm: {names}")
+    if record.verdict == "none":
+        screen.block(_NOTHING[record.kind])
     if record.stopped:
         screen.block(f"It stopped early: {record.stopped}")
     elif not record.complete:
         screen.block(
-            f"More may be found. To go on, add: --resume {record.seed} with a larger --budget"
+            f"More may be found. To go on, add: --seed {record.seed} with a larger --budget"
         )

@@ -30,7 +30,10 @@ def drift(screen: Screen, found: Sequence[Drift]) -> None:
     screen.table(None, ([each.kind, each.name, each.how] for each in found))
 
 
-def agreement(screen: Screen, found: Agreement, sides: tuple[str, str]) -> None:
+def agreement(screen: Screen, found: Agreement | None, sides: tuple[str, str]) -> None:
+    if found is None:
+        screen.line("Nothing can be compared, since one of the two runs has no results.")
+        return
     screen.line(
         f"{found.same:,} of {counted(found.compared, 'item')} have the same result, and "
         f"{found.same_status:,} the same status."

@@ -72,12 +72,13 @@ def show(
     store = the_store()
     found = runs.find(store, run)
     manifest = store.manifest(found.plan.bundle_id)
-    document = run_views.document(found, manifest)
+    usage = run_views.usage_of(found)
+    document = run_views.document(found, manifest, usage)
     if guarantees:
         promised = document["guarantees"] = _guarantees(found)
         return Answer(document, lambda screen: run_views.guarantees(screen, found, promised))
     if item is None:
-        return Answer(document, lambda screen: run_views.details(screen, found, manifest))
+        return Answer(document, lambda screen: run_views.details(screen, found, manifest, usage))
     if not (story := Archive.of(found).story(item)):
         raise UsageError(f'run {found.id} recorded nothing about an item "{item}"; check its id')
     document["item"] = {"id": item, "steps": run_views.story_document(story)}

@@ -193,6 +193,8 @@ def watch(
                 screen.block(f"ran the input of {done.run_id} again, as run {done.reprocessed_as}")
 
     document = {
+        "flow": name,
+        "channel": channel,
         "diagnoses": [document_of(each, "diagnosis_id") for each in seen.diagnoses],
         "rollback": release_document(seen.rollback) if seen.rollback else None,
         "mended": [asdict(each) for each in seen.mended],

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pinfold.cli.frame import Answer, RunName, command, the_store
-from pinfold.cli.running import Concurrency, Env, Out, TaskRunner, past_run, ran
+from pinfold.cli.running import Concurrency, Env, Out, Scheduler, TaskRunner, past_run, ran, workers
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
@@ -81,6 +81,7 @@ def rerun(
     actions: Annotated[bool, typer.Option("--actions", help="Take the flow's actions.")] = False,
     concurrency: Concurrency = None,
     task_runner: TaskRunner = None,
+    scheduler: Scheduler = None,
     env: Env = "current",
 ) -> Answer:
     """Run the same bundle and input against the live model, and say how far the outputs agree."""
@@ -95,16 +96,15 @@ def rerun(
         if out:
             outputs.check(out, scratch)
         with server.connection() as ready:
-            overrides = {"concurrency": concurrency, "task_runner": task_runner}
+            overrides = {"concurrency": concurrency} | workers(task_runner, scheduler)
             job = running.repetition(before, overrides, scratch, actions=actions)
             finish = running.live(job, ready)
         agreement = comparing.of_runs(before, runs.load(store, job.plan.run_id), scratch)
 
         def compared(screen: "Screen") -> None:
-            if agreement:
-                diff_views.agreement(screen, agreement, (before.id[:8], job.plan.run_id[:8]))
+            diff_views.agreement(screen, agreement, (before.id[:8], job.plan.run_id[:8]))
 
-        answer = ran(job, finish, out, instead_of_results=compared if agreement else None)
+        answer = ran(job, finish, out, instead_of_results=compared)
     answer.document["agreement"] = agreement.model_dump() if agreement else None
     return answer
 
@@ -147,7 +147,7 @@ def diff(
         bundles = a.pinned.bundle, b.pinned.bundle
         changes = bundle_diff.compare(*bundles)
         drift = comparing.drift(a.run, b.run, bundles) if a.run and b.run else None
-        items = comparing.of_runs(a.run, b.run, scratch) if a.run and b.run else None
+        agreement = comparing.of_runs(a.run, b.run, scratch) if a.run and b.run else None
     same_input = a.run.plan.input.sha256 == b.run.plan.input.sha256 if a.run and b.run else None
 
     def show(screen: "Screen") -> None:
@@ -163,9 +163,9 @@ def diff(
         if drift is not None:
             screen.heading("Drifted underneath" if drift else "Nothing drifted underneath.")
             diff_views.drift(screen, drift)
-        if items:
+        if a.run and b.run:
             screen.heading("Outcomes" if same_input else "Outcomes, on inputs that differ")
-            diff_views.agreement(screen, items, ("A", "B"))
+            diff_views.agreement(screen, agreement, ("A", "B"))
 
     document = {
         side: {"bundle_id": each.pinned.bundle.id, "run_id": each.run.id if each.run else None}
@@ -174,6 +174,6 @@ def diff(
         "changes": [each.model_dump() for each in changes],
         "drift": None if drift is None else [each.model_dump() for each in drift],
         "same_input": same_input,
-        "items": items.model_dump() if items else None,
+        "agreement": agreement.model_dump() if agreement else None,
     }
     return Answer(document, show)

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from pinfold.cli.screen import Screen, brief, spent, when
+from pinfold.errors import DamageError
+from pinfold.recording.archive import Archive
 from pinfold.records.bundles import Manifest
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Call, Outcome
+from pinfold.records.recording import Call, Outcome, Usage
 from pinfold.records.runs import Counts
 from pinfold.report import figures
 from pinfold.report.calls import passages
@@ -23,15 +25,26 @@ def header(run: Run) -> dict[str, Any]:
         "reason": end.reason if end else None,
         "counts": (end.counts if end else Counts()).model_dump(),
         "live_calls": end.live_calls if end else 0,
-        "usage": end.usage.model_dump() if end else None,
+        "usage": end.usage.model_dump() if end and end.results else None,
         "started_at": run.start.started_at.isoformat(),
         "ended_at": end.ended_at.isoformat() if end else None,
     }
 
 
-def document(run: Run, manifest: Manifest) -> dict[str, Any]:
+def usage_of(run: Run) -> Usage | None:
+    """A run that stopped in mid-step has paid for calls that only its recording knows of."""
+    if run.end and run.end.results:
+        return run.end.usage
+    try:
+        return Archive.of(run).usage()
+    except DamageError:
+        return None
+
+
+def document(run: Run, manifest: Manifest, usage: Usage | None) -> dict[str, Any]:
     start = run.start
     return header(run) | {
+        "usage": usage.model_dump() if usage else None,
         "attempt": start.attempt,
         "started_by": f"{start.started_by.user}@{start.started_by.host}",
         "prefect_run_id": start.prefect_run_id,
@@ -80,7 +93,7 @@ def results(screen: Screen, shown: list[dict[str, Any]], total: int) -> None:
         screen.line(f"… and {total - len(shown):,} more")
 
 
-def details(screen: Screen, run: Run, manifest: Manifest) -> None:
+def details(screen: Screen, run: Run, manifest: Manifest, usage: Usage | None) -> None:
     plan, start, end = run.plan, run.start, run.end
     verdict(screen, run)
     screen.line()
@@ -93,10 +106,11 @@ def details(screen: Screen, run: Run, manifest: Manifest) -> None:
         "started": f"{when(start.started_at)} by {start.started_by.user}@{start.started_by.host}"
         + (f", attempt {start.attempt}" if start.attempt > 1 else ""),
         "took": f"{(end.ended_at - start.started_at).total_seconds():.1f} s" if end else None,
-        "used": spent(end.usage) if end else None,
+        "used": spent(usage) if usage else None,
         "ran on": f"Python {around.python} with {len(around.distributions)} packages, "
         + around.platform,
         "prefect": start.prefect_run_id,
+        "undone": f"wholly or in part; see: pinfold undo {run.id[:8]}" if run.undo_begun else None,
     }
     screen.table(None, (pair for pair in facts.items() if pair[1]))
     if end and end.steps:

@@ -25,6 +25,9 @@ Concurrency = Annotated[int | None, typer.Option(min=1, help="Items in progress 
 TaskRunner = Annotated[
     Literal["threads", "processes", "dask"] | None, typer.Option(help="Where agent tasks run.")
 ]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run them on the Dask scheduler there.")
+]
 Env = Annotated[
     Literal["current", "recorded"],
     typer.Option(help="`recorded` builds the packages that the run had, and runs with those."),
@@ -47,6 +50,12 @@ def past_run(store: "Store", name: str, env: str) -> "tuple[Run, list[str]]":
             "For the run's own, add: --env recorded"
         )
     return found, changes
+
+
+def workers(task_runner: str | None, scheduler: str | None) -> dict[str, Any]:
+    if scheduler and task_runner not in (None, "dask"):
+        raise UsageError(f"--scheduler is Dask's; drop it, or else --task-runner {task_runner}")
+    return {"task_runner": "dask" if scheduler else task_runner, "scheduler": scheduler}
 
 
 @command()
@@ -81,6 +90,7 @@ def run(
     concurrency: Concurrency = None,
     rate_limit: Annotated[float | None, typer.Option(help="Model requests a minute.")] = None,
     task_runner: TaskRunner = None,
+    scheduler: Scheduler = None,
     env: Env = "current",
 ) -> Answer:
     """Build what is stale, push it, run a flow, and record exactly what ran."""
@@ -97,12 +107,13 @@ def run(
         raise UsageError("--env recorded goes with --resume, since only a past run has a record")
     moment = moment_of(at, "--at") if at else None
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
-    overrides["task_runner"] = task_runner
+    overrides |= workers(task_runner, scheduler)
     # On record, so that a resumed run writes where this one would have.
     overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())
     project = Project.around() if resume or channel else Project.find()
     store = the_store()
-    resumed = past_run(store, resume, env)[0] if resume else None
+    if resumed := past_run(store, resume, env)[0] if resume else None:
+        resumed.check_its_flow_is(flow)
     with cache.scratch() as scratch:
         if out:
             outputs.check(out, scratch)
@@ -150,6 +161,7 @@ def ran(
     from pinfold.store import runs
 
     end, stored = finish.end, runs.load(job.store, job.plan.run_id, job.replay)
+    usage = run_views.usage_of(stored)
     preview: list[dict[str, Any]] = []
     if end.results:
         preview = list(islice(outputs.lines(job.results), run_views.PREVIEW_ITEMS))
@@ -166,7 +178,8 @@ def ran(
             screen.line()
         run_views.verdict(screen, stored)
         screen.line(f"  bundle {run_views.origin(stored)}")
-        screen.line(f"  {spent(end.usage)}{', all replayed' if job.replay else ''}")
+        if usage:
+            screen.line(f"  {spent(usage)}{', all replayed' if job.replay else ''}")
         if destination and end.results:
             screen.line(f"  results in {destination}")
         short = stored.id[:8]
@@ -179,6 +192,6 @@ def ran(
             suggestions.append((f"pinfold run --resume {short}", "try again what did not finish"))
         screen.next(*suggestions, (f"pinfold replay {short}", "the same results, with no model"))
 
-    document = run_views.document(stored, job.bundle.manifest)
+    document = run_views.document(stored, job.bundle.manifest, usage)
     document |= {"live_calls": end.live_calls, "reused": bool(job.replay)}
     return Answer(document, show, end.exit_status)

@@ -67,9 +67,8 @@ def fork(
 
         def compared(screen: "Screen") -> None:
             screen.line("With " + "; ".join(f"{each.name} {each.how}" for each in changes) + ":")
-            if agreement:
-                shared = agreement.model_copy(update={"only_before": 0})
-                diff_views.agreement(screen, shared, ("as it ran", "forked"))
+            shared = agreement.model_copy(update={"only_before": 0}) if agreement else None
+            diff_views.agreement(screen, shared, ("as it ran", "forked"))
 
         answer = ran(job, finish, out, instead_of_results=compared)
     answer.document["agreement"] = agreement.model_dump() if agreement else None
@@ -107,6 +106,7 @@ def ablate(
     with cache.scratch() as scratch:
         if run:
             project, explained = Project.around(), runs.find(store, run)
+            explained.check_its_flow_is(flow)
             how = planning.overridden(explained.start.settings, overrides)
             subject = ablating.of_run(explained, how, item, fields or (), scratch)
         else:
@@ -117,11 +117,11 @@ def ablate(
             how = planning.settings_of(project, flow, overrides)
             subject = ablating.of_suite(flow, bundle, how, judge)
         declared = suites.declared_factors(project, subject.flow)
-        alternatives = declared.alternatives | dict(map(forking.setting, settings or ()))
-        declared = declared.model_copy(update={"alternatives": alternatives})
+        given = dict(map(forking.setting, settings or ()))
+        declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
         allowance = searching.Allowance(budget, budget_usd)
         record = ablating.ablate(
-            store, subject, declared, only or (), allowance, _seed(seed), scratch
+            store, subject, declared, only or (), given, allowance, _seed(seed), scratch
         )
     return Answer(
         views.document(record), lambda s: views.show(s, record), views.exit_status(record)
@@ -222,6 +222,8 @@ def list_factors(
     source = f"run:{run}" if run else f"channel:{channel}" if channel else naming.WORKING_TREE
     with cache.scratch() as scratch:
         found = naming.resolve(source, store, project, flow, scratch)
+        if found.run:
+            found.run.check_its_flow_is(flow)
         bundle = found.pinned.bundle
         name = (
             found.run.plan.flow if found.run else planning.choose_flow(flow, bundle.manifest.flows)
@@ -248,7 +250,7 @@ def list_factors(
 
     listed = [
         {
-            "name": each.factor.name,
+            "factor": each.factor.name,
             "perturbation": each.factor.how,
             "tested": bool(each.ablated or each.shadowed),
             "ablation": each.ablated and each.ablated.model_dump(),

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,12 +91,15 @@ def ablate(
     subject: Subject,
     declared: Factors,
     only: Sequence[str],
+    must_vary: Iterable[str],
     allowance: Allowance,
     seed: int,
     scratch: Path,
 ) -> Attribution:
     flow, bundle, donor = subject.flow, subject.bundle, subject.donor
     chosen = factors.chosen(factors.of(bundle, flow, subject.calls), declared, only)
+    for name in sorted({*must_vary} - {each.name for each in chosen}):
+        raise UsageError(f"{name} is set, but not among the factors to vary; add: --factor {name}")
     progress.note(f"Varying {counted(len(chosen), 'factor')}: {allowance.in_words(bundle, flow)}")
     # A run's own results cannot be improved on, and a suite's pass rate can.
     question = Question(

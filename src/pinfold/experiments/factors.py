@@ -309,6 +309,8 @@ def _models(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
                 pointer.update(replacement.model_dump(mode="json", exclude_defaults=True))
 
     def heat(name: str, temperature: JsonValue, variant: Variant) -> None:
+        if type(temperature) not in (int, float):
+            raise UsageError(f"param:{name}.temperature takes a number, not {dumps(temperature)}")
         with variant.editing(variant.path("model", name)) as pointer:
             pointer.setdefault("settings", {})["temperature"] = temperature
 

@@ -94,6 +94,7 @@ class Search:
         self._cases = list(question.cases)
         self._lenders: dict[str, Trial] = {}
         self._made = self._discarded = 0
+        self._outage: str | None = None
 
     def run(self) -> Findings:
         question, stopped = self._question, None
@@ -105,6 +106,8 @@ class Search:
                 while self._discarded <= _MOST_DISCARDED and (wave := self._next_wave()):
                     self._try(wave)
                     advance(self._made)
+            if self._outage and not self._probes:
+                raise ServiceError(f"no trial got an answer: {self._outage}")
         except ServiceError as error:
             stopped = error
         others = self._made - len(self._probes)
@@ -132,6 +135,7 @@ class Search:
                 self._tell(probe, row, trial)
             else:
                 self._discarded += 1
+                self._outage = trouble.message if trouble.outage else self._outage
 
     def _trial(self, number: int, mask: Iterable[int], row: tables.Row) -> Trial:
         borrows = None

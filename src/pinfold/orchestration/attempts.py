@@ -75,6 +75,8 @@ def begin(job: Job) -> int:
     wheel_path = job.scratch / "pinfold.whl"
     wheel_path.write_bytes(environment.own_wheel())
     wheel = Blob(**hashes.of_file(wheel_path)._asdict())
+    # Resumed, a fork, rerun or trial must not write over the results of a real run.
+    elsewhere = {} if job.plan.purpose == "run" else {"output": None}
     with copies.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key):
         if earlier := folder.attempts():
             _check_it_may_go_on(runs.load(store, folder.run_id))
@@ -90,7 +92,7 @@ def begin(job: Job) -> int:
                 started_at=now(),
                 started_by=runs.this_process(),
                 prefect_run_id=runtime.flow_run.id,
-                settings=job.settings.model_dump(),
+                settings=job.settings.model_dump() | elsewhere,
                 environment=environment.current(wheel),
             )
         )
@@ -101,7 +103,7 @@ def _check_it_may_go_on(run: runs.Run) -> None:
     by, me = run.start.started_by, runs.this_process()
     if (by.host, by.pid) != (me.host, me.pid):
         run.check_it_has_stopped()
-    if run.folder.store.backend.size(run.folder.undone_key) is not None:
+    if run.undo_begun:
         raise UsageError(
             f"run {run.id} has been undone, and its recording still has those actions as taken; "
             f"do its input afresh: pinfold run {run.plan.flow} --input run:{run.id}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from pinfold.bundles import copies, git
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
-from pinfold.errors import UsageError
+from pinfold.errors import UsageError, suggest
 from pinfold.orchestration import planning
 from pinfold.orchestration.planning import Pinned
 from pinfold.store import Store, channels, runs
@@ -42,9 +42,14 @@ def from_channel(
 
 def flow_of_channel(store: Store, flow: str | None, channel: str) -> str:
     """The flow may be left out where only one has this channel."""
-    flows = {each: None for each, name in channels.names(store) if name == channel}
+    known = channels.names(store)
+    flows = {each: None for each, name in known if name == channel}
     if not flows:
-        raise UsageError(f"the channel {channel} has no release yet; make one: pinfold promote")
+        others = f" ({suggest(channel, {name for _, name in known})})" if known else ""
+        raise UsageError(
+            f"the channel {channel} has no release yet{others}; make one: "
+            f"pinfold promote --channel {channel}"
+        )
     return planning.choose_flow(flow, flows)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from pinfold import progress
 from pinfold.bundles import copies, pipeline, workspace
 from pinfold.bundles.copies import Bundle
 from pinfold.bundles.project import Project
@@ -86,6 +87,8 @@ def new_job(
     manifest, project = pinned.bundle.manifest, pinned.project
     flow = choose_flow(flow, manifest.flows)
     settings = settings_of(project, flow, overrides)
+    if not overrides.get("task_runner"):
+        _warn_of_unused_workers(flow, settings)
     if settings.input is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
     base = project.root if project and not overrides.get("input") else Path.cwd()
@@ -115,6 +118,13 @@ def new_job(
         scratch,
         neighbour=pinned.neighbour,
     )
+
+
+def _warn_of_unused_workers(flow: str, settings: RunSettings) -> None:
+    if settings.scheduler and settings.task_runner != "dask":
+        progress.warn(f"{flow}.run.scheduler does nothing without: task_runner: dask")
+    elif settings.workers and settings.task_runner == "threads":
+        progress.warn(f"{flow}.run.workers does nothing without: task_runner: processes, or dask")
 
 
 def past_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:

@@ -88,11 +88,12 @@ class Pool:
             if not client.nthreads():
                 progress.note("Waiting for a Dask worker")
                 client.wait_for_workers(1, timeout=_WAIT_FOR_A_WORKER)
-            return self._settings.workers or len(client.nthreads()) or 1
+            present = len(client.nthreads()) or 1
+            return min(self._settings.workers or present, present)
         except (OSError, RuntimeError) as error:
             raise ServiceError(
                 f"cannot use Dask at {self._settings.scheduler or 'this machine'}: {error}; start "
-                "its scheduler and a worker, or pass: --task-runner threads"
+                "its scheduler and a worker, or pass --scheduler ADDRESS or --task-runner threads"
             ) from None
 
     def run(self, task: prefect.Task[..., list[Done]], batch: Batch) -> list[Done]:

@@ -9,7 +9,7 @@ from pinfold.agents.spending import SharedSpending
 from pinfold.artifacts import code
 from pinfold.bundles import copies
 from pinfold.bundles.project import store_address
-from pinfold.errors import ServiceError
+from pinfold.errors import ServiceError, UsageError
 from pinfold.orchestration import environment, launching, planning
 from pinfold.orchestration.batches import Batch, Order
 from pinfold.orchestration.job import Job
@@ -64,8 +64,7 @@ class Worker:
         assert session.journal
         ended = threading.Event()
         with closing(session.journal):
-            with self._compiling:
-                session.agent(batch.agent)
+            self._compile(session, batch.agent)
             threading.Thread(target=self._watch, args=[key, session, ended], daemon=True).start()
             try:
                 results = session.work_on(Asking(batch.agent), batch.step, batch.items)
@@ -73,6 +72,13 @@ class Worker:
                 ended.set()
         self._exchange_spending()
         return [each for each in results if isinstance(each, Done)]
+
+    def _compile(self, session: Session, agent: str) -> None:
+        try:
+            with self._compiling:
+                session.agent(agent)
+        except UsageError as error:
+            raise UsageError(f"on the worker at {runs.this_process().host}, {error}") from None
 
     def _exchange_spending(self) -> None:
         if self._job.bundle.catalog.has_a_budget:

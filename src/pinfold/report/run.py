@@ -3,7 +3,7 @@
 from pinfold import cache, progress
 from pinfold.orchestration.tally import Tally
 from pinfold.recording.archive import Archive
-from pinfold.records.recording import FLOW, Usage
+from pinfold.records.recording import FLOW
 from pinfold.records.runs import Step
 from pinfold.report import calls, items, pages
 from pinfold.report.pages import Place
@@ -19,7 +19,8 @@ def page(run: Run, place: Place) -> str:
     flow = manifest.flows.get(run.plan.flow)
     agents = flow.agents if flow else []
     archive = Archive.of(run)
-    steps = run.end.steps if run.end and run.end.results else _steps_so_far(archive)
+    finished = run.end if run.end and run.end.results else None
+    steps = finished.steps if finished else _steps_so_far(archive)
     names = list(dict.fromkeys([*(step.name for step in steps), *agents]))
     with cache.scratch() as scratch:
         packed = items.pack(run, archive, names, scratch)
@@ -29,7 +30,7 @@ def page(run: Run, place: Place) -> str:
         run=run,
         manifest=manifest,
         steps=steps,
-        usage=sum((step.usage for step in steps), Usage()),
+        usage=finished.usage if finished else archive.usage(),
         items=packed,
         own_calls=[call for told in items.story(archive, [FLOW], "") for call in told.calls],
         passages=calls.passages,

@@ -187,6 +187,14 @@ class Run:
             return "crashed"
         return "running" if self.folder.heard_from(self.start.started_at) else "crashed"
 
+    @property
+    def undo_begun(self) -> bool:
+        return self.folder.store.backend.size(self.folder.undone_key) is not None
+
+    def check_its_flow_is(self, name: str | None) -> None:
+        if name not in (None, self.plan.flow):
+            raise UsageError(f'run {self.id} is of {self.plan.flow}; leave out the flow "{name}"')
+
     def check_it_has_stopped(self) -> None:
         if self.status == "running":
             raise UsageError(
