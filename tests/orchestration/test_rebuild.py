@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from harness.commands import Started
 from harness.endpoint import Fail
 from harness.projects import Project
 
@@ -68,7 +69,7 @@ def test_both_dvc_routes_give_the_original_bytes_with_no_model_call(
     assert endpoint.requests == []
 
 
-def test_reuse_runs_live_where_no_run_fits_and_says_so(project):
+def test_reuse_runs_live_where_no_run_fits_and_says_so(project, tmp_path):
     dry = project.json("run", "--dry-run")
     live = project.pinfold("run", "--reuse", "--json")
     assert "so this one is live" in live.stderr
@@ -76,6 +77,12 @@ def test_reuse_runs_live_where_no_run_fits_and_says_so(project):
 
     reused = project.json("run", "--reuse")
     assert (reused["run_id"], reused["live_calls"]) == (live.json["run_id"], 0)
+
+    project.pinfold("promote", "--force", "--reason", "a test")
+    command = ["run", "--channel=production", "--reuse", "--json", "--input"]
+    store = {"PINFOLD_STORE": project.store.backend.url}
+    elsewhere = Started([*command, project.root / "data/items.csv"], tmp_path, store).wait()
+    assert elsewhere.json["reused"]
 
 
 def test_a_past_commit_runs_without_touching_the_working_tree(project, endpoint):

@@ -227,17 +227,20 @@ def test_calling_the_flow_from_python_makes_one_recorded_run(project, endpoint):
     endpoint.script = lambda request: Fail(400)
     project.items(["one", "two"], "two.csv")
     source = """if True:
+        import os
         from pathlib import Path
         from flows.classify import classify
         print(classify('two.csv', return_state=True).type.name)
         Path('two.csv').write_text('text')
-        print(classify('two.csv')['run_id'])"""
+        os.chdir('data')
+        print(classify(Path('../two.csv'), '{scheduled:out}.csv')['run_id'])"""
     quiet = {"PREFECT_LOGGING_LEVEL": "CRITICAL"}
     called = project.freeze().start("-B", "-c", source, program="python", env=quiet).wait()
     state, run_id = called.stdout.split()
     newest, failed = project.json("runs")["runs"]
     assert (state, failed["status"], len(endpoint.requests)) == ("FAILED", "failed", 4)
     assert (newest["run_id"], newest["status"]) == (run_id, "succeeded")
+    assert (project.root / "data/out.csv").exists()
 
 
 def test_a_budget_stops_a_run_cleanly_and_an_alias_is_warned_of(project, endpoint):

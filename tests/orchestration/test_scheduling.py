@@ -73,6 +73,8 @@ def test_a_backfill_runs_each_time_once_and_a_source_is_given_that_time(
     for _ in range(2):
         deployments.backfill("daily", "2025-03-01", "2025-03-04")
     assert len(flow_runs(deployment)) == 4, "one that died before its run began is queued again"
+    with pytest.raises(UsageError, match="--until must be later"):
+        deployments.backfill("daily", "2025-03-04", "2025-03-01")
 
     options = ("--input", parameters["input"], "--at", "2025-03-02", "--out", "var/none.jsonl")
     empty = project.json("run", "--channel", "production", *options)
@@ -119,6 +121,8 @@ def test_a_mistake_in_one_deployment_is_named_and_none_is_registered(deployments
         "Invalid cron string": {"schedules": [{"cron": "nightly"}]},
         "Only one of": {"schedules": [{"cron": "0 2 * * *", "interval": 60}]},
         'did you mean "channel"': {"parameters": {"chanel": "staging"}},
+        "names no format": {"parameters": {"output": "results.json.gz"}},
+        "is the input too": {"parameters": {"input": "a.csv", "output": "./a.csv"}},
         "FILE:FUNCTION": {"entrypoint": "flows/classify.py:clasify"},
         '"flow" is missing': {"entrypoint": "pinfold.watch"},
         "other pull steps": {"pull": [{"pinfold.pull": {}}, {"another.step": {}}]},

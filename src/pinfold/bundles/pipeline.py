@@ -6,10 +6,11 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from pydantic import BaseModel, JsonValue
 
 from pinfold import handwritten
@@ -189,7 +190,7 @@ def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     # DVC runs stages in $SHELL, whose start-up files could put another Pinfold first.
     ours = {"PATH": search_path, "SHELL": "/bin/sh", "DVC_NO_ANALYTICS": "1"}
-    with subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments],
         cwd=root,
         env=_PLAIN_S3 | dict(os.environ) | ours,
@@ -198,7 +199,8 @@ def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
-    ) as process:
+    )
+    with process, _stopped_if_interrupted(process.pid):
         complaint: list[str] = []
         for line in process.stderr or ():
             if complaint or line.startswith((ERROR_MARK, "ERROR: ")):
@@ -207,6 +209,19 @@ def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -
                 print(line, end="", file=sys.stderr)
     if process.returncode:
         raise _explained("".join(complaint).strip(), arguments[0], failure)
+
+
+@contextmanager
+def _stopped_if_interrupted(pid: int) -> Iterator[None]:
+    """With its stage's command, to which DVC passes no signal on."""
+    try:
+        yield
+    except BaseException:
+        with suppress(psutil.NoSuchProcess):
+            for each in [process := psutil.Process(pid), *process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    each.terminate()
+        raise
 
 
 def _explained(complaint: str, command: str, failure: type[PinfoldError]) -> PinfoldError:

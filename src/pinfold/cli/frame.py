@@ -37,6 +37,7 @@ RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run id, its start
 FlowName = Annotated[
     str | None, typer.Argument(metavar="[FLOW]", help="Needed where the project has several.")
 ]
+_CONTEXT = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
 _JSON = inspect.Parameter(
     "as_json",
     inspect.Parameter.KEYWORD_ONLY,
@@ -101,10 +102,14 @@ Command = Callable[..., Answer]
 def command(name: str | None = None) -> Callable[[Command], Command]:
     def add(function: Command) -> Command:
         @functools.wraps(function)
-        def carry_out(*, as_json: bool, **arguments: Any) -> NoReturn:
+        def carry_out(*, context: typer.Context, as_json: bool, **arguments: Any) -> NoReturn:
+            def checked() -> Answer:
+                _refuse_empty_values(context)
+                return function(**arguments)
+
             try:
                 with _stdout_to_stderr():
-                    answer = _answer(functools.partial(function, **arguments))
+                    answer = _answer(checked)
             except Handover as handover:
                 handover.carry_out()
             if as_json:
@@ -115,13 +120,20 @@ def command(name: str | None = None) -> Callable[[Command], Command]:
                 answer.show(Screen())
             raise typer.Exit(answer.exit_status)
 
-        parameters = [*inspect.signature(function).parameters.values(), _JSON]
+        parameters = [*inspect.signature(function).parameters.values(), _CONTEXT, _JSON]
         vars(carry_out)["__signature__"] = inspect.Signature(parameters)
         carry_out.__annotations__ = {each.name: each.annotation for each in parameters}
         app.command(name)(carry_out)
         return function
 
     return add
+
+
+def _refuse_empty_values(context: typer.Context) -> None:
+    """A shell variable that is not set must not turn `--channel "$NAME"` into the working tree."""
+    for parameter in context.command.params:
+        if context.params.get(parameter.name or "") == "" and parameter.name != "reason":
+            raise UsageError(f"{parameter.opts[0]} is empty; give it a value, or leave it out")
 
 
 def take_termination_as_interruption() -> None:

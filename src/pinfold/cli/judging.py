@@ -41,13 +41,17 @@ def evaluate(
     concurrency: Concurrency = None,
 ) -> Answer:
     """Judge a bundle by its pass rate on the flow's suite, stopping once the evidence decides."""
-    from pinfold import cache
+    from pinfold import cache, files
     from pinfold.bundles.project import Project
     from pinfold.cli import eval_views
     from pinfold.experiments import evaluating, suites
     from pinfold.experiments import junit as junit_xml
     from pinfold.orchestration import naming, planning
 
+    if against and (threshold, target) != (None, None):
+        raise UsageError("--against judges by the suite's margin; drop --threshold and --target")
+    if junit:
+        files.check_writable(junit)
     project, store = Project.find(), the_store()
     with cache.scratch() as scratch:
         pinned = planning.pin(project, rev, scratch)
@@ -172,11 +176,13 @@ def rollback(
     try:
         release = rolling_back.roll_back(store, history, to=to, reason=reason)
     except moving.Refused as refusal:
-        return Answer.refusal({"channel": channel, "bundle_id": bad, "previous": None}, refusal)
+        unmoved = {"flow": name, "channel": channel, "bundle_id": bad, "previous": None}
+        return Answer.refusal(unmoved, refusal)
     made = rolling_back.runs_on(store, name, channel, bad, _MOST_RUNS + 1)
     made, more = made[:_MOST_RUNS], len(made) > _MOST_RUNS
     listed = [
-        {"run_id": run.id, "status": run.status} | mending.commands(run, channel) for run in made
+        {"run_id": run.id, "status": run.status} | mending.commands(run, channel, made)
+        for run in made
     ]
 
     def show(screen: "Screen") -> None:

@@ -86,7 +86,9 @@ def run(
     reuse: Annotated[
         bool, typer.Option("--reuse", help="Replay a run of this bundle and input, if one exists.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Take no action.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Take no action, and write only to --out.")
+    ] = False,
     concurrency: Concurrency = None,
     rate_limit: Annotated[float | None, typer.Option(help="Model requests a minute.")] = None,
     task_runner: TaskRunner = None,
@@ -94,10 +96,10 @@ def run(
     env: Env = "current",
 ) -> Answer:
     """Build what is stale, push it, run a flow, and record exactly what ran."""
-    from pinfold import cache
+    from pinfold import cache, files
     from pinfold.bundles import pipeline
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import naming, outputs, planning, running, server
+    from pinfold.orchestration import inputs, naming, outputs, planning, running, server
 
     if resume and (source or rev or channel or at or reuse or dry_run):
         raise UsageError("--resume keeps the run's own bundle, input and actions; drop the others")
@@ -117,6 +119,8 @@ def run(
     with cache.scratch() as scratch:
         if out:
             outputs.check(out, scratch)
+        if metrics:
+            files.check_writable(metrics)
         store.probe()
         with server.connection() as ready:
             if resumed:
@@ -134,8 +138,11 @@ def run(
             destination = out if out and "{" not in out else configured
             if destination and not out:
                 outputs.check(destination, scratch)
-            if project and reuse:
-                locked = pipeline.locked_md5(project, Path(out)) if out else None
+            if destination and not resumed:
+                base = project.root if project and not source else Path.cwd()
+                outputs.check_it_spares(inputs.anchored(job.plan.input.source, base), destination)
+            if reuse:
+                locked = pipeline.locked_md5(project, Path(out)) if project and out else None
                 job, finish = running.reusing(job, locked, ready)
             else:
                 finish = running.live(job, ready)

@@ -4,7 +4,6 @@ import math
 import random
 import secrets
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +12,7 @@ from pinfold import progress, tables
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.experiments.suites import Judge
 from pinfold.orchestration import bench as benches
-from pinfold.orchestration.bench import Bench, Trial
+from pinfold.orchestration.bench import Bench, Trial, side_by_side
 from pinfold.orchestration.planning import Pinned
 from pinfold.progress import counted
 from pinfold.records.encoding import now
@@ -161,11 +160,7 @@ class _Evaluation:
             trial = self.bench.trial(*arguments)
             return self.bench.trial(*arguments, again=True) if trial.failures else trial
 
-        pool = ThreadPoolExecutor(self.settings.concurrency)
-        try:
-            done = list(pool.map(run, plans))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        done = side_by_side(run, plans, width=self.settings.concurrency)
         # In their shuffled order, not as they finished: a failure may be quicker than a pass.
         for row in wave:
             if self.test.verdict is None:

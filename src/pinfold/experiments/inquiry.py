@@ -4,7 +4,6 @@ import heapq
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +14,7 @@ from pinfold.bundles.copies import Bundle
 from pinfold.bundles.workspace import Origin
 from pinfold.errors import PinfoldError
 from pinfold.orchestration import comparing, inputs, outputs, planning
-from pinfold.orchestration.bench import Bench, Trial
+from pinfold.orchestration.bench import Bench, Trial, side_by_side
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Eval, Tried
 from pinfold.stats.paired import Blame
@@ -155,8 +154,7 @@ class Inquiry:
 
     def _on_both(self, function: Callable[[Side], None]) -> None:
         """Side by side, so that a passing outage strikes both alike."""
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(function, filter(None, (self.same, self.good))))
+        side_by_side(function, filter(None, (self.same, self.good)), width=2)
 
     def _start(self, side: Side) -> None:
         plan = self.run.plan

@@ -2,9 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from pinfold import tables
 from pinfold.bundles.copies import Bundle
@@ -16,9 +15,6 @@ from pinfold.orchestration.bench import Bench, Trial
 from pinfold.orchestration.job import Borrowing
 from pinfold.records.recording import FLOW
 from pinfold.specs import RunSettings
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 Line = Mapping[str, Any]
 
@@ -87,13 +83,6 @@ class Laboratory:
         if any(each.kind == "service" for each in trial.failures.values()):
             return self.bench.trial(*arguments, borrows=borrows, again=True)
         return trial
-
-    def side_by_side(self, function: Callable[[A], B], values: Iterable[A]) -> list[B]:
-        pool = ThreadPoolExecutor(self.settings.concurrency)
-        try:
-            return list(pool.map(function, values))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def upstream(steps: Sequence[str], factors: Sequence[Factor]) -> frozenset[str]:

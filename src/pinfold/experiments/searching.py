@@ -11,7 +11,7 @@ from pinfold.bundles.copies import Bundle
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.laboratory import CannotRun, Laboratory, Line, upstream
-from pinfold.orchestration.bench import Trial
+from pinfold.orchestration.bench import Trial, side_by_side
 from pinfold.orchestration.job import Borrowing
 from pinfold.records import experiments as records
 from pinfold.records.recording import Usage
@@ -126,7 +126,7 @@ class Search:
         rows = [self._cases[probe.case % len(self._cases)] for probe in wave]
         plans = [(self._made + n, wave[n].mask, row) for n, row in enumerate(rows)]
         self._made += len(wave)
-        trials = self._laboratory.side_by_side(lambda plan: self._trial(*plan), plans)
+        trials = side_by_side(lambda plan: self._trial(*plan), plans, width=len(plans))
         for probe, row, trial in zip(wave, rows, trials, strict=True):
             if any(each.name in self._obstacles for each in self._factors(probe.mask)):
                 continue

@@ -14,7 +14,7 @@ from pinfold.experiments.laboratory import Laboratory, upstream
 from pinfold.experiments.searching import Allowance, measured
 from pinfold.orchestration import bench as benches
 from pinfold.orchestration import planning
-from pinfold.orchestration.bench import Bench
+from pinfold.orchestration.bench import Bench, side_by_side
 from pinfold.orchestration.job import Borrowing
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Attribution, Effect, Pair, Shadow
@@ -66,7 +66,7 @@ def shadow(
             )
 
         assigned = [(row, generator.choice(runnable)) for row in picked if runnable]
-        pairs = laboratory.side_by_side(lambda each: pair(*each), assigned)
+        pairs = side_by_side(lambda each: pair(*each), assigned, laboratory.settings.concurrency)
         return Shadow(
             id=experiment,
             flow=plan.flow,

@@ -104,9 +104,10 @@ def _check_it_may_go_on(run: runs.Run) -> None:
     if (by.host, by.pid) != (me.host, me.pid):
         run.check_it_has_stopped()
     if run.undo_begun:
+        channel = f" --channel {run.plan.channel}" if run.plan.channel else ""
         raise UsageError(
             f"run {run.id} has been undone, and its recording still has those actions as taken; "
-            f"do its input afresh: pinfold run {run.plan.flow} --input run:{run.id}"
+            f"do its input afresh: pinfold run {run.plan.flow}{channel} --input run:{run.id}"
         )
 
 

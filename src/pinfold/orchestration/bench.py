@@ -5,7 +5,8 @@ and a bundle that dies as it is imported takes nothing with it.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -32,6 +33,7 @@ from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store, runs
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 
@@ -134,6 +136,15 @@ class Bench:
 
     def close(self) -> None:
         self._children.close()
+
+
+def side_by_side(function: Callable[[A], T], values: Iterable[A], width: int) -> list[T]:
+    """For trials. An interruption does not wait for them, since closing the bench ends them."""
+    pool = ThreadPoolExecutor(width)
+    try:
+        return list(pool.map(function, values))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _has_results(folder: runs.RunFolder) -> bool:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -21,10 +22,10 @@ from prefect.exceptions import ObjectNotFound, PrefectException
 from prefect.utilities.callables import parameter_schema
 from pydantic import BaseModel, JsonValue, PositiveFloat, ValidationError
 
-from pinfold import handwritten
+from pinfold import handwritten, tables
 from pinfold.bundles.project import Project
 from pinfold.errors import ServiceError, UsageError, suggest
-from pinfold.orchestration import flows, planning, pulling, server, watcher
+from pinfold.orchestration import flows, outputs, planning, pulling, server, watcher
 from pinfold.specs import Spec
 from pinfold.store import Store
 
@@ -148,6 +149,12 @@ def _described(
         parameters = {key: settings.pop(key, None) for key in ("input", "output")} | parameters
         parameters["settings"] = settings | (parameters.get("settings") or {})
         planning.overridden({}, parameters["settings"])
+        if output := parameters["output"]:
+            try:
+                tables.check_format(PurePath(str(output)))
+                outputs.check_it_spares(str(parameters["input"]), str(output))
+            except UsageError as error:
+                raise UsageError(f"{where('parameters')}: {error}") from None
     known = inspect.signature(function).parameters
     for key in parameters.keys() - known.keys():
         raise UsageError(f'{where("parameters", key)}: unknown key "{key}"; {suggest(key, known)}')
@@ -228,6 +235,8 @@ def _instants(deployment: DeploymentResponse, start: datetime, end: datetime) ->
         schedule = getattr(schedules, type(each.schedule).__name__)(**each.schedule.model_dump())
         zone = ZoneInfo(schedule.timezone or "UTC")
         first, last = _aware(start, zone), _aware(end, zone)
+        if last <= first:
+            raise UsageError("--until must be later than --from")
         before = min(last, datetime.now(UTC)) - timedelta(microseconds=1)
         dates = asyncio.run(schedule.get_dates(n=MOST_IN_A_BACKFILL + 1, start=first, end=before))
         found |= {date.astimezone(UTC) for date in dates if first <= date <= before}

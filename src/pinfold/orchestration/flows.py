@@ -17,7 +17,7 @@ from pinfold import progress
 from pinfold.artifacts import code
 from pinfold.bundles.project import Project
 from pinfold.errors import PinfoldError, UsageError
-from pinfold.orchestration import attempts, display, outputs, processes, pulling
+from pinfold.orchestration import attempts, display, inputs, outputs, processes, pulling
 from pinfold.orchestration.attempts import FlowFunction
 from pinfold.orchestration.job import Finish, Job
 
@@ -88,8 +88,8 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
         )
 
     def run(
-        input: str | None = None,
-        output: str | None = None,
+        input: str | Path | None = None,
+        output: str | Path | None = None,
         channel: str | None = None,
         scheduled_for: datetime | None = None,
         settings: dict[str, Any] | None = None,
@@ -158,8 +158,8 @@ def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> d
     """This process has the working tree's code, which is not pinned, so another does the run."""
     project = Project.find(Path(inspect.getfile(function)).parent)
     for name in ("input", "out"):
-        if options[name] and ":" not in options[name]:
-            options[name] = Path(options[name]).absolute()
+        if options[name]:
+            options[name] = inputs.anchored(str(options[name]), Path.cwd())
     return processes.command("run", function.__name__, options=options, cwd=project.root)
 
 

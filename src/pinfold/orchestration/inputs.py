@@ -47,11 +47,15 @@ def home() -> Path:
     return Path(os.environ.get("PINFOLD_PROJECT") or Path.home())
 
 
-def from_home(place: str) -> str:
+def anchored(place: str, base: Path) -> str:
     """A path made absolute, so that a message or a record says where it was. Others stay."""
     if "://" in place or _FUNCTION.fullmatch(place):
         return place
-    return str(home() / Path(place).expanduser())
+    return str(base / Path(place).expanduser())
+
+
+def from_home(place: str) -> str:
+    return anchored(place, home())
 
 
 def at_time(template: str, moment: datetime) -> str:

@@ -1,12 +1,13 @@
 """Handing a run's results and metrics to where the user wants them."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pinfold import files, tables
-from pinfold.errors import ServiceError
+from pinfold.errors import ServiceError, UsageError
 from pinfold.records.runs import End
 from pinfold.store import Address, Store
 
@@ -23,6 +24,12 @@ def lines(results: Path) -> Iterator[dict[str, Any]]:
 def check(destination: str, scratch: Path) -> None:
     remote = destination.startswith("s3://")
     tables.check_writable(scratch / Path(destination).name if remote else Path(destination))
+
+
+def check_it_spares(source: str, destination: str) -> None:
+    """Both are URLs, or paths from here."""
+    if os.path.realpath(source) == os.path.realpath(destination):
+        raise UsageError(f"{destination} is the input too; write the results to another file")
 
 
 def deliver(results: Path, destination: str, store: Store) -> None:

@@ -96,8 +96,10 @@ def new_job(
         base = inputs.home()  # A past commit, whose input was never in git or DVC.
     moment, snapshot = at or now(), scratch / "input.jsonl"
     taken = inputs.take(settings.input, base, store, pinned.bundle, flow, moment, snapshot)
-    if settings.output:
-        settings = settings.model_copy(update={"output": inputs.at_time(settings.output, moment)})
+    # The configured file is for the flow's real and present work, unless it is asked for by name.
+    aside = not actions or taken.source.startswith("run:")
+    output = overrides.get("output") if aside else settings.output
+    settings = settings.model_copy(update={"output": output and inputs.at_time(output, moment)})
     plan = Plan(
         run_id=runs.new_id(),
         flow=flow,

@@ -20,6 +20,7 @@ from pinfold.store import Address
 
 _WORKER_RIGHTS = "PINFOLD_WORKER_"
 _KEPT_IDLE = 3
+_SECONDS_TO_STOP = 15
 
 
 def worker_variables() -> dict[str, str]:
@@ -104,7 +105,7 @@ class Child:
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         try:
-            self._child.wait(15)
+            self._child.wait(_SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
             self._child.kill()
 
@@ -164,14 +165,24 @@ def command(
         for each in (value if isinstance(value, list) else [value])
         if each is not None and each is not False
     ]
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, "-P", "-m", "pinfold", *arguments, *flags, "--json"],
         cwd=cwd,
         env={**(env or os.environ), **(store.variables() if store else {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-    )
-    answer: dict[str, Any] = json.loads(done.stdout or "{}")
-    if done.returncode:
-        raise CommandFailed(arguments[0], done.returncode, answer)
+        # Out of a Ctrl-C's reach: a second signal would cut short the ending that the first began.
+        process_group=0,
+    ) as process:
+        try:
+            said, _ = process.communicate()
+        except BaseException:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=_SECONDS_TO_STOP)
+            process.kill()
+            raise
+    answer: dict[str, Any] = json.loads(said or "{}")
+    if process.returncode:
+        raise CommandFailed(arguments[0], process.returncode, answer)
     return answer

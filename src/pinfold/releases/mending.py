@@ -19,26 +19,37 @@ class Mended:
     error: str | None = None
 
 
-def _repetition(run: Run, channel: str) -> dict[str, Any]:
-    """The options of `pinfold run` that do a run's work again, on the channel as it is by then."""
-    plan = run.plan
+def _output(run: Run) -> str | None:
+    written = run.start.settings.get("output")
+    return inputs.from_home(str(written)) if written else None
+
+
+def _repetition(run: Run, channel: str, others: Sequence[Run]) -> dict[str, Any]:
+    """The options of `pinfold run` that do a run's work again, on the channel as it is by then.
+
+    A file that several runs have written belongs to the last of them.
+    """
+    plan, output = run.plan, _output(run)
+    later = (each for each in others if each.start.started_at > run.start.started_at)
     return {
         "channel": channel,
         "input": f"run:{run.id}" if plan.input.read else plan.input.source,
         "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
-        "out": run.start.settings.get("output"),
+        "out": None if output in map(_output, later) else output,
     }
 
 
-def commands(run: Run, channel: str) -> dict[str, str]:
+def commands(run: Run, channel: str, others: Sequence[Run]) -> dict[str, str]:
     """What a person would type to do as `mend` does."""
-    options = _repetition(run, channel).items()
+    options = _repetition(run, channel, others).items()
     words = [word for name, value in options if value for word in (f"--{name}", value)]
     again = shlex.join(["pinfold", "run", run.plan.flow, *words])
     return {"undo": f"pinfold undo {run.id}", "again": again}
 
 
-def mend(made: Sequence[Run], channel: str, *, undo: bool, reprocess: bool) -> list[Mended]:
+def mend(
+    made: Sequence[Run], channel: str, others: Sequence[Run], *, undo: bool, reprocess: bool
+) -> list[Mended]:
     """`made` is oldest first. A run's input is not processed again unless its undo is complete."""
     outcomes = {run.id: Mended(run.id) for run in made}
 
@@ -47,7 +58,8 @@ def mend(made: Sequence[Run], channel: str, *, undo: bool, reprocess: bool) -> l
 
     def repeat(run: Run) -> None:
         pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
-        again = _as_a_worker(run, "run", run.plan.flow, **_repetition(run, channel), **pace)
+        options = _repetition(run, channel, others) | pace
+        again = _as_a_worker(run, "run", run.plan.flow, **options)
         outcomes[run.id].reprocessed_as = again["run_id"]
 
     def for_each(work: Callable[[Run], None], runs: Sequence[Run]) -> None:

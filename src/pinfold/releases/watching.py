@@ -78,7 +78,8 @@ def watch(
             trouble(run.id, f"{why}, and the watcher could not deal with it: {error}")
     if outcome.rollback:
         bad = [run for run, _ in suspects]
-        outcome.mended = mending.mend(bad, channel, undo=undo, reprocess=reprocess)
+        progress.note(f"Release {outcome.rollback.number} rolls {channel} back")
+        outcome.mended = mending.mend(bad, channel, made, undo=undo, reprocess=reprocess)
     for each in outcome.mended:
         if each.error:
             trouble(each.run_id, f"run {each.run_id} was not made good: {each.error}")

@@ -3,6 +3,6 @@
 from pinfold.tables.columns import column_name
 from pinfold.tables.reading import from_records, read
 from pinfold.tables.rows import Row
-from pinfold.tables.writing import check_writable, write
+from pinfold.tables.writing import check_format, check_writable, write
 
-__all__ = ["Row", "check_writable", "column_name", "from_records", "read", "write"]
+__all__ = ["Row", "check_format", "check_writable", "column_name", "from_records", "read", "write"]

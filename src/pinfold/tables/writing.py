@@ -2,16 +2,15 @@
 
 import csv
 import json
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from pydantic import JsonValue
 
+from pinfold import files
 from pinfold.errors import UsageError
-from pinfold.files import replacing
 from pinfold.tables import parquet
 
 Rows = Iterable[dict[str, JsonValue]]
@@ -22,30 +21,22 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def write(path: Path, rows: Rows) -> None:
     """Write the rows in the format that the ending names, whole or not at all."""
     check_writable(path)
-    with replacing(path) as draft:
+    with files.replacing(path) as draft:
         _WRITERS[path.suffix.lower()](draft, rows)
 
 
-def check_writable(path: Path) -> None:
-    """Refuse now what `write` would refuse after the work is done. Creates nothing."""
-    try:
-        is_folder = path.is_dir()
-        home = next(folder for folder in path.absolute().parents if folder.exists())
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be written ({error.strerror}); choose another") from None
-    except StopIteration:
-        is_folder = True
-    if is_folder:
-        raise UsageError(f"{path}: is a folder; name a file, such as {path / 'results.jsonl'}")
+def check_format(path: PurePath) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise UsageError(
             f"{path}: the ending names no format that can be written; "
             f"use one of {', '.join(_WRITERS)}"
         )
-    if not home.is_dir():
-        raise UsageError(f"{path}: {home} is a file, not a folder; choose another place")
-    if not os.access(home, os.W_OK | os.X_OK):
-        raise UsageError(f"{path}: no permission to write in {home}; choose another place")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now what `write` would refuse after the work is done. Creates nothing."""
+    files.check_writable(path)
+    check_format(path)
     if path.suffix.lower() == ".parquet":
         parquet.library()
 
