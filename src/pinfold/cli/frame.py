@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pinfold.store import Store
 
 INTERRUPTED = 130
+_MAY_BE_EMPTY = ("promote --reason", "rollback --reason", "show --item")
 
 app = typer.Typer(
     help="Agent pipelines on Prefect, pinned by DVC: recorded, replayable and gated.",
@@ -132,7 +133,8 @@ def command(name: str | None = None) -> Callable[[Command], Command]:
 def _refuse_empty_values(context: typer.Context) -> None:
     """A shell variable that is not set must not turn `--channel "$NAME"` into the working tree."""
     for parameter in context.command.params:
-        if context.params.get(parameter.name or "") == "" and parameter.name != "reason":
+        name = f"{context.command.name} {parameter.opts[0]}"
+        if context.params.get(parameter.name or "") == "" and name not in _MAY_BE_EMPTY:
             raise UsageError(f"{parameter.opts[0]} is empty; give it a value, or leave it out")
 
 

@@ -59,7 +59,9 @@ def _remarks(run: "Run") -> list[str]:
 @command()
 def show(
     run: RunName = "latest",
-    item: Annotated[str | None, typer.Option(metavar="ID", help="One item's steps.")] = None,
+    item: Annotated[
+        str | None, typer.Option(metavar="ID", help="One item's steps; if empty, the flow's own.")
+    ] = None,
     guarantees: Annotated[
         bool, typer.Option("--guarantees", help="What its bundle can never emit or do.")
     ] = False,
