@@ -12,7 +12,7 @@ import pytest
 from harness import services
 from harness.endpoint import Endpoint
 from harness.projects import Project
-from pinfold import heap
+from pinfold import heap, log
 
 pytest.register_assert_rewrite("harness.faults")
 
@@ -21,6 +21,7 @@ STRICT = bool(os.environ.get("PINFOLD_TESTS_STRICT"))
 
 def pytest_configure(config):
     heap.tune()
+    log.to_stderr()
     if not hasattr(config, "workerinput"):
         services.isolate(Path(tempfile.mkdtemp(prefix="pinfold-tests-")))
 

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from harness.projects import REPOSITORY
-from pinfold import handwritten
+from pinfold import yaml_reader
 
 MINIMAL = REPOSITORY / "src/pinfold/templates/minimal"
 
@@ -26,8 +26,8 @@ def test_each_hand_edited_file_names_a_schema_that_takes_it_and_refuses_a_typo(t
     for file in files:
         named = re.match(r"# yaml-language-server: \$schema=(\S+)", file.read_text())[1]
         in_project = (file.parent / named).resolve().relative_to(template)
-        schema = handwritten.load(REPOSITORY / in_project, named).data
-        data = handwritten.load(file, file.name).data
+        schema = yaml_reader.load(REPOSITORY / in_project, named).data
+        data = yaml_reader.load(file, file.name).data
         jsonschema.validate(data, schema)
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(data | {"modle": "default"}, schema)

@@ -1,7 +1,7 @@
 import pytest
 
 from harness.projects import REPOSITORY, Project
-from pinfold import handwritten
+from pinfold import yaml_reader
 from pinfold.errors import UsageError
 from pinfold.scaffold import joining
 
@@ -36,12 +36,12 @@ def test_a_repository_with_its_own_dvc_and_flows_gets_what_it_lacks_and_loses_no
     assert {path for _, removed, path in changed if removed != "0"} == {".gitignore"}
     assert project.read(".gitignore").startswith("*.log\n")
     assert project.git("status", "--porcelain") == ""
-    assert list(handwritten.parse(project.read("dvc.yaml"), "").data["stages"]) == [
+    assert list(yaml_reader.parse(project.read("dvc.yaml"), "").data["stages"]) == [
         "run",
         "bundle",
         "pinfold-run",
     ]
-    etl, nightly = handwritten.parse(project.read("prefect.yaml"), "").data["deployments"]
+    etl, nightly = yaml_reader.parse(project.read("prefect.yaml"), "").data["deployments"]
     assert ("pull" in etl, nightly["pull"]) == (False, [{"pinfold.pull": {}}])
 
     again = project.json("init", ".", "--template", "minimal")
@@ -62,7 +62,7 @@ def test_stages_are_added_to_any_block_style_file(theirs):
     result = joining.joined("dvc.yaml", theirs, OURS)
 
     assert result.startswith(theirs)
-    stages = handwritten.parse(handwritten.decode(result, ""), "").data["stages"]
+    stages = yaml_reader.parse(yaml_reader.decode(result, ""), "").data["stages"]
     assert list(stages)[-3:] == ["index", "bundle", "run"]
 
 

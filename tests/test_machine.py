@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from harness import shop
-from pinfold.store import Address, Store, audit, channels, collecting, runs
+from pinfold.store import Address, Store, audit, channels, gc, runs
 
 VERSIONS = 3
 
@@ -24,7 +24,7 @@ VERSIONS = 3
 def test_the_store_and_the_world_are_what_the_commands_said(
     project, endpoint, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(collecting, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(gc, "SETTLE_SECONDS", 0)
     endpoint.script = shop.script
     the_shop = shop.Shop(project, tmp_path / "world")
     versions = [the_shop.version(n).copy(tmp_path / f"version-{n}") for n in range(VERSIONS)]
@@ -93,8 +93,8 @@ def test_the_store_and_the_world_are_what_the_commands_said(
         @rule(last=st.integers(0, 2))
         def gc(self, last):
             used.add("gc")
-            retention = collecting.Retention(days=0, last=last)
-            collecting.sweep(self.store, retention, collecting.survey(self.store, retention))
+            retention = gc.Retention(days=0, last=last)
+            gc.sweep(self.store, retention, gc.survey(self.store, retention))
             self.runs = dict(list(self.runs.items())[max(len(self.runs) - last, 0) :])
             bundles = {key[8:-5] for key in self.store.keys("bundles/")}
             assert bundles == {*self.released, *self.runs.values()}

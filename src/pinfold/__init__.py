@@ -8,16 +8,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pinfold.agents.capabilities import capability
-    from pinfold.agents.clients import async_http_client, http_client
-    from pinfold.agents.hosting import index, model, prompt
+    from pinfold.agents.adapters.functions import index, model, prompt
+    from pinfold.agents.adapters.http import async_http_client, http_client
+    from pinfold.agents.adapters.pydantic_ai import capability
+    from pinfold.deploy.watch_flow import watch
+    from pinfold.engine.items import Items, Results
+    from pinfold.engine.steps import action, agent
+    from pinfold.flows.decorator import flow
+    from pinfold.flows.pull_step import pull
     from pinfold.gate.draft import Draft
     from pinfold.items import Item
-    from pinfold.orchestration.flows import flow
-    from pinfold.orchestration.pulling import pull
-    from pinfold.orchestration.steps import action, agent
-    from pinfold.orchestration.streams import Items, Results
-    from pinfold.orchestration.watcher import watch
     from pinfold.recording.tape import CallFailed
     from pinfold.recording.tools import now, random, tool
 
@@ -44,16 +44,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "agents.capabilities": ("capability",),
-    "agents.clients": ("async_http_client", "http_client"),
-    "agents.hosting": ("index", "model", "prompt"),
+    "agents.adapters.pydantic_ai": ("capability",),
+    "agents.adapters.http": ("async_http_client", "http_client"),
+    "agents.adapters.functions": ("index", "model", "prompt"),
     "gate.draft": ("Draft",),
     "items": ("Item",),
-    "orchestration.flows": ("flow",),
-    "orchestration.pulling": ("pull",),
-    "orchestration.watcher": ("watch",),
-    "orchestration.steps": ("action", "agent"),
-    "orchestration.streams": ("Items", "Results"),
+    "flows.decorator": ("flow",),
+    "flows.pull_step": ("pull",),
+    "deploy.watch_flow": ("watch",),
+    "engine.steps": ("action", "agent"),
+    "engine.items": ("Items", "Results"),
     "recording.tape": ("CallFailed",),
     "recording.tools": ("now", "random", "tool"),
 }

@@ -14,9 +14,9 @@ from decimal import Decimal
 from pydantic import NonNegativeFloat
 
 from pinfold.artifacts import code
-from pinfold.gate import details, paths
+from pinfold.gate import paths, pii
+from pinfold.gate.check_options import Lookup, Path, Pattern
 from pinfold.gate.draft import Draft
-from pinfold.gate.options import Lookup, Path, Pattern
 from pinfold.recording import tools
 
 __all__ = ["cited", "exists", "no_leaks", "quoted", "reconciles"]
@@ -120,7 +120,7 @@ def no_leaks(
     """
     said = _joined(draft.output)
     known = _joined([paths.values(draft, path) for path in given])
-    leaks = details.strangers(said, known)
+    leaks = pii.strangers(said, known)
     if any(_matches(each, said) - _matches(each, known) for each in patterns):
         leaks.append("a record id")
     if not leaks:
@@ -131,7 +131,7 @@ def no_leaks(
 def _stands_in(quotation: str, source: str) -> bool:
     """Whole words only: "3" is not in "30", "3,000" or "3.5", nor "can" in "can't"."""
     quotation, source = (
-        " ".join(details.plain(each).translate(_STRAIGHT_QUOTES).casefold().split())
+        " ".join(pii.plain(each).translate(_STRAIGHT_QUOTES).casefold().split())
         for each in (quotation, source)
     )
     if not quotation or quotation not in source:
@@ -140,7 +140,7 @@ def _stands_in(quotation: str, source: str) -> bool:
 
 
 def _joined(value: object) -> str:
-    return details.plain("\n".join(paths.texts(value)))
+    return pii.plain("\n".join(paths.texts(value)))
 
 
 def _matches(pattern: str, text: str) -> set[str]:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
-from pinfold import cache, errors, handwritten
-from pinfold.agents import pointers
+from pinfold import cache, errors, yaml_reader
 from pinfold.artifacts.catalog import LOCK, Catalog
 from pinfold.bundles import git, pipeline, workspace
 from pinfold.bundles.project import Project, store_address
+from pinfold.environments import lockfile, snapshot
 from pinfold.errors import PinfoldError, ServiceError, UsageError
-from pinfold.orchestration import environment, server
+from pinfold.models import pointers
+from pinfold.prefect_api import server
 from pinfold.progress import counted
 from pinfold.store import Store
 
@@ -88,17 +89,17 @@ def _store(project: Project) -> str:
 
 
 def _prefect() -> str:
-    if not server.configured():
+    if not server.configured_url():
         return "PREFECT_API_URL is not set, so each run uses a temporary server"
-    if trouble := server.trouble():
+    if trouble := server.connection_problem():
         raise ServiceError(trouble)
     return "the server answers"
 
 
 def _packages(project: Project) -> str:
-    lock = handwritten.read_text(project.root / LOCK, LOCK)
-    if misfits := environment.misfits(lock, absent_too=True):
-        raise _Caution(f"{environment.in_brief(misfits)}; run: pip install -r {LOCK}")
+    lock = yaml_reader.read_text(project.root / LOCK, LOCK)
+    if misfits := lockfile.mismatches(lock, absent_too=True):
+        raise _Caution(f"{snapshot.summarise(misfits)}; run: pip install -r {LOCK}")
     return f"as in {LOCK}"
 
 
@@ -116,7 +117,7 @@ def _model(catalog: Catalog, name: str) -> str:
     if pointer.provider == "local":
         errors.require("xllamacpp", extra="local", purpose="A local model")
     else:
-        from pinfold.agents import providers
+        from pinfold.models import providers
 
         providers.connect(pointer, where("api_key_env"))
     if warning := pointers.drift_warning(pointer):

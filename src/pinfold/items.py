@@ -30,7 +30,7 @@ class Item:
         return next(reversed(self.outputs.values()), None)
 
 
-class Row(Part):
+class ItemState(Part):
     """An item with its fate so far. The input snapshot is rows with only `id` and `fields`."""
 
     id: str
@@ -46,7 +46,7 @@ class Row(Part):
     def item(self) -> Item:
         return Item(self.id, self.fields, self.outputs)
 
-    def stopped_by(self, outcome: Outcome) -> "Row":
+    def stopped_by(self, outcome: Outcome) -> "ItemState":
         stop = ("status", "step", "violations", "failure")
         return self.model_copy(update={name: getattr(outcome, name) for name in stop})
 

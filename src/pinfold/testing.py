@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pinfold import errors, handwritten
+from pinfold import errors, yaml_reader
 from pinfold.agents.agent import Agent
 from pinfold.artifacts.catalog import Catalog
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.gate.draft import Draft
-from pinfold.orchestration import processes
+from pinfold.processes import commands
 
 __all__ = ["assert_pass_rate", "hunt"]
 
@@ -32,10 +32,8 @@ def assert_pass_rate(
     __tracebackhide__ = True
     options = {"cases": cases and Path(cases).absolute(), "threshold": threshold, "target": target}
     try:
-        report = processes.command(
-            "eval", *filter(None, [flow]), options=options, cwd=Path(project)
-        )
-    except processes.CommandFailed as failed:
+        report = commands.run("eval", *filter(None, [flow]), options=options, cwd=Path(project))
+    except commands.CommandFailed as failed:
         report = failed.answer
         if "verdict" not in report or failed.exit_status == errors.ServiceError.exit_status:
             raise RuntimeError(str(failed)) from None
@@ -128,5 +126,5 @@ def _merged(output: dict[str, Any], likely: dict[str, Any]) -> dict[str, Any]:
 
 def _only_params(project: Project) -> Mapping[str, Any]:
     path = project.root / PARAMS
-    flows = handwritten.load(path, PARAMS).data if path.exists() else None
+    flows = yaml_reader.load(path, PARAMS).data if path.exists() else None
     return project.section(*flows).params if isinstance(flows, dict) and len(flows) == 1 else {}

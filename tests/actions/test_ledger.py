@@ -16,14 +16,14 @@ import pytest
 
 import pinfold
 from harness.projects import REPOSITORY
-from pinfold.actions import performing, undoing
+from pinfold.actions import runner, undo
 from pinfold.actions.action import Action
-from pinfold.actions.ledger import Page
+from pinfold.actions.ledger import KeyHistory
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.items import Item
-from pinfold.recording.archive import Archive
 from pinfold.recording.journal import Journal
+from pinfold.recording.reader import Recording
 from pinfold.recording.tape import CallFailed
 from pinfold.records.encoding import now
 from pinfold.records.recording import Call
@@ -59,7 +59,7 @@ class World:
         )
 
     def performer(self, run="a", attempt=1):
-        return performing.Performer(self.store, run, attempt, Secrets({}), enabled=True)
+        return runner.ActionRunner(self.store, run, attempt, Secrets({}), enabled=True)
 
     def route(self, *keys, run="a", attempt=1, cap=100, answer="Sorry."):
         performer = self.performer(run, attempt)
@@ -70,7 +70,7 @@ class World:
         ]
 
     def undo(self, run="a"):
-        reversals = undoing.undo(undoing.outstanding(self.store, run))
+        reversals = undo.undo(undo.in_effect(self.store, run))
         return [(each.key, each.result) for each in reversals]
 
     @property
@@ -120,7 +120,7 @@ def crash(world, moment, **options):
 
     def work():
         if moment == "before the intent":
-            Page.append = die
+            KeyHistory.append = die
         elif moment == "in the transaction":
 
             def half():
@@ -184,7 +184,7 @@ def test_eight_processes_racing_on_minio_queue_each_ticket_once(world, minio_buc
 
 
 def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkeypatch):
-    monkeypatch.setattr(performing, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0)
     begun, go_on = threading.Event(), threading.Event()
     world.declare(before=lambda: (begun.set(), go_on.wait()), check=world.queue.is_queued)
     with ThreadPoolExecutor() as pool:
@@ -200,7 +200,7 @@ def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkey
 
 
 def test_a_paused_process_keeps_its_key(world, monkeypatch):
-    monkeypatch.setattr(performing, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0)
 
     def work():
         world.declare(before=lambda: os.kill(os.getpid(), signal.SIGSTOP))
@@ -213,7 +213,7 @@ def test_a_paused_process_keeps_its_key(world, monkeypatch):
         with pytest.raises(CallFailed, match="still at route_ticket"):
             world.route("T-1", run="b")
         with pytest.raises(UsageError, match="wait for it to end"):
-            undoing.settle(world.store, "route_ticket", "T-1", in_effect=False)
+            undo.settle(world.store, "route_ticket", "T-1", in_effect=False)
         assert world.undo() == [("T-1", "failed")]
     finally:
         os.kill(paused.pid, signal.SIGCONT)
@@ -237,12 +237,12 @@ def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is
         world.route("T-1")
 
     killed(work)
-    assert Archive.so_far(folder).reusable("reply", "T-1") == [answer]
-    monkeypatch.setattr(performing, "_PATIENCE_SECONDS", 0)
+    assert Recording.so_far(folder).reusable("reply", "T-1") == [answer]
+    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0)
     with pytest.raises(CallFailed, match="still at route_ticket"):
         world.route("T-1")
 
-    later = now() + runs.SILENCE_OF_A_CRASH
+    later = now() + runs.HEARTBEAT_TIMEOUT
     monkeypatch.setattr(runs, "now", lambda: later)
     assert world.route("T-1") == ["done"]
     assert world.queued == ["T-1"]
@@ -274,7 +274,7 @@ def test_a_doubt_is_settled_with_the_arguments_that_it_was_begun_with(world, way
 def test_an_action_that_its_name_does_not_lead_to_is_refused():
     nested = pinfold.action(key=str, irreversible=True)(lambda item: None)
     with pytest.raises(UsageError, match="could never be undone"):
-        Action.behind(nested).check_it_can_be_found()
+        Action.behind(nested).check_importable()
     assert [name for name in dir(nested) if not name.startswith("_")] == ["map"]
 
 
@@ -290,11 +290,11 @@ def test_with_no_way_to_tell_it_is_in_doubt_until_a_person_settles_it(world, mom
     with pytest.raises(CallFailed, match="pinfold settle route_ticket T-1 --in-effect"):
         world.route("T-1", run="b")
     assert (world.undo(), world.queued) == ([("T-1", "in doubt")], found)
-    undoing.settle(world.store, "route_ticket", "T-1", in_effect=bool(found))
+    undo.settle(world.store, "route_ticket", "T-1", in_effect=bool(found))
     assert world.route("T-1", run="b") == ["done before" if found else "done"]
     assert world.queued == ["T-1"]
     with pytest.raises(UsageError, match="nothing to settle"):
-        undoing.settle(world.store, "route_ticket", "T-1", in_effect=False)
+        undo.settle(world.store, "route_ticket", "T-1", in_effect=False)
 
 
 def test_an_effect_that_raises_is_not_taken_to_have_done_nothing(world):

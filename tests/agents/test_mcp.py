@@ -9,8 +9,7 @@ import pytest
 from harness.bench import GOOD, Bench
 from harness.endpoint import Endpoint, Say
 from harness.projects import REPOSITORY
-from pinfold.agents import servers
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
 from pinfold.experiments import factors
 from pinfold.experiments.variants import Variant
@@ -116,7 +115,7 @@ def test_a_server_gets_only_its_own_variables_and_its_death_errors_the_item(
     monkeypatch.setenv("OTHER_LOGIN", "not for this server")
     mcp = {"frail": {"command": ["python", "-c", FRAIL], "env": ["OWN_LOGIN"]}}
     bench = Bench(tmp_path, endpoint, mcp=mcp, policy={"tools": ["logins", "crash"]})
-    request.addfinalizer(servers.stop_all)
+    request.addfinalizer(mcp.stop_all)
     bench.agent.servers[0].start(bench.agent.listings["frail"])
     outcome = bench.ask(Say(calls=[("logins", {})]), Say(calls=[("crash", {})]))
     assert endpoint.requests[-1].results == ["['[OWN_LOGIN]']"]

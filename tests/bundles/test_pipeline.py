@@ -11,7 +11,7 @@ from harness.endpoint import Endpoint
 from harness.projects import Project
 from harness.triage import answer
 from pinfold import retrieval
-from pinfold.bundles import copies
+from pinfold.bundles import transfer
 
 KEPT = "artifacts/prompts/tone.md"
 
@@ -70,7 +70,7 @@ def test_triage_is_reproduced_pushed_pulled_and_outlives_dvc_gc(bucket, model, t
     second = project.json("run", "--dry-run")
     assert second["dirty"]
     assert model.requests[0].system.startswith("You sift")
-    edited = copies.materialise(project.store, second["bundle_id"], tmp_path / "second")
+    edited = transfer.materialise(project.store, second["bundle_id"], tmp_path / "second")
     documents = retrieval.Index(edited.root / "build/indexes/examples.zip").documents()
     assert "Tuesdax" in json.dumps(list(documents))
 
@@ -81,7 +81,7 @@ def test_triage_is_reproduced_pushed_pulled_and_outlives_dvc_gc(bucket, model, t
     left = bucket.keys()
     assert key not in left
     manifest = project.store.manifest(first["bundle_id"])
-    assert {f"pinfold/{key}" for key in copies.keys(manifest)} <= set(left)
+    assert {f"pinfold/{key}" for key in transfer.keys(manifest)} <= set(left)
 
 
 def test_an_unreachable_bucket_is_one_message_and_costs_no_call(project, endpoint):

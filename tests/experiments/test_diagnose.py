@@ -11,7 +11,7 @@ from harness.endpoint import Fail, Say
 from harness.production import MISTAKE, POLICY, PROMPT, Deployments, release
 from pinfold.errors import PinfoldError
 from pinfold.records.experiments import Diagnosis
-from pinfold.releases import rolling_back, watching
+from pinfold.releases import rollback, watcher
 from pinfold.store import channels, evidence, runs
 
 
@@ -141,18 +141,16 @@ def test_two_watchers_that_see_the_pass_rate_fall_roll_back_once(project, tmp_pa
     found = project.json("diagnose", worse)
     assert (found["verdict"], passes(found)) == ("release", [(0, 8), (8, 8), (0, 0)])
 
-    together, roll_back = threading.Barrier(2, timeout=120), rolling_back.roll_back
+    together, roll_back = threading.Barrier(2, timeout=120), rollback.roll_back
 
     def at_the_same_moment(*arguments, **options):
         together.wait()
         return roll_back(*arguments, **options)
 
     def watch(store):
-        return watching.watch(
-            store, "classify", "production", tmp_path, undo=False, reprocess=False
-        )
+        return watcher.watch(store, "classify", "production", tmp_path, undo=False, reprocess=False)
 
-    monkeypatch.setattr(rolling_back, "roll_back", at_the_same_moment)
+    monkeypatch.setattr(rollback, "roll_back", at_the_same_moment)
     with ThreadPoolExecutor() as pool:
         rounds = list(pool.map(watch, [project.store, project.store]))
     [back] = [each.rollback for each in rounds if each.rollback]

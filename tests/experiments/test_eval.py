@@ -13,9 +13,9 @@ import pytest
 from harness.endpoint import Fail
 from harness.projects import REPOSITORY
 from pinfold.bundles import project as projects
+from pinfold.engine import planner
 from pinfold.errors import UsageError
-from pinfold.experiments import evaluating, suites
-from pinfold.orchestration import planning
+from pinfold.experiments.evals import evaluation, suites
 from pinfold.records.experiments import Eval
 from pinfold.store import evidence
 
@@ -47,7 +47,7 @@ def suite(project, text, cases=None):
 
 def judge_of(project, tmp_path, **overrides):
     found = projects.Project(project.root)
-    bundle = planning.pin(found, None, tmp_path / f"pinned-{len([*tmp_path.iterdir()])}").bundle
+    bundle = planner.pin(found, None, tmp_path / f"pinned-{len([*tmp_path.iterdir()])}").bundle
     return suites.load(found, project.store, "classify", [bundle], tmp_path, overrides)
 
 
@@ -157,7 +157,7 @@ def test_a_commit_is_compared_with_a_release_case_by_case(project, endpoint):
 def test_each_templates_suite_passes_a_healthy_bundle(root, tmp_path):
     [path] = (root / "evals").glob("*.yaml")
     judge = suites.load(projects.Project(root), None, path.stem, [], tmp_path, {})
-    assert evaluating.outlook(judge, comparing=False).passes >= 0.95
+    assert evaluation.outlook(judge, comparing=False).passes >= 0.95
     assert len({case.fields["text"] for case in judge.cases}) == len(judge.cases)
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from pinfold.bundles import freezing
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles import builder
+from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
-from pinfold.experiments import changes, factors, laboratory, sections
+from pinfold.experiments import changes, factors, sections, variant_trials
 from pinfold.experiments.variants import Variant
 from pinfold.records.bundles import Flow, Manifest
 from pinfold.records.recording import FLOW
@@ -35,7 +35,7 @@ def _bundle(root, files=FILES, params=None):
     manifest = Manifest(
         flows={"f": Flow(entrypoint="flows.f:f", agents=["first", "second"], needs=["text"])},
         params={"f.params": params or {"polite": True}},
-        files=[freezing.describe(root, path) for path in sorted(files)],
+        files=[builder.describe(root, path) for path in sorted(files)],
     )
     return Bundle(root, manifest)
 
@@ -124,7 +124,9 @@ def test_only_steps_before_the_perturbation_are_borrowed_and_never_all(tmp_path)
     found = factors.of(_bundle(tmp_path), "f")
 
     def borrowed(*names):
-        return laboratory.upstream(["first", "second"], [factors.named(found, n) for n in names])
+        return variant_trials.upstream(
+            ["first", "second"], [factors.named(found, n) for n in names]
+        )
 
     assert borrowed("prompt:second#task", "rule:strict.short") == {FLOW, "first"}
     assert (

@@ -8,13 +8,13 @@ from unittest import mock
 from pydantic import BaseModel, ConfigDict
 
 from pinfold import retrieval
-from pinfold.actions.performing import Performer
-from pinfold.agents import inspection
+from pinfold.actions.runner import ActionRunner
+from pinfold.agents import validation
 from pinfold.agents.agent import Agent
-from pinfold.agents.answering import Services, answer
-from pinfold.agents.models import Models
+from pinfold.agents.spec_loop import Services, answer
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.items import Item
+from pinfold.models.client import ModelClient
 from pinfold.recording.tape import Live, Tape, playing
 from pinfold.secrets import Secrets
 from pinfold.specs import RunSettings
@@ -63,9 +63,9 @@ class Bench:
             (root / path_of("index", name)).parent.mkdir(parents=True, exist_ok=True)
             retrieval.build(index, root, root / path_of("index", name))
         self.agent = Agent(root, self.catalog, "it", {})
-        for path, content in inspection.freeze_schemas({"it": self.agent}).items():
+        for path, content in validation.freeze_schemas({"it": self.agent}).items():
             self._write(path, content.decode())
-        inspection.check(self.agent, {"it": self.agent}, self.catalog, {})
+        validation.check(self.agent, {"it": self.agent}, self.catalog, {})
 
     def _write(self, path, content):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ class Bench:
         return self.ask_each([item or {"text": "Lovely."}], **settings)[0]
 
     def ask_each(self, items, *, together=False, **settings):
-        models = Models(RunSettings(**settings))
+        models = ModelClient(RunSettings(**settings))
         # Reading the certificates, which plain HTTP never needs, would be most of a test's time.
         with mock.patch("ssl.SSLContext.load_verify_locations"):
             models.connect(self.agent.pointer, "default.yaml:1")
@@ -94,7 +94,7 @@ class Bench:
 
     async def _answer(self, send, recorded, live, together):
         store = Store(Address(str(self.root / "store")))
-        services = Services(send, Performer(store, "run", 1, Secrets({}), enabled=True))
+        services = Services(send, ActionRunner(store, "run", 1, Secrets({}), enabled=True))
 
         async def one(number, fields):
             own = [call for call in recorded if call.item == str(number)]

@@ -13,7 +13,7 @@ from pinfold.artifacts import code
 from pinfold.bundles import workspace
 from pinfold.bundles.project import Project
 from pinfold.errors import UsageError
-from pinfold.orchestration import building
+from pinfold.stages import bundle_stage, index_stage
 
 INDEX_STAGE = """\
 stages:
@@ -41,13 +41,13 @@ def build(project):
         chdir(project.root),
         mock.patch.object(sys, "path", list(sys.path)),
         mock.patch.object(sys, "dont_write_bytecode", sys.dont_write_bytecode),
-        mock.patch.object(code, "_root", code.adopted()),
+        mock.patch.object(code, "_root", code.active_root()),
     ):
         try:
             _forget_project_modules()
             if "build indexes" in project.read("dvc.yaml"):
-                building.build_indexes(Project(project.root))
-            return building.build_bundle(Project(project.root))
+                index_stage.build_indexes(Project(project.root))
+            return bundle_stage.build_bundle(Project(project.root))
         finally:
             _forget_project_modules()
 

@@ -13,7 +13,8 @@ import prefect
 import pinfold
 from harness.services import eventually
 from pinfold.bundles import project as projects
-from pinfold.orchestration import deploying, pulling
+from pinfold.deploy import deployments
+from pinfold.flows import pull_step
 
 POLICY = "artifacts/policies/classify.yaml"
 PROMPT = "artifacts/prompts/classify.md"
@@ -121,13 +122,13 @@ class Deployments:
     def deploy(self, **deployments):
         """Their ids."""
         self.write(**deployments)
-        deployed = deploying.deploy(projects.Project(self.project.root), self.project.store)
+        deployed = deployments.deploy(projects.Project(self.project.root), self.project.store)
         return [each.id for each in deployed]
 
     def backfill(self, name, *bounds):
         project, times = self.project, map(datetime.fromisoformat, bounds)
         arguments = (projects.Project(project.root), project.store, self.name(name), *times)
-        return deploying.backfill(*arguments)
+        return deployments.backfill(*arguments)
 
     def pull(self, flow_run, folder):
         """The job that the pull step leaves for a flow run, as a worker would call it."""
@@ -136,7 +137,7 @@ class Deployments:
         with mock.patch.dict(os.environ, variables), chdir(folder):
             pulled = pinfold.pull(self.project.store.address.public_url)
             with chdir(pulled["directory"]):
-                return pulling.job_here()
+                return pull_step.job_here()
 
 
 def flow_runs(deployment):

@@ -8,15 +8,15 @@ import pytest
 from harness.commands import Started
 from harness.services import free_port
 from pinfold import hashes
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
+from pinfold.deploy import events
+from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import DamageError, UsageError
-from pinfold.orchestration import events
-from pinfold.orchestration.planning import Pinned
 from pinfold.records.bundles import File, Manifest
-from pinfold.releases import lineage, promoting
-from pinfold.releases.moving import Moved, Refused
-from pinfold.releases.rolling_back import roll_back
+from pinfold.releases import lineage, promotion
+from pinfold.releases.moves import Moved, Refused
+from pinfold.releases.rollback import roll_back
 from pinfold.store import Address, Store, channels
 
 
@@ -37,9 +37,9 @@ class Channel:
         file = File(path=name, kind="data", name=name, **hashes.of_file(path)._asdict())
         bundle = Bundle(self.folder, Manifest(flows={}, params={}, files=[file]))
         self.names[bundle.id] = name
-        pinned, seen = Pinned(bundle, Origin(None, dirty=False), None), seen or self.history
+        pinned, seen = PinnedBundle(bundle, Origin(None, dirty=False), None), seen or self.history
         arguments = (self.store, self.flow, "production", pinned, seen, lambda: None)
-        return promoting.promote(*arguments, force=True, reason=f"trying {name}")
+        return promotion.promote(*arguments, force=True, reason=f"trying {name}")
 
     def roll_back(self, to=None):
         return self.names[roll_back(self.store, self.history, to=to).bundle_id]

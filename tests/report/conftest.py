@@ -11,8 +11,8 @@ from playwright.sync_api import sync_playwright
 
 from harness.commands import Started
 from pinfold import hashes
-from pinfold.items import Row
-from pinfold.orchestration.tally import Tally
+from pinfold.engine.tally import StepTally
+from pinfold.items import ItemState
 from pinfold.records import experiments, releases
 from pinfold.records.bundles import File, Flow, Manifest
 from pinfold.records.encoding import Record, encode
@@ -86,7 +86,9 @@ class Scribe:
     def run(self, texts, bundle, *, flow="triage", cost=0.001, crash_at=None, python="3.12.1"):
         """`texts` is by item id. With `crash_at`, it dies once that item's calls are made."""
         folder = runs.RunFolder(self.store, runs.new_id())
-        rows = [Row(id=name, fields={"id": name, "text": text}) for name, text in texts.items()]
+        rows = [
+            ItemState(id=name, fields={"id": name, "text": text}) for name, text in texts.items()
+        ]
         snapshot = b"".join(encode(row) + b"\n" for row in rows)
         self.store.backend.create(folder.input_key, snapshot)
         given = Input(source=self.word, sha256=hashes.sha256(snapshot), items=len(rows))
@@ -103,7 +105,7 @@ class Scribe:
         )
         folder.begin(start)
 
-        lines, results, tally = [Record()], [], Tally("reply", "agent", 0.5)
+        lines, results, tally = [Record()], [], StepTally("reply", "agent", 0.5)
         for row in rows:
             calls, outcome = self.answer(row.fields, cost)
             lines += calls
@@ -155,7 +157,7 @@ class Scribe:
             by=self.word,
             reason=f"Because {self.word}",
             overrode=[],
-            evidence=releases.Evidence(),
+            evidence=releases.ReleaseEvidence(),
             writer="",
         )
         channels.append(self.store, release)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from pinfold.errors import UsageError
+from pinfold.models.weights import fetch
 from pinfold.retrieval import Built, Index, build
 from pinfold.specs import IndexSpec, Weights
-from pinfold.weights import fetch
 
 IndexOf = Callable[..., Index]
 MINILM = Weights(

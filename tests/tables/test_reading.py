@@ -96,6 +96,6 @@ def test_records_are_checked_like_the_rows_of_a_file(second, message):
 
 
 def test_importing_the_readers_loads_no_heavy_library():
-    code = "import sys, pinfold.tables, pinfold.handwritten; print(*sys.modules)"
+    code = "import sys, pinfold.tables, pinfold.yaml_reader; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pyarrow", "openpyxl", "numpy"} & set(loaded)

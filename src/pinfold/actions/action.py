@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from pinfold.errors import UsageError
 from pinfold.items import Item
 from pinfold.recording.tools import Function
-from pinfold.records.ledger import Request
+from pinfold.records.ledger import ActionRequest
 
 _ITEMS = TypeAdapter(dict[str, Item])
 
@@ -40,7 +40,7 @@ class Action(Function):
         found = getattr(value, "_action", None)
         return found if isinstance(found, Action) else None
 
-    def check_it_can_be_found(self) -> None:
+    def check_importable(self) -> None:
         """An undo, perhaps months later, has only the reference."""
         module = sys.modules.get(self.function.__module__)
         if Action.behind(getattr(module, self.name, None)) is not self:
@@ -49,7 +49,7 @@ class Action(Function):
                 "it at the top of its module, with @pinfold.action(…) above its def"
             )
 
-    def arguments_of(self, request: Request) -> dict[str, Any]:
+    def arguments_of(self, request: ActionRequest) -> dict[str, Any]:
         restore = _ITEMS.validate_python if request.mapped else self.bind
         return restore(request.arguments)
 

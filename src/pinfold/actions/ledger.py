@@ -11,7 +11,7 @@ from pydantic import JsonValue
 
 from pinfold import hashes
 from pinfold.records.encoding import now
-from pinfold.records.ledger import Entry, State
+from pinfold.records.ledger import LedgerEntry, State
 from pinfold.store import Store, runs
 
 
@@ -19,7 +19,7 @@ def requests_prefix(run_id: str) -> str:
     return f"runs/{run_id}/actions/"
 
 
-class Holder(NamedTuple):
+class Owner(NamedTuple):
     """On whose behalf a run's process writes, so that others can tell whether it still lives."""
 
     run_id: str
@@ -28,23 +28,23 @@ class Holder(NamedTuple):
 
 
 @dataclass
-class Page:
+class KeyHistory:
     """One key's place in the ledger, as last read or written."""
 
     store: Store
     prefix: str
-    holder: Holder | None
+    holder: Owner | None
     number: int = 0
-    last: Entry | None = None
+    last: LedgerEntry | None = None
 
     @classmethod
-    def of(cls, store: Store, action: str, key: str, holder: Holder | None = None) -> "Page":
+    def of(cls, store: Store, action: str, key: str, holder: Owner | None = None) -> "KeyHistory":
         return cls(store, f"ledger/{action}/{hashes.digest(key)}/", holder).refresh()
 
-    def refresh(self) -> "Page":
+    def refresh(self) -> "KeyHistory":
         if key := max(self.store.keys(self.prefix), default=None):
             self.number = int(key.removeprefix(self.prefix).removesuffix(".json"))
-            self.last = self.store.read(key, Entry)
+            self.last = self.store.read(key, LedgerEntry)
         return self
 
     def append(
@@ -52,7 +52,7 @@ class Page:
     ) -> bool:
         """False where someone else wrote first. The page then shows what they wrote."""
         last, holder, moment = self.last, self.holder, now()
-        entry = Entry(
+        entry = LedgerEntry(
             state=state,
             run_id=request.split("/")[1],
             request=request,
@@ -121,10 +121,10 @@ class Page:
             # However long it has been silent: a process that was paused goes on where it was.
             return entry.by.pid != os.getpid()
         if entry.during is None:
-            return now() - entry.at < runs.SILENCE_OF_A_CRASH
+            return now() - entry.at < runs.HEARTBEAT_TIMEOUT
         run_id, attempt = entry.during
         folder = runs.RunFolder(self.store, run_id)
         if entry.journal:
             # A worker may die while its run goes on, or be at work a moment after the run's end.
-            return folder.heard_from(entry.at, entry.journal)
+            return folder.has_heartbeat(entry.at, entry.journal)
         return folder.attempts() == attempt and runs.load(self.store, run_id).status == "running"

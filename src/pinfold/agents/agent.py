@@ -11,8 +11,8 @@ from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes, retrieval
 from pinfold.actions.action import Action
-from pinfold.agents import uses
-from pinfold.agents.servers import Schema, ServedTool, Server
+from pinfold.agents.adapters import source_scan
+from pinfold.agents.mcp import McpClient, McpTool, Schema
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.templates import Templates
@@ -51,7 +51,7 @@ class Agent:
             raise UsageError(f"{where('tools')}: two tools have one name; rename one")
         self.function = _function(spec.function, where("function")) if spec.function else None
         self.servers = [
-            Server(key, server, root, where("mcp", key)) for key, server in spec.mcp.items()
+            McpClient(key, server, root, where("mcp", key)) for key, server in spec.mcp.items()
         ]
         self.index_hashes: dict[str, str] = {}
         self._indexes: dict[str, retrieval.Index] = {}
@@ -69,8 +69,12 @@ class Agent:
         )
 
     @cached_property
-    def uses(self) -> list[uses.Use]:
-        return list(uses.of(self._root, self.spec.function)) if self.spec.function else []
+    def uses(self) -> list[source_scan.Use]:
+        return (
+            list(source_scan.find_uses(self._root, self.spec.function))
+            if self.spec.function
+            else []
+        )
 
     @property
     def index_names(self) -> set[str]:
@@ -103,15 +107,15 @@ class Agent:
         }
 
     @cached_property
-    def served(self) -> list[ServedTool]:
+    def served(self) -> list[McpTool]:
         return [
-            ServedTool(server, schema)
+            McpTool(server, schema)
             for server in self.servers
             for schema in server.chosen(self.listings[server.name]).values()
         ]
 
     @cached_property
-    def offered(self) -> dict[str, Tool | Action | ServedTool]:
+    def offered(self) -> dict[str, Tool | Action | McpTool]:
         """All that the model may ask for."""
         return {**self.tools, **{tool.name: tool for tool in self.served}}
 
@@ -151,7 +155,7 @@ def _function(reference: str, where: str) -> Callable[..., Any]:
 def _callable(reference: str, where: str) -> Tool | Action:
     found = code.resolve(reference, where)
     if action := Action.behind(found):
-        action.check_it_can_be_found()
+        action.check_importable()
         return action
     if not inspect.isfunction(inspect.unwrap(found)):
         raise UsageError(f"{where}: {reference} must be a function")

@@ -10,9 +10,9 @@ from typing import Any
 from opentelemetry import trace
 from pydantic import JsonValue
 
-from pinfold import progress
+from pinfold.log import logger
+from pinfold.recording.overrides import VariedTape
 from pinfold.recording.tape import Tape
-from pinfold.recording.varied import VariedTape
 from pinfold.records.recording import CallKind, Outcome, Reply
 from pinfold.specs import Pointer
 
@@ -39,7 +39,7 @@ def _exporting() -> trace.TracerProvider | None:
 
         exporters = import_module(f"opentelemetry.exporter.otlp.proto.{kind}.trace_exporter")
     except ImportError:
-        progress.warn(
+        logger.warning(
             "an OTLP endpoint is set, but no spans will be sent; install opentelemetry-sdk and "
             f"opentelemetry-exporter-otlp-proto-{kind}"
         )

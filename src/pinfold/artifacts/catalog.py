@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Generic, TypeVar
 
-from pinfold import handwritten
+from pinfold import yaml_reader
 from pinfold.errors import UsageError, suggest
 from pinfold.records.bundles import FROZEN, Kind
 from pinfold.specs import AgentSpec, IndexSpec, Pointer, Policy, Spec
@@ -61,7 +61,7 @@ class Shelf(Mapping[str, S], Generic[S]):
     def __init__(self, root: Path, kind: Kind, model: type[S]) -> None:
         self._kind = kind
         self.documents = {
-            name: handwritten.load(root / path, path) for name, path in _paths(root, kind).items()
+            name: yaml_reader.load(root / path, path) for name, path in _paths(root, kind).items()
         }
         self._specs = {name: document.validate(model) for name, document in self.documents.items()}
 
@@ -102,13 +102,13 @@ class Catalog:
             pointers=Shelf(root, "model", Pointer),
             indexes=index_specs(root),
             prompts={
-                name: handwritten.read_text(root / path, path)
+                name: yaml_reader.read_text(root / path, path)
                 for name, path in _paths(root, "prompt").items()
             },
         )
 
     @property
-    def has_a_budget(self) -> bool:
+    def has_budget(self) -> bool:
         return any(each.budget.tokens or each.budget.usd for each in self.policies.values())
 
     def policy_of(self, agent: str) -> Policy:

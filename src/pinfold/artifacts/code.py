@@ -13,7 +13,7 @@ from pinfold.errors import PinfoldError, UsageError, suggest
 _root: Path | None = None
 
 
-def adopt(root: Path) -> None:
+def activate(root: Path) -> None:
     """Make `root` the place where this process finds the project's modules and relative paths."""
     global _root
     working_tree = {os.getcwd(), os.environ.get("PINFOLD_PROJECT"), "", "."}  # noqa: PTH109
@@ -23,11 +23,11 @@ def adopt(root: Path) -> None:
     _root = root
 
 
-def adopted() -> Path | None:
+def active_root() -> Path | None:
     return _root
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """An exception in one line, led by the last place in the project's own code that it passed."""
     if isinstance(error, SyntaxError) and error.filename:
         frames, text = [(error.filename, error.lineno)], error.msg
@@ -46,22 +46,22 @@ def describe(error: BaseException) -> str:
     return what
 
 
-def module(name: str, where: str) -> ModuleType:
+def import_module(name: str, where: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         advice = "install it, or add its folder to the deps of the bundle stage in dvc.yaml"
         if f"{name}.".startswith(f"{error.name}."):
             raise UsageError(f'{where}: there is no module "{name}"; {advice}') from None
-        raise UsageError(f"{describe(error)}; {advice}") from None
+        raise UsageError(f"{describe_error(error)}; {advice}") from None
     except (Exception, SystemExit) as error:
-        raise UsageError(describe(error)) from None
+        raise UsageError(describe_error(error)) from None
 
 
 def resolve(reference: str, where: str) -> Any:
     """The object that `package.module:name` means."""
     module_name, _, name = reference.partition(":")
-    found = module(module_name, where)
+    found = import_module(module_name, where)
     if not hasattr(found, name):
         known = [each for each in vars(found) if not each.startswith("_")]
         raise UsageError(f'{where}: {module_name} has no "{name}"; {suggest(name, known)}')

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import JsonValue
 
 from pinfold import hashes, retrieval
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles.bundle import Bundle
 from pinfold.records.bundles import File
 from pinfold.records.encoding import Part, dumps
 

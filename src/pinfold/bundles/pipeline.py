@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 from pydantic import BaseModel, JsonValue
 
-from pinfold import handwritten
+from pinfold import yaml_reader
 from pinfold.bundles import git
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import PinfoldError, ServiceError, UsageError
@@ -60,9 +60,9 @@ def _repository(project: Project) -> Iterator[Any]:
     from dvc.exceptions import DvcException
     from dvc.repo import Repo
 
-    handwritten.load(project.root / "dvc.yaml", "dvc.yaml")
+    yaml_reader.load(project.root / "dvc.yaml", "dvc.yaml")
     if (project.root / PARAMS).exists():
-        handwritten.load(project.root / PARAMS, PARAMS)
+        yaml_reader.load(project.root / PARAMS, PARAMS)
     logging.getLogger("dvc").setLevel(logging.CRITICAL)
     try:
         with Repo(str(project.dvc_folder.parent)) as repository:
@@ -156,7 +156,7 @@ def under(path: str, folders: dict[str, str] | list[str]) -> str | None:
     return next((each for each in folders if f"{path}/".startswith(f"{each}/")), None)
 
 
-def pick(document: handwritten.Document, keys: list[str]) -> dict[str, JsonValue]:
+def pick(document: yaml_reader.Document, keys: list[str]) -> dict[str, JsonValue]:
     """The values of dotted keys in params.yaml."""
     picked = {}
     for key in keys:
@@ -170,14 +170,14 @@ def pick(document: handwritten.Document, keys: list[str]) -> dict[str, JsonValue
 
 
 def bundled_params(project: Project, keys: list[str]) -> dict[str, JsonValue]:
-    return pick(handwritten.load(project.root / PARAMS, PARAMS), keys) if keys else {}
+    return pick(yaml_reader.load(project.root / PARAMS, PARAMS), keys) if keys else {}
 
 
 def locked_md5(project: Project, output: Path) -> str | None:
     """The hash that dvc.lock gives for an output."""
     if not (project.root / "dvc.lock").exists():
         return None
-    lock: Any = handwritten.load(project.root / "dvc.lock", "dvc.lock").data
+    lock: Any = yaml_reader.load(project.root / "dvc.lock", "dvc.lock").data
     for stage in lock.get("stages", {}).values():
         for out in stage.get("outs", []):
             if (project.root / out["path"]).resolve() == output.resolve():

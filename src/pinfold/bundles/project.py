@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pinfold import handwritten
+from pinfold import yaml_reader
 from pinfold.errors import UsageError
 from pinfold.specs import FlowSection
 from pinfold.store import Address
@@ -68,7 +68,7 @@ class Project:
     def section(self, flow: str) -> FlowSection:
         if not (self.root / PARAMS).exists():
             return FlowSection()
-        return handwritten.load(self.root / PARAMS, PARAMS).validate(FlowSection, flow)
+        return yaml_reader.load(self.root / PARAMS, PARAMS).validate(FlowSection, flow)
 
 
 def store_address(project: Project | None) -> Address:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import filelock
 from pydantic import BaseModel, ValidationError
 
-from pinfold import files, handwritten, hashes, progress, retrieval
+from pinfold import files, hashes, retrieval, yaml_reader
 from pinfold.artifacts.catalog import INDEXES, index_specs, path_of
 from pinfold.bundles import git, pipeline
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.pipeline import Graph
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import DamageError, ServiceError, UsageError
+from pinfold.log import logger
 from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN
 from pinfold.records.encoding import dumps
 
@@ -49,7 +50,7 @@ def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, O
         origin = _origin(project, stamp.graph, bundle)
         remote = project.remote
         if push and remote and stamp.pushed_to != remote.url:
-            progress.note(f"Pushing to {remote.url}")
+            logger.info(f"Pushing to {remote.url}")
             # With what dvc.lock says the bundle gave, or a clone's `dvc pull` would miss that.
             graph = stamp.graph
             targets = sorted({*graph.added.values(), *graph.made.values(), *graph.users})
@@ -94,7 +95,7 @@ def _turn(project: Project) -> Iterator[None]:
     try:
         lock.acquire(timeout=2)
     except filelock.Timeout:
-        progress.note("Waiting for another build in this checkout")
+        logger.info("Waiting for another build in this checkout")
         lock.acquire()
     try:
         yield
@@ -115,7 +116,7 @@ def _pin_as_built(project: Project, target: Path) -> tuple[Bundle, Origin]:
 
 
 def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
-    progress.note("Building the bundle")
+    logger.info("Building the bundle")
     graph = pipeline.read(project)
     if absent := [file for path, file in graph.added.items() if not (project.root / path).exists()]:
         pipeline.dvc(project.root, "pull" if project.remote else "checkout", *absent)
@@ -231,7 +232,7 @@ def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
 
 def _params_as_committed(project: Project, graph: Graph, commit: str, bundle: Bundle) -> bool:
     try:
-        committed = handwritten.parse(git.text_at(project.root, commit, PARAMS) or "", PARAMS)
+        committed = yaml_reader.parse(git.text_at(project.root, commit, PARAMS) or "", PARAMS)
         before = [pipeline.pick(committed, keys) for keys in (graph.params, graph.earlier_params)]
         now = [bundle.manifest.params, pipeline.bundled_params(project, graph.earlier_params)]
     except UsageError:

@@ -2,7 +2,7 @@
 
 import importlib
 
-from pinfold import heap
+from pinfold import heap, log
 from pinfold.cli.frame import app, take_termination_as_interruption
 
 # Each adds its commands as it is imported, and `--help` lists them in this order.
@@ -23,5 +23,6 @@ for _group in (
 
 def main() -> None:
     heap.tune()
+    log.to_stderr()
     take_termination_as_interruption()
     app(prog_name="pinfold")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pinfold.bundles.diff import Change
 from pinfold.cli.run_views import fate
 from pinfold.cli.screen import Screen
-from pinfold.orchestration.comparing import Agreement, Drift
+from pinfold.history.compare import Agreement, Drift
 from pinfold.progress import counted
 
 _MOST_ITEMS = 20

@@ -26,7 +26,9 @@ def list_runs(
     store = the_store()
 
     newest = islice(runs.newest(store, page=limit), limit)
-    found = [run for run in objects.in_parallel(partial(runs.load_if_whole, store), newest) if run]
+    found = [
+        run for run in objects.in_parallel(partial(runs.load_unless_damaged, store), newest) if run
+    ]
 
     def show(screen: "Screen") -> None:
         if not found:
@@ -68,7 +70,7 @@ def show(
 ) -> Answer:
     """Show what exactly a run used and did."""
     from pinfold.cli import run_views
-    from pinfold.recording.archive import Archive
+    from pinfold.recording.reader import Recording
     from pinfold.store import runs
 
     store = the_store()
@@ -81,7 +83,7 @@ def show(
         return Answer(document, lambda screen: run_views.guarantees(screen, found, promised))
     if item is None:
         return Answer(document, lambda screen: run_views.details(screen, found, manifest, usage))
-    if not (story := Archive.of(found).story(item)):
+    if not (story := Recording.of(found).item_history(item)):
         raise UsageError(f'run {found.id} recorded nothing about an item "{item}"; check its id')
     document["item"] = {"id": item, "steps": run_views.story_document(story)}
 
@@ -94,10 +96,10 @@ def show(
 
 def _guarantees(run: "Run") -> dict[str, list[str]]:
     from pinfold import cache
-    from pinfold.bundles import copies
+    from pinfold.bundles import transfer
     from pinfold.gate import guarantees
 
     with cache.scratch() as scratch:
-        bundle = copies.materialise(run.folder.store, run.plan.bundle_id, scratch)
+        bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch)
         agents = bundle.manifest.flows[run.plan.flow].agents or list(bundle.catalog.agents)
         return guarantees.of(bundle.catalog, bundle.root, agents)

@@ -12,7 +12,7 @@ from pinfold.cli.running import Concurrency, Rev
 from pinfold.errors import DamageError, UsageError
 
 if TYPE_CHECKING:
-    from pinfold.bundles.copies import Bundle
+    from pinfold.bundles.bundle import Bundle
     from pinfold.cli.screen import Screen
     from pinfold.records.experiments import Eval
     from pinfold.records.releases import Release
@@ -44,9 +44,10 @@ def evaluate(
     from pinfold import cache, files
     from pinfold.bundles.project import Project
     from pinfold.cli import eval_views
-    from pinfold.experiments import evaluating, suites
-    from pinfold.experiments import junit as junit_xml
-    from pinfold.orchestration import naming, planning
+    from pinfold.engine import planner
+    from pinfold.experiments.evals import evaluation, suites
+    from pinfold.experiments.evals import junit as junit_xml
+    from pinfold.history import references
 
     if against and (threshold, target) != (None, None):
         raise UsageError("--against judges by the suite's margin; drop --threshold and --target")
@@ -54,24 +55,26 @@ def evaluate(
         files.check_writable(junit)
     project, store = Project.find(), the_store()
     with cache.scratch() as scratch:
-        pinned = planning.pin(project, rev, scratch)
-        flow = planning.choose_flow(flow, pinned.bundle.manifest.flows)
+        pinned = planner.pin(project, rev, scratch)
+        flow = planner.choose_flow(flow, pinned.bundle.manifest.flows)
         release = (
-            naming.from_channel(store, project, flow, against, scratch / "a") if against else None
+            references.from_channel(store, project, flow, against, scratch / "a")
+            if against
+            else None
         )
         bundles = [each.bundle for each in (pinned, release) if each]
         overrides = {"cases": cases, "threshold": threshold, "target": target}
         judge = suites.load(project, store, flow, bundles, scratch, overrides)
         compared = release.bundle.id if release else None
-        earlier = evaluating.on_this_suite(store, flow, pinned.bundle.id, judge, compared)
-        settings = planning.settings_of(project, flow, {"concurrency": concurrency})
-        record = evaluating.evaluate(
+        earlier = evaluation.on_this_suite(store, flow, pinned.bundle.id, judge, compared)
+        settings = planner.settings_of(project, flow, {"concurrency": concurrency})
+        record = evaluation.evaluate(
             store, flow, pinned, judge, settings, scratch, against=release, seed=seed
         )
     if junit:
         junit_xml.write(record, junit)
     document = eval_views.document(record, earlier)
-    document["outlook"] = asdict(evaluating.outlook(judge, comparing=bool(against)))
+    document["outlook"] = asdict(evaluation.outlook(judge, comparing=bool(against)))
     return Answer(
         document, lambda screen: eval_views.show(screen, record, earlier), record.exit_status
     )
@@ -92,17 +95,17 @@ def promote(
     from pinfold.bundles.project import Project
     from pinfold.cli import eval_views
     from pinfold.cli.screen import Screen
-    from pinfold.orchestration import planning
-    from pinfold.releases import moving, promoting
+    from pinfold.engine import planner
+    from pinfold.releases import moves, promotion
     from pinfold.store import channels
 
     if force and not (reason or "").strip():
         raise UsageError('--force is recorded, and needs a reason: --reason "why"')
     project, store = Project.find(), the_store()
     with cache.scratch() as scratch:
-        pinned = planning.pin(project, rev, scratch)
+        pinned = planner.pin(project, rev, scratch)
         bundle = pinned.bundle
-        name = planning.choose_flow(flow, bundle.manifest.flows)
+        name = planner.choose_flow(flow, bundle.manifest.flows)
         history = channels.history(store, name, channel)
         live = history[-1].bundle_id if history else None
         document: dict[str, Any] = {"flow": name, "channel": channel, "bundle_id": bundle.id}
@@ -115,15 +118,15 @@ def promote(
 
         def verdict() -> "Eval | None":
             shown = partial(eval_views.show, Screen())
-            return promoting.verdict(store, project, name, pinned, scratch, shown, force=force)
+            return promotion.verdict(store, project, name, pinned, scratch, shown, force=force)
 
         try:
-            release = promoting.promote(
+            release = promotion.promote(
                 store, name, channel, pinned, history, verdict, force=force, reason=reason
             )
-        except moving.Refused as refusal:
+        except moves.Refused as refusal:
             return Answer.refusal(document, refusal)
-    tag = promoting.tag(project, release)
+    tag = promotion.tag(project, release)
 
     def show(screen: "Screen") -> None:
         screen.line(f"Release {release.number}: {channel} of {name} is now {bundle.id[:12]}")
@@ -136,17 +139,17 @@ def promote(
 
 def _show_changes(store: "Store", live: str, bundle: "Bundle", scratch: Path) -> None:
     """Damage to the live bundle must not stand in the way of its replacement."""
-    from pinfold import progress
-    from pinfold.bundles import copies, diff
+    from pinfold.bundles import diff, transfer
     from pinfold.cli import diff_views
     from pinfold.cli.screen import Screen
+    from pinfold.log import logger
 
     try:
-        before = copies.materialise(store, live, scratch)
+        before = transfer.materialise(store, live, scratch)
     except DamageError as error:
-        progress.warn(f"the changes cannot be shown: {error}")
+        logger.warning(f"the changes cannot be shown: {error}")
         return
-    progress.note(f"From {live[:12]} to {bundle.id[:12]}, this would change:")
+    logger.info(f"From {live[:12]} to {bundle.id[:12]}, this would change:")
     diff_views.changes(Screen(), diff.compare(before, bundle))
 
 
@@ -165,23 +168,23 @@ def rollback(
 ) -> Answer:
     """Return a channel to its last known-good bundle, code and artifacts together."""
     from pinfold.cli.screen import when
-    from pinfold.orchestration import naming
-    from pinfold.releases import mending, moving, rolling_back
+    from pinfold.history import references
+    from pinfold.releases import moves, recovery, rollback
     from pinfold.store import channels
 
     store = the_store()
-    name = naming.flow_of_channel(store, flow, channel)
+    name = references.flow_of_channel(store, flow, channel)
     history = channels.history(store, name, channel)
     bad = history[-1].bundle_id
     try:
-        release = rolling_back.roll_back(store, history, to=to, reason=reason)
-    except moving.Refused as refusal:
+        release = rollback.roll_back(store, history, to=to, reason=reason)
+    except moves.Refused as refusal:
         unmoved = {"flow": name, "channel": channel, "bundle_id": bad, "previous": None}
         return Answer.refusal(unmoved, refusal)
-    made = rolling_back.runs_on(store, name, channel, bad, _MOST_RUNS + 1)
+    made = rollback.runs_on(store, name, channel, bad, _MOST_RUNS + 1)
     made, more = made[:_MOST_RUNS], len(made) > _MOST_RUNS
     listed = [
-        {"run_id": run.id, "status": run.status} | mending.commands(run, channel, made)
+        {"run_id": run.id, "status": run.status} | recovery.manual_commands(run, channel, made)
         for run in made
     ]
 
@@ -212,13 +215,13 @@ def history(
     """Show each move of a channel: who, when, why, and on what evidence."""
     from pinfold.cli import eval_views
     from pinfold.cli.screen import when
-    from pinfold.orchestration import naming
+    from pinfold.history import references
     from pinfold.releases import lineage
     from pinfold.store import channels
 
     moment = moment_of(at, "--at") if at else None
     store = the_store()
-    name = naming.flow_of_channel(store, flow, channel)
+    name = references.flow_of_channel(store, flow, channel)
     releases = channels.history(store, name, channel)
     live = lineage.live_at(releases, moment) if moment else releases[-1]
 

@@ -14,7 +14,7 @@ from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
-    from pinfold.orchestration.deploying import Deployed
+    from pinfold.deploy.deployments import Deployed
     from pinfold.records.experiments import Diagnosis
     from pinfold.records.releases import Release
     from pinfold.records.runs import Plan
@@ -35,10 +35,10 @@ def deploy(
 ) -> Answer:
     """Register the deployments in prefect.yaml. A later release needs no new deploy."""
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import deploying
+    from pinfold.deploy import deployments
 
     project = Project.find()
-    deployed = deploying.deploy(project, the_store(), pool)
+    deployed = deployments.deploy(project, the_store(), pool)
 
     def show(screen: "Screen") -> None:
         _listed(screen, deployed)
@@ -58,21 +58,21 @@ def serve(
     """Run the schedules on this machine: a Prefect server, the deployments and their workers."""
     import os
 
-    from pinfold import progress
     from pinfold.bundles.project import Project
     from pinfold.cli.screen import Screen
-    from pinfold.orchestration import deploying, serving
+    from pinfold.deploy import deployments, serve
+    from pinfold.log import logger
     from pinfold.store import channels
 
     project, store = Project.find(), the_store()
     if not channels.names(store):
-        progress.warn("no channel has a release yet, so runs will fail until: pinfold promote")
+        logger.warning("no channel has a release yet, so runs will fail until: pinfold promote")
     os.environ.update(store.address.variables())
-    with serving.a_server(port):
-        deployed = deploying.deploy(project, store)
+    with serve.prefect_server(port):
+        deployed = deployments.deploy(project, store)
         _listed(Screen(), deployed)
-        progress.note("Serving. Stop with Ctrl-C.")
-        serving.work({each.pool for each in deployed})
+        logger.info("Serving. Stop with Ctrl-C.")
+        serve.run_workers({each.pool for each in deployed})
     return Answer({"deployments": [asdict(each) for each in deployed]}, lambda _: None)
 
 
@@ -84,13 +84,13 @@ def backfill(
 ) -> Answer:
     """Queue a run for each past time of a schedule that has had none."""
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import deploying
+    from pinfold.deploy import deployments
 
     try:
         bounds = datetime.fromisoformat(start), datetime.fromisoformat(end)
     except ValueError:
         raise UsageError("--from and --until must be dates or times, such as 2026-03-01") from None
-    filled = deploying.backfill(Project.find(), the_store(), deployment, *bounds)
+    filled = deployments.backfill(Project.find(), the_store(), deployment, *bounds)
 
     def show(screen: "Screen") -> None:
         screen.table(["scheduled for", "run", "status"], ([*each.values()] for each in filled))
@@ -138,7 +138,7 @@ def _next_step(found: "Diagnosis", plan: "Plan", live: "Release | None") -> tupl
 def diagnose(run: RunName) -> Answer:
     """Try a run's failed items again, and say what is to blame. It takes no action."""
     from pinfold import cache
-    from pinfold.experiments import diagnosing
+    from pinfold.experiments import diagnosis
     from pinfold.releases import lineage
     from pinfold.store import channels, runs
 
@@ -148,7 +148,7 @@ def diagnose(run: RunName) -> Answer:
     history = channels.history(store, plan.flow, plan.channel or channels.DEFAULT)
     good = lineage.known_good_for(history, plan.bundle_id)
     with cache.scratch() as scratch:
-        found = diagnosing.diagnose(failed, good.bundle_id if good else None, scratch)
+        found = diagnosis.diagnose(failed, good.bundle_id if good else None, scratch)
 
     def show(screen: "Screen") -> None:
         _diagnosed(screen, found)
@@ -169,13 +169,13 @@ def watch(
 ) -> Answer:
     """Look once at a channel's runs, and roll it back if its release is proved to be at fault."""
     from pinfold import cache
-    from pinfold.orchestration import naming
-    from pinfold.releases import watching
+    from pinfold.history import references
+    from pinfold.releases import watcher
 
     store = the_store()
-    name = naming.flow_of_channel(store, flow, channel)
+    name = references.flow_of_channel(store, flow, channel)
     with cache.scratch() as scratch:
-        seen = watching.watch(store, name, channel, scratch, undo=undo, reprocess=reprocess)
+        seen = watcher.watch(store, name, channel, scratch, undo=undo, reprocess=reprocess)
 
     def show(screen: "Screen") -> None:
         for each in seen.diagnoses:

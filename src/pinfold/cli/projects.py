@@ -27,11 +27,12 @@ def init(
     ] = None,
 ) -> Answer:
     """Make a project from a template, or add to a repository what it lacks, and commit that."""
-    from pinfold import progress, scaffold
+    from pinfold import scaffold
+    from pinfold.log import logger
 
     created = scaffold.create(folder, template, remote, endpoint_url)
     if created.lacking:
-        progress.warn(
+        logger.warning(
             "the template's local model needs packages that are not installed; name a hosted "
             "model in artifacts/models/default.yaml, or run: "
             f"pip install {shlex.quote(created.requirement)}"
@@ -61,13 +62,13 @@ def build(
 ) -> Answer:
     """Do the work of a stage in dvc.yaml. `pinfold run` and `dvc repro` call this for you."""
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import building
+    from pinfold.stages import bundle_stage, index_stage
 
     project = Project.find()
     if what == "indexes":
-        built = building.build_indexes(project)
+        built = index_stage.build_indexes(project)
         return Answer({name: vars(each) for name, each in built.items()}, lambda _: None)
-    manifest = building.build_bundle(project)
+    manifest = bundle_stage.build_bundle(project)
     return Answer({"bundle_id": manifest.id}, lambda screen: screen.line(f"Bundle {manifest.id}"))
 
 

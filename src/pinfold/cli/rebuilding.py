@@ -27,21 +27,24 @@ def replay(
 ) -> Answer:
     """Execute a run's own code again, with every outside answer served from its recording."""
     from pinfold import cache
-    from pinfold.orchestration import checkout, outputs, running, server
+    from pinfold.engine import outputs
+    from pinfold.flows import launcher
+    from pinfold.history import checkout
+    from pinfold.prefect_api import server
 
     store = the_store()
     found, changes = past_run(store, run, env)
     with cache.scratch() as scratch:
         if out:
-            outputs.check(out, scratch)
-        job = running.replica(found, {"concurrency": concurrency}, scratch)
+            outputs.check_writable(out, scratch)
+        job = launcher.replay_job(found, {"concurrency": concurrency}, scratch)
         if sources:
             checkout.check_sources(job.bundle.manifest, sources)
         with server.connection(any_will_do=True) as ready:
-            finish = running.replay(job, ready)
+            finish = launcher.replay(job, ready)
         end, divergence = finish.end, finish.divergence
         if written := out if end.results and not divergence else None:
-            outputs.deliver(job.results, written, store)
+            outputs.write_results(job.results, written, store)
 
     def show(screen: "Screen") -> None:
         if divergence is None:
@@ -87,19 +90,22 @@ def rerun(
     """Run the same bundle and input against the live model, and say how far the outputs agree."""
     from pinfold import cache
     from pinfold.cli import diff_views
-    from pinfold.orchestration import comparing, outputs, running, server
+    from pinfold.engine import outputs
+    from pinfold.flows import launcher
+    from pinfold.history import compare
+    from pinfold.prefect_api import server
     from pinfold.store import runs
 
     store = the_store()
     before, _ = past_run(store, run, env)
     with cache.scratch() as scratch:
         if out:
-            outputs.check(out, scratch)
+            outputs.check_writable(out, scratch)
         with server.connection() as ready:
             overrides = {"concurrency": concurrency} | workers(task_runner, scheduler)
-            job = running.repetition(before, overrides, scratch, actions=actions)
-            finish = running.live(job, ready)
-        agreement = comparing.of_runs(before, runs.load(store, job.plan.run_id), scratch)
+            job = launcher.rerun_job(before, overrides, scratch, actions=actions)
+            finish = launcher.run_live(job, ready)
+        agreement = compare.of_runs(before, runs.load(store, job.plan.run_id), scratch)
 
         def compared(screen: "Screen") -> None:
             diff_views.agreement(screen, agreement, (before.id[:8], job.plan.run_id[:8]))
@@ -114,7 +120,7 @@ def check_out(
     run: RunName, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]
 ) -> Answer:
     """Write a run as a self-contained git and DVC project, where `dvc repro` replays it."""
-    from pinfold.orchestration import checkout
+    from pinfold.history import checkout
     from pinfold.store import runs
 
     found = runs.find(the_store(), run)
@@ -138,16 +144,16 @@ def diff(
     from pinfold.bundles import diff as bundle_diff
     from pinfold.bundles.project import Project
     from pinfold.cli import diff_views
-    from pinfold.orchestration import comparing, naming
+    from pinfold.history import compare, references
 
     store, project = the_store(), Project.around()
     with cache.scratch() as scratch:
-        a = naming.resolve(before, store, project, flow, scratch / "a")
-        b = naming.resolve(after, store, project, flow, scratch / "b")
+        a = references.resolve(before, store, project, flow, scratch / "a")
+        b = references.resolve(after, store, project, flow, scratch / "b")
         bundles = a.pinned.bundle, b.pinned.bundle
         changes = bundle_diff.compare(*bundles)
-        drift = comparing.drift(a.run, b.run, bundles) if a.run and b.run else None
-        agreement = comparing.of_runs(a.run, b.run, scratch) if a.run and b.run else None
+        drift = compare.drift(a.run, b.run, bundles) if a.run and b.run else None
+        agreement = compare.of_runs(a.run, b.run, scratch) if a.run and b.run else None
     same_input = a.run.plan.input.sha256 == b.run.plan.input.sha256 if a.run and b.run else None
 
     def show(screen: "Screen") -> None:

@@ -72,13 +72,13 @@ def report(
 def _diff_page(store: "Store", names: tuple[str, str], flow: str | None) -> str:
     from pinfold import cache
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import naming
+    from pinfold.history import references
     from pinfold.report import diff, pages
 
     with cache.scratch() as scratch:
         a, b = (
             diff.Side(named.title, named.pinned.bundle, named.run)
             for name, side in zip(names, "ab", strict=True)
-            for named in [naming.resolve(name, store, Project.around(), flow, scratch / side)]
+            for named in [references.resolve(name, store, Project.around(), flow, scratch / side)]
         )
         return diff.page(a, b, pages.Place())

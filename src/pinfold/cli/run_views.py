@@ -5,7 +5,7 @@ from typing import Any
 
 from pinfold.cli.screen import Screen, brief, spent, when
 from pinfold.errors import DamageError
-from pinfold.recording.archive import Archive
+from pinfold.recording.reader import Recording
 from pinfold.records.bundles import Manifest
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Call, Outcome, Usage
@@ -36,7 +36,7 @@ def usage_of(run: Run) -> Usage | None:
     if run.end and run.end.results:
         return run.end.usage
     try:
-        return Archive.of(run).usage()
+        return Recording.of(run).usage()
     except DamageError:
         return None
 

@@ -13,7 +13,7 @@ from pinfold.errors import UsageError
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
-    from pinfold.orchestration.job import Finish, Job
+    from pinfold.engine.job import AttemptResult, Job
     from pinfold.store import Store
     from pinfold.store.runs import Run
 
@@ -36,17 +36,17 @@ Env = Annotated[
 
 def past_run(store: "Store", name: str, env: str) -> "tuple[Run, list[str]]":
     """A stored run, and how the packages here differ from the ones that it had."""
-    from pinfold import progress
-    from pinfold.orchestration import environment, virtualenvs
+    from pinfold.environments import snapshot, virtualenvs
+    from pinfold.log import logger
     from pinfold.store import runs
 
     found = runs.find(store, name)
     if env == "recorded":
         python = virtualenvs.recorded_python(found.start.environment, store)
         raise Handover(python, virtualenvs.variables(python), "--env=current")
-    if changes := environment.since(found.start.environment):
-        progress.note(
-            f"The environment differs from the run's: {environment.in_brief(changes)}. "
+    if changes := snapshot.changes_since(found.start.environment):
+        logger.info(
+            f"The environment differs from the run's: {snapshot.summarise(changes)}. "
             "For the run's own, add: --env recorded"
         )
     return found, changes
@@ -99,7 +99,10 @@ def run(
     from pinfold import cache, files
     from pinfold.bundles import pipeline
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import inputs, naming, outputs, planning, running, server
+    from pinfold.engine import inputs, outputs, planner
+    from pinfold.flows import launcher
+    from pinfold.history import references
+    from pinfold.prefect_api import server
 
     if resume and (source or rev or channel or at or reuse or dry_run):
         raise UsageError("--resume keeps the run's own bundle, input and actions; drop the others")
@@ -115,37 +118,37 @@ def run(
     project = Project.around() if resume or channel else Project.find()
     store = the_store()
     if resumed := past_run(store, resume, env)[0] if resume else None:
-        resumed.check_its_flow_is(flow)
+        resumed.check_flow(flow)
     with cache.scratch() as scratch:
         if out:
-            outputs.check(out, scratch)
+            outputs.check_writable(out, scratch)
         if metrics:
             files.check_writable(metrics)
         store.probe()
         with server.connection() as ready:
             if resumed:
-                job = running.resumption(resumed, overrides, scratch)
+                job = launcher.resume_job(resumed, overrides, scratch)
             else:
                 if channel:
-                    flow = naming.flow_of_channel(store, flow, channel)
-                    pinned = naming.from_channel(store, project, flow, channel, scratch)
+                    flow = references.flow_of_channel(store, flow, channel)
+                    pinned = references.from_channel(store, project, flow, channel, scratch)
                 else:
-                    pinned = planning.pin(Project.find(), rev, scratch)
-                job = planning.new_job(
+                    pinned = planner.pin(Project.find(), rev, scratch)
+                job = planner.new_job(
                     store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
                 )
             configured = _configured_output(job, project.root if project else None)
             destination = out if out and "{" not in out else configured
             if destination and not out:
-                outputs.check(destination, scratch)
+                outputs.check_writable(destination, scratch)
             if destination and not resumed:
                 base = project.root if project and not source else Path.cwd()
-                outputs.check_it_spares(inputs.anchored(job.plan.input.source, base), destination)
+                outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
             if reuse:
                 locked = pipeline.locked_md5(project, Path(out)) if project and out else None
-                job, finish = running.reusing(job, locked, ready)
+                job, finish = launcher.reuse_or_run(job, locked, ready)
             else:
-                finish = running.live(job, ready)
+                finish = launcher.run_live(job, ready)
         if metrics:
             outputs.write_metrics(finish.end, metrics)
         return ran(job, finish, destination)
@@ -158,22 +161,22 @@ def _configured_output(job: "Job", root: Path | None) -> str | None:
 
 def ran(
     job: "Job",
-    finish: "Finish",
+    finish: "AttemptResult",
     destination: str | None,
     instead_of_results: "Callable[[Screen], None] | None" = None,
 ) -> Answer:
     from pinfold.cli import run_views
     from pinfold.cli.screen import spent
-    from pinfold.orchestration import outputs
+    from pinfold.engine import outputs
     from pinfold.store import runs
 
     end, stored = finish.end, runs.load(job.store, job.plan.run_id, job.replay)
     usage = run_views.usage_of(stored)
     preview: list[dict[str, Any]] = []
     if end.results:
-        preview = list(islice(outputs.lines(job.results), run_views.PREVIEW_ITEMS))
+        preview = list(islice(outputs.read_results(job.results), run_views.PREVIEW_ITEMS))
         if destination:
-            outputs.deliver(job.results, destination, job.store)
+            outputs.write_results(job.results, destination, job.store)
 
     def show(screen: "Screen") -> None:
         if preview:

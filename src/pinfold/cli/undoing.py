@@ -18,11 +18,11 @@ _MOST_LISTED = 20
 @command()
 def undo(run: RunName, yes: Yes = False) -> Answer:
     """Reverse a run's own actions, newest first. Give it again to go on after an interruption."""
-    from pinfold.orchestration import reversing
+    from pinfold.history import undo
     from pinfold.store import runs
 
     found = runs.find(the_store(), run)
-    taken = reversing.plan(found)
+    taken = undo.plan(found)
     requests = [each.request for each in taken]
     planned = [
         each.model_dump(include={"action", "key", "item", "reversible"}) for each in requests
@@ -46,7 +46,7 @@ def undo(run: RunName, yes: Yes = False) -> Answer:
 
     if not taken or not agreed(yes, plan):
         return Answer(document, plan).unless_agreed(not taken)
-    reversals = reversing.carry_out(found, taken)
+    reversals = undo.carry_out(found, taken)
     left = [each for each in reversals if not each.settled]
 
     def show(screen: "Screen") -> None:
@@ -70,11 +70,11 @@ def settle(
     ] = None,
 ) -> Answer:
     """Say what became of an action that is in doubt, once you have looked."""
-    from pinfold.actions import undoing
+    from pinfold.actions import undo
 
     if in_effect is None or not action.isidentifier():
         raise UsageError("give the action's name and key, and --in-effect or --not-in-effect")
-    undoing.settle(the_store(), action, key, in_effect=in_effect)
+    undo.settle(the_store(), action, key, in_effect=in_effect)
     outlook = "will not be taken again" if in_effect else "may be taken again"
     return Answer(
         {"action": action, "key": key, "in_effect": in_effect},

@@ -23,7 +23,7 @@ def verify(
 ) -> Answer:
     """Check every hash, and name what is damaged or missing and the runs that it affects."""
     from pinfold.bundles.project import Project
-    from pinfold.orchestration import repairing
+    from pinfold.history import store_repair
     from pinfold.store import runs
     from pinfold.store.audit import Audit
 
@@ -41,7 +41,9 @@ def verify(
         checked = examination.checked
         return examination.problems
 
-    mended, problems = repairing.repair(store, Project.around(), audit) if repair else ([], audit())
+    mended, problems = (
+        store_repair.repair(store, Project.around(), audit) if repair else ([], audit())
+    )
 
     def show(screen: "Screen") -> None:
         for each in mended:
@@ -82,13 +84,11 @@ def gc(
     """Delete old runs, and whatever no release or kept run needs."""
 
     from pinfold.recording import journal
-    from pinfold.store import collecting, runs
+    from pinfold.store import gc, runs
 
     store = the_store()
-    retention = collecting.Retention(
-        keep_days, keep_last, runs.resolve(store, run) if run else None
-    )
-    garbage, deleted = collecting.survey(store, retention), False
+    retention = gc.Retention(keep_days, keep_last, runs.resolve(store, run) if run else None)
+    garbage, deleted = gc.survey(store, retention), False
 
     def show(screen: "Screen") -> None:
         if not run:
@@ -108,7 +108,7 @@ def gc(
         return screen.line("" if deleted else "Their actions can then no longer be undone.")
 
     if garbage.keys and agreed(yes, show):
-        garbage, deleted = collecting.sweep(store, retention, garbage), True
+        garbage, deleted = gc.sweep(store, retention, garbage), True
         for run_id in garbage.runs:
             journal.erase(run_id)
     document = {

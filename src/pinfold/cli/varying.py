@@ -52,18 +52,21 @@ def fork(
     """Ask one what-if of a run. Only what the change reaches runs live, and no action is taken."""
     from pinfold import cache
     from pinfold.cli import diff_views
-    from pinfold.experiments import forking
-    from pinfold.orchestration import comparing, outputs, running, server
+    from pinfold.engine import outputs
+    from pinfold.experiments import forks
+    from pinfold.flows import launcher
+    from pinfold.history import compare
+    from pinfold.prefect_api import server
     from pinfold.store import runs
 
     store = the_store()
-    parent, values = runs.find(store, run), [forking.setting(each) for each in settings or ()]
+    parent, values = runs.find(store, run), [forks.setting(each) for each in settings or ()]
     with cache.scratch() as scratch, server.connection() as ready:
         if out:
-            outputs.check(out, scratch)
-        job, changes = forking.job(parent, values, without or (), item, scratch)
-        finish = running.live(job, ready)
-        agreement = comparing.of_runs(parent, runs.load(store, job.plan.run_id), scratch)
+            outputs.check_writable(out, scratch)
+        job, changes = forks.job(parent, values, without or (), item, scratch)
+        finish = launcher.run_live(job, ready)
+        agreement = compare.of_runs(parent, runs.load(store, job.plan.run_id), scratch)
 
         def compared(screen: "Screen") -> None:
             screen.line("With " + "; ".join(f"{each.name} {each.how}" for each in changes) + ":")
@@ -96,8 +99,9 @@ def ablate(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.cli import attribution_views as views
-    from pinfold.experiments import ablating, forking, searching, suites
-    from pinfold.orchestration import planning
+    from pinfold.engine import planner
+    from pinfold.experiments import ablation, cause_search, forks
+    from pinfold.experiments.evals import suites
     from pinfold.store import runs
 
     if (rev or cases) if run else (item or fields):
@@ -106,21 +110,21 @@ def ablate(
     with cache.scratch() as scratch:
         if run:
             project, explained = Project.around(), runs.find(store, run)
-            explained.check_its_flow_is(flow)
-            how = planning.overridden(explained.start.settings, overrides)
-            subject = ablating.of_run(explained, how, item, fields or (), scratch)
+            explained.check_flow(flow)
+            how = planner.merge_settings(explained.start.settings, overrides)
+            subject = ablation.of_run(explained, how, item, fields or (), scratch)
         else:
             project = Project.find()
-            bundle = planning.pin(project, rev, scratch).bundle
-            flow = planning.choose_flow(flow, bundle.manifest.flows)
+            bundle = planner.pin(project, rev, scratch).bundle
+            flow = planner.choose_flow(flow, bundle.manifest.flows)
             judge = suites.load(project, store, flow, [bundle], scratch, {"cases": cases})
-            how = planning.settings_of(project, flow, overrides)
-            subject = ablating.of_suite(flow, bundle, how, judge)
+            how = planner.settings_of(project, flow, overrides)
+            subject = ablation.of_suite(flow, bundle, how, judge)
         declared = suites.declared_factors(project, subject.flow)
-        given = dict(map(forking.setting, settings or ()))
+        given = dict(map(forks.setting, settings or ()))
         declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
-        allowance = searching.Allowance(budget, budget_usd)
-        record = ablating.ablate(
+        allowance = cause_search.Allowance(budget, budget_usd)
+        record = ablation.ablate(
             store, subject, declared, only or (), given, allowance, _seed(seed), scratch
         )
     return Answer(
@@ -143,27 +147,29 @@ def bisect(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.cli import attribution_views as views
-    from pinfold.experiments import bisecting, changes, searching, suites
-    from pinfold.orchestration import naming, planning
+    from pinfold.engine import planner
+    from pinfold.experiments import bisection, cause_search, changes
+    from pinfold.experiments.evals import suites
+    from pinfold.history import references
 
     project, store = Project.find(), the_store()
     with cache.scratch() as scratch:
-        a = naming.resolve(good, store, project, flow, scratch / "good")
-        b = naming.resolve(bad, store, project, flow, scratch / "bad")
+        a = references.resolve(good, store, project, flow, scratch / "good")
+        b = references.resolve(bad, store, project, flow, scratch / "bad")
         before, after = a.pinned.bundle, b.pinned.bundle
-        name = planning.choose_flow(
+        name = planner.choose_flow(
             flow or (b.run.plan.flow if b.run else None), after.manifest.flows
         )
-        planning.choose_flow(name, before.manifest.flows)
-        record, blamed = bisecting.bisect(
+        planner.choose_flow(name, before.manifest.flows)
+        record, blamed = bisection.bisect(
             store,
             name,
             before,
             after,
             suites.load(project, store, name, [before, after], scratch, {"cases": cases}),
-            searching.Allowance(budget, budget_usd),
+            cause_search.Allowance(budget, budget_usd),
             _seed(seed),
-            planning.settings_of(project, name, {"concurrency": concurrency}),
+            planner.settings_of(project, name, {"concurrency": concurrency}),
             scratch,
         )
     first, last = a.pinned.origin.commit, b.pinned.origin.commit
@@ -188,12 +194,12 @@ def shadow(
     """Try a share of a finished run's items with one factor perturbed. `factors` adds these up."""
     from pinfold import cache
     from pinfold.cli.screen import spent
-    from pinfold.experiments import searching, shadowing
+    from pinfold.experiments import cause_search, shadows
     from pinfold.store import runs
 
-    allowance, shadowed = searching.Allowance(budget, budget_usd), runs.find(the_store(), run)
+    allowance, shadowed = cause_search.Allowance(budget, budget_usd), runs.find(the_store(), run)
     with cache.scratch() as scratch:
-        record = shadowing.shadow(shadowed, share, allowance, only or (), fields or (), scratch)
+        record = shadows.shadow(shadowed, share, allowance, only or (), fields or (), scratch)
 
     def show(screen: "Screen") -> None:
         screen.line(f"Tried {counted(len(record.pairs), 'item')}: {spent(record.usage)}")
@@ -213,27 +219,29 @@ def list_factors(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.cli import attribution_views as views
-    from pinfold.experiments import factors, forking, shadowing, suites
-    from pinfold.orchestration import naming, planning
+    from pinfold.engine import planner
+    from pinfold.experiments import factors, forks, shadows
+    from pinfold.experiments.evals import suites
+    from pinfold.history import references
 
     if (item and not run) or (run and channel):
         raise UsageError("give --run, with or without --item, or else --channel")
     store, project = the_store(), Project.around() if run or channel else Project.find()
-    source = f"run:{run}" if run else f"channel:{channel}" if channel else naming.WORKING_TREE
+    source = f"run:{run}" if run else f"channel:{channel}" if channel else references.WORKING_TREE
     with cache.scratch() as scratch:
-        found = naming.resolve(source, store, project, flow, scratch)
+        found = references.resolve(source, store, project, flow, scratch)
         if found.run:
-            found.run.check_its_flow_is(flow)
+            found.run.check_flow(flow)
         bundle = found.pinned.bundle
         name = (
-            found.run.plan.flow if found.run else planning.choose_flow(flow, bundle.manifest.flows)
+            found.run.plan.flow if found.run else planner.choose_flow(flow, bundle.manifest.flows)
         )
-        calls = forking.calls_of(found.run, item) if found.run and item else []
+        calls = forks.calls_of(found.run, item) if found.run and item else []
         declared = suites.declared_factors(project, name)
         chosen = factors.chosen(factors.of(bundle, name, calls), declared)
-    known = shadowing.knowledge(store, name, bundle.id, chosen)
+    known = shadows.knowledge(store, name, bundle.id, chosen)
 
-    def evidence(each: shadowing.Knowledge) -> str:
+    def evidence(each: shadows.Knowledge) -> str:
         sources = {
             "ablation": each.ablated,
             f"shadow, {counted(each.pairs, 'item')}": each.shadowed,

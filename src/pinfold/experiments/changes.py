@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pinfold import handwritten
+from pinfold import yaml_reader
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles import diff, git
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
 from pinfold.experiments import sections
@@ -66,7 +66,7 @@ def between(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
 
 
 def _text(bundle: Bundle, path: str) -> str:
-    return handwritten.read_text(bundle.root / path, path)
+    return yaml_reader.read_text(bundle.root / path, path)
 
 
 def _whole(bad: Bundle, file: File, shown: diff.Change) -> Change:
@@ -141,7 +141,7 @@ def _prompt(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
 
 def _policy(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
     def cut(text: str) -> dict[str, Any]:
-        data: Any = handwritten.parse(text, file.path).data
+        data: Any = yaml_reader.parse(text, file.path).data
         rules = {
             f"{group} {name}": each
             for group in _GROUPS
@@ -163,7 +163,7 @@ def _policy(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
 
 def _params(good: Bundle, bad: Bundle, flow: str) -> Iterator[Change]:
     def cut(text: str) -> dict[str, Any]:
-        data: Any = handwritten.parse(text, PARAMS).data
+        data: Any = yaml_reader.parse(text, PARAMS).data
         return dict(data.get(flow, {}).get("params") or {})
 
     def apply(key: str, after: Mapping[str, Any], variant: Variant) -> None:
@@ -192,7 +192,7 @@ def commit_of(
     def piece_at(commit: str) -> Any:
         text = git.text_at(project.root, commit, change.paths[0])
         try:
-            return text and change.piece(handwritten.decode(f"{text}\n".encode(), commit))
+            return text and change.piece(yaml_reader.decode(f"{text}\n".encode(), commit))
         except (UsageError, AttributeError):
             return None
 

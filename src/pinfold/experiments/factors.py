@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import JsonValue
 
 from pinfold import hashes
-from pinfold.agents import uses
+from pinfold.agents.adapters import source_scan
 from pinfold.artifacts.catalog import path_of
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments import sections
 from pinfold.experiments.variants import Variant
@@ -123,7 +123,7 @@ def _users(
 
 def _asked_for(bundle: Bundle, spec: AgentSpec, kind: str, every: Iterable[str]) -> list[str]:
     """What a function names. Where it works a name out, that may be any of them."""
-    found = uses.of(bundle.root, spec.function) if spec.function else ()
+    found = source_scan.find_uses(bundle.root, spec.function) if spec.function else ()
     names = [use.name for use in found if use.kind == kind]
     return list(every if None in names else filter(None, names))
 

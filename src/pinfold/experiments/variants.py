@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pinfold import handwritten, hashes
-from pinfold.bundles import freezing
-from pinfold.bundles.copies import Bundle
-from pinfold.orchestration.job import variation_of
+from pinfold import hashes, yaml_reader
+from pinfold.bundles import builder
+from pinfold.bundles.bundle import Bundle, variation_of
 from pinfold.records.bundles import MANIFEST, File, Kind, Manifest
 from pinfold.records.encoding import encode
 from pinfold.records.variation import VARIATION, Variation
@@ -36,7 +35,7 @@ class Variant:
     def text(self, path: str) -> str:
         entry = self._files[path]
         data = entry if isinstance(entry, bytes) else (entry[0] / path).read_bytes()
-        return handwritten.decode(data, path)
+        return yaml_reader.decode(data, path)
 
     def put(self, path: str, content: str | bytes) -> None:
         self._files[path] = content.encode() if isinstance(content, str) else content
@@ -50,7 +49,7 @@ class Variant:
     @contextmanager
     def editing(self, path: str) -> Iterator[dict[str, Any]]:
         """A YAML file's data. It is written back as JSON, which is YAML too."""
-        data: Any = handwritten.parse(self.text(path), path).data
+        data: Any = yaml_reader.parse(self.text(path), path).data
         yield data
         self.put(path, json.dumps(data, indent=2, ensure_ascii=False))
 
@@ -61,7 +60,7 @@ class Variant:
         for path, entry in sorted(self._files.items()):
             if isinstance(entry, bytes):
                 hashes.save([entry], folder / path)
-                files.append(freezing.describe(folder, path))
+                files.append(builder.describe(folder, path))
             else:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 os.link(entry[0] / path, folder / path)
@@ -71,7 +70,7 @@ class Variant:
         return Bundle(folder, manifest)
 
 
-def refrozen(bundle: Bundle, findings: freezing.Findings, folder: Path) -> Bundle:
+def refrozen(bundle: Bundle, findings: builder.Inspection, folder: Path) -> Bundle:
     """With the flows and schemas that its code really has, where that code is a new mixture."""
     variant = Variant(bundle)
     variant.flows = findings.flows

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.artifacts.catalog import Catalog, path_of
-from pinfold.gate import bounds
+from pinfold.gate import schema_bounds
 from pinfold.progress import counted
 from pinfold.specs import AgentSpec, Check, McpServer, Policy, Rule
 
@@ -20,7 +20,7 @@ class _Series(list[object]):
     """`{name}` joins a list's entries with "and", and `{name:or}` with "or"."""
 
     def __format__(self, conjunction: str) -> str:
-        return bounds.listed(list(map(str, self)), conjunction or "and") or "(none given)"
+        return schema_bounds.listed(list(map(str, self)), conjunction or "and") or "(none given)"
 
 
 def _choices(expression: str) -> str:
@@ -37,7 +37,7 @@ def of(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, li
         schema = json.loads((manifest_root / path_of("output", name)).read_bytes())
         found[name] = [
             f"It sees no field of an item{_but(spec.sees)}.",
-            *bounds.sentences(schema),
+            *schema_bounds.sentences(schema),
             *_outputs(spec, policy, manifest_root),
             *_tools(spec, policy, _served(name, spec, manifest_root)),
             *_actions(policy),
@@ -134,7 +134,7 @@ def _spoken(value: object) -> object:
 
 
 def _but(names: list[str]) -> str:
-    return f" but {bounds.listed(names, 'and')}" if names else ""
+    return f" but {schema_bounds.listed(names, 'and')}" if names else ""
 
 
 def _name(reference: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue
 
 from pinfold.artifacts.variables import Shape
-from pinfold.gate import options, shape
+from pinfold.gate import check_options, parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.expressions import Condition, Unanswerable
 from pinfold.records.encoding import dumps
@@ -60,9 +60,9 @@ class Gate:
             tool: _Rules(rules, where, "tool_rules", tool)
             for tool, rules in policy.tool_rules.items()
         }
-        fields = shape.field_names(model)
+        fields = parsing.field_names(model)
         self._checks = {
-            name: options.bound(check, where("checks", name), fields)
+            name: check_options.bound(check, where("checks", name), fields)
             for name, check in policy.checks.items()
         }
 
@@ -89,7 +89,7 @@ class Gate:
             violations, corrections = self._run_checks(output, given)
             if corrections and not violations:
                 # The earlier checks passed an output that is no longer the output.
-                output = self._conform(dumps(shape.as_written(output, self._model)))
+                output = self._conform(dumps(parsing.as_written(output, self._model)))
                 corrections = [
                     each.model_copy(update={"derived": output[each.field]}) for each in corrections
                 ]
@@ -98,7 +98,7 @@ class Gate:
                     Violation(rule=each.check, message=f"{each.field} has no settled value")
                     for each in again
                 ]
-        except shape.Misshapen as error:
+        except parsing.SchemaError as error:
             return Verdict(violations=error.violations)
         violations += [
             Violation(rule="choices", message=f"{name} must be one of {dumps(allowed)}")
@@ -109,7 +109,7 @@ class Gate:
         return Verdict(violations=violations) if violations else Verdict(output, [], corrections)
 
     def _conform(self, text: str) -> dict[str, Any]:
-        return shape.conform(text, self._model, self._policy.limits.output_bytes)
+        return parsing.parse_output(text, self._model, self._policy.limits.output_bytes)
 
     def _run_checks(
         self, output: dict[str, Any], given: Draft

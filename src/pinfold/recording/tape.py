@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,10 +18,11 @@ from pydantic_core import to_jsonable_python
 from pinfold import hashes
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError, ServiceError, UsageError
-from pinfold.recording.abridging import Abridger
+from pinfold.recording.deltas import DeltaEncoder
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, CallKind, Failure
 from pinfold.secrets import Secrets
+from pinfold.threads import in_thread
 
 T = TypeVar("T")
 
@@ -98,21 +98,6 @@ def playing(tape: "Tape | None") -> Iterator[None]:
         _current.reset(token)
 
 
-def in_thread(function: Callable[[], T]) -> Future[T]:
-    """A daemon thread, so that a call that never returns cannot keep the process alive."""
-    future = Future[T]()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
-    return future
-
-
 class Tape:
     """With `live` None this is a replay, and any request that was not recorded diverges.
 
@@ -138,7 +123,7 @@ class Tape:
         self._seconds, self._began = seconds, time.monotonic()
         self._caller = caller
         self._occurrences = Counter[str]()
-        self._abridger, self._lock = Abridger(), threading.Lock()
+        self._abridger, self._lock = DeltaEncoder(), threading.Lock()
         self._divergence: Divergence | None = None
         self._fault: Exception | None = None
 
@@ -264,7 +249,9 @@ class Tape:
                 kind="timeout",
                 message=f"the limit of {self._seconds:g} seconds ran out during the {_title(call)}",
             )
-        return Failure(kind="exception", message=f"{call.name} failed: {code.describe(error)}")
+        return Failure(
+            kind="exception", message=f"{call.name} failed: {code.describe_error(error)}"
+        )
 
     def _elapsed(self) -> float:
         # The event loop's timers may fire a tick early.

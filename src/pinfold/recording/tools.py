@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from pydantic import JsonValue, TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from pinfold import threads
 from pinfold.errors import UsageError
 from pinfold.recording import tape as tapes
 
@@ -77,7 +78,7 @@ class Tool(Function):
         async def produce() -> object:
             if inspect.iscoroutinefunction(self.function):
                 return await self.function(**arguments)
-            return await asyncio.wrap_future(tapes.in_thread(lambda: self.function(**arguments)))
+            return await asyncio.wrap_future(threads.in_thread(lambda: self.function(**arguments)))
 
         return await tape.acall("tool", self.name, as_json(arguments), produce)
 

@@ -11,7 +11,7 @@ from pinfold.records.runs import Process
 State = Literal["intended", "done", "released", "undoing", "undone"]
 
 
-class Request(Record):
+class ActionRequest(Record):
     """What a run asked of an action. It lies with the run, so erasing the run erases it."""
 
     action: str
@@ -24,7 +24,7 @@ class Request(Record):
     reversible: bool
 
 
-class Entry(Record):
+class LedgerEntry(Record):
     """One change in the state of a business key. The key's entries are numbered from 1."""
 
     state: State

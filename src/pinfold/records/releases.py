@@ -6,7 +6,7 @@ from typing import Literal
 from pinfold.records.encoding import Part, Record, Sha256
 
 
-class Evidence(Part):
+class ReleaseEvidence(Part):
     eval_id: str | None = None
     verdict: str | None = None
     """Of the eval behind a promotion, or of the diagnosis behind a rollback."""
@@ -31,5 +31,5 @@ class Release(Record):
     reason: str | None
     overrode: list[str]
     """The objections that `--force` set aside."""
-    evidence: Evidence
+    evidence: ReleaseEvidence
     writer: str

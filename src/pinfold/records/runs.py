@@ -89,7 +89,7 @@ class Counts(Part):
         return f"{self.accepted:,} accepted, {self.rejected:,} rejected, {self.errored:,} errored"
 
 
-class Step(Part):
+class StepSummary(Part):
     name: str
     kind: Literal["agent", "action", "field"]
     counts: Counts = Counts()
@@ -116,7 +116,7 @@ class End(Record):
     cut_short: bool = False
     """Prefect stopped the flow, at a moment that no replay could find again."""
     counts: Counts
-    steps: list[Step]
+    steps: list[StepSummary]
     live_calls: int
     results: ResultsFile | None
     earlier: dict[str, Sha256]

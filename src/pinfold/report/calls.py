@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from pinfold.agents import wire
+from pinfold.models import http_bodies
 from pinfold.records.recording import Call, Reply
 from pinfold.report import figures
 
@@ -29,7 +29,11 @@ def passages(call: Call) -> list[Passage]:
 
 def _request(call: Call) -> list[Passage]:
     request: Any = call.request
-    if call.kind == "model" and isinstance(request, dict) and (said := wire.transcript(request)):
+    if (
+        call.kind == "model"
+        and isinstance(request, dict)
+        and (said := http_bodies.transcript(request))
+    ):
         return [Passage(role, text, "asked") for role, text in said]
     if call.kind == "retrieval" and _has_texts(request, "query"):
         return [Passage("query", request["query"], "asked")]

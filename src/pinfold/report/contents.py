@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from pinfold import progress
 from pinfold.errors import DamageError, UsageError
+from pinfold.log import logger
 from pinfold.records.experiments import Attribution, Eval
 from pinfold.report import diff, evidence, pages, project, run
 from pinfold.report.pages import OVERVIEW, Place, name_of
@@ -61,5 +61,5 @@ def _unless_damaged(make: _Maker, place: Place) -> str:
     try:
         return make(place)
     except DamageError as error:
-        progress.warn(f"{place.name}: {error}; see: pinfold verify")
+        logger.warning(f"{place.name}: {error}; see: pinfold verify")
         return pages.render("damaged.html", place, problem=str(error))

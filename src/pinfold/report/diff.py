@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from pinfold import cache
-from pinfold.bundles import copies
-from pinfold.bundles.copies import Bundle
+from pinfold.bundles import transfer
+from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.diff import compare
-from pinfold.orchestration import comparing
+from pinfold.history import compare as run_comparison
 from pinfold.records.releases import Release
 from pinfold.report import columns, pages
 from pinfold.report.pages import Place
@@ -23,9 +23,9 @@ class Side(NamedTuple):
 def page(a: Side, b: Side, place: Place, release: Release | None = None) -> str:
     drift = agreement = None
     if a.run and b.run:
-        drift = comparing.drift(a.run, b.run, (a.bundle, b.bundle))
+        drift = run_comparison.drift(a.run, b.run, (a.bundle, b.bundle))
         with cache.scratch() as scratch:
-            agreement = comparing.of_runs(a.run, b.run, scratch)
+            agreement = run_comparison.of_runs(a.run, b.run, scratch)
     return pages.render(
         "diff.html",
         place,
@@ -42,7 +42,7 @@ def page(a: Side, b: Side, place: Place, release: Release | None = None) -> str:
 def release_page(store: Store, release: Release, place: Place) -> str:
     assert release.previous
     with cache.scratch() as scratch:
-        before = copies.materialise(store, release.previous, scratch / "before")
-        after = copies.materialise(store, release.bundle_id, scratch / "after")
+        before = transfer.materialise(store, release.previous, scratch / "before")
+        after = transfer.materialise(store, release.bundle_id, scratch / "after")
         a, b = (Side(f"bundle {each.id[:12]}", each) for each in (before, after))
         return page(a, b, place, release)

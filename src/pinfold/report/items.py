@@ -9,9 +9,9 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pinfold.items import Row
-from pinfold.orchestration import outputs
-from pinfold.recording.archive import Archive
+from pinfold.engine import outputs
+from pinfold.items import ItemState
+from pinfold.recording.reader import Recording
 from pinfold.records.recording import Call, Outcome
 from pinfold.report import calls, figures, pages
 from pinfold.store.runs import Run
@@ -58,7 +58,7 @@ class Items:
         return sum(entry.address is not None for entry in self.index)
 
 
-def pack(run: Run, archive: Archive, steps: Sequence[str], scratch: Path) -> Items:
+def pack(run: Run, archive: Recording, steps: Sequence[str], scratch: Path) -> Items:
     """Where a limit is reached, the items that went wrong are the last to be left out."""
     if not run.plan.input.read:
         return Items([], [], None)
@@ -80,7 +80,7 @@ def pack(run: Run, archive: Archive, steps: Sequence[str], scratch: Path) -> Ite
             told = []
             for position, offset in enumerate(some):
                 file.seek(offset)
-                row = Row.model_validate_json(file.readline())
+                row = ItemState.model_validate_json(file.readline())
                 told.append(tell(row.fields, story(archive, steps, row.id), calls.passages))
                 listed[offset] = listed[offset]._replace(address=(len(blocks), position))
             blocks.append(_packed(told))
@@ -89,7 +89,7 @@ def pack(run: Run, archive: Archive, steps: Sequence[str], scratch: Path) -> Ite
     return Items(index, blocks, room if cut else None)
 
 
-def story(archive: Archive, steps: Sequence[str], item: str) -> list[Told]:
+def story(archive: Recording, steps: Sequence[str], item: str) -> list[Told]:
     """Unlike `Archive.story` this names the steps, and so need not scan the whole recording."""
     told = [
         Told(step, outcome, archive.behind(outcome) if outcome else archive.calls(step, item))
@@ -101,20 +101,22 @@ def story(archive: Archive, steps: Sequence[str], item: str) -> list[Told]:
 
 def _rows(
     run: Run, snapshot: Path, scratch: Path
-) -> Iterator[tuple[int, Row, dict[str, Any] | None]]:
+) -> Iterator[tuple[int, ItemState, dict[str, Any] | None]]:
     """Each item with its offset in the snapshot, and its result if the run has results."""
     results: Iterator[dict[str, Any] | None] = repeat(None)
     if run.end and run.end.results:
         run.download_results(path := scratch / "results.jsonl")
-        results = outputs.lines(path)
+        results = outputs.read_results(path)
     offset = 0
     with snapshot.open("rb") as file:
         for line in file:
-            yield offset, Row.model_validate_json(line), next(results, None)
+            yield offset, ItemState.model_validate_json(line), next(results, None)
             offset += len(line)
 
 
-def _entry(row: Row, outcomes: list[Outcome], result: dict[str, Any] | None, room: int) -> Entry:
+def _entry(
+    row: ItemState, outcomes: list[Outcome], result: dict[str, Any] | None, room: int
+) -> Entry:
     result = result or _result_so_far(row, outcomes)
     given = " · ".join(figures.plain(value) for name, value in row.fields.items() if name != "id")
     said = " · ".join(f"{label}: {text}" for label, text in figures.fate(result))
@@ -124,7 +126,7 @@ def _entry(row: Row, outcomes: list[Outcome], result: dict[str, Any] | None, roo
     )
 
 
-def _result_so_far(row: Row, outcomes: list[Outcome]) -> dict[str, Any]:
+def _result_so_far(row: ItemState, outcomes: list[Outcome]) -> dict[str, Any]:
     for outcome in outcomes:
         if outcome.status != "accepted":
             return row.stopped_by(outcome).result()

@@ -33,7 +33,7 @@ class History:
     @classmethod
     def read(cls, store: Store, most: int) -> Self:
         ids = list(islice(runs.newest(store), most + 1))
-        loaded = in_parallel(partial(runs.load_if_whole, store), ids[:most])
+        loaded = in_parallel(partial(runs.load_unless_damaged, store), ids[:most])
         return cls(
             runs=[run for run in loaded if run],
             has_older_runs=len(ids) > most,

@@ -1,10 +1,11 @@
 """The page of one run, whether it succeeded, failed, crashed or is still going."""
 
-from pinfold import cache, progress
-from pinfold.orchestration.tally import Tally
-from pinfold.recording.archive import Archive
+from pinfold import cache
+from pinfold.engine.tally import StepTally
+from pinfold.log import logger
+from pinfold.recording.reader import Recording
 from pinfold.records.recording import FLOW
-from pinfold.records.runs import Step
+from pinfold.records.runs import StepSummary
 from pinfold.report import calls, items, pages
 from pinfold.report.pages import Place
 from pinfold.store.runs import Run
@@ -14,11 +15,11 @@ _QUICKLY_READ = 1000
 
 def page(run: Run, place: Place) -> str:
     if run.plan.input.items > _QUICKLY_READ:
-        progress.note(f"Reading the {run.plan.input.items:,} items of run {run.id}")
+        logger.info(f"Reading the {run.plan.input.items:,} items of run {run.id}")
     manifest = run.folder.store.manifest(run.plan.bundle_id)
     flow = manifest.flows.get(run.plan.flow)
     agents = flow.agents if flow else []
-    archive = Archive.of(run)
+    archive = Recording.of(run)
     finished = run.end if run.end and run.end.results else None
     steps = finished.steps if finished else _steps_so_far(archive)
     names = list(dict.fromkeys([*(step.name for step in steps), *agents]))
@@ -37,12 +38,12 @@ def page(run: Run, place: Place) -> str:
     )
 
 
-def _steps_so_far(archive: Archive) -> list[Step]:
+def _steps_so_far(archive: Recording) -> list[StepSummary]:
     """What the end record would have said of the steps, had the run reached its end."""
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, StepTally] = {}
     for outcome in archive.outcomes():
         if outcome.step not in tallies:
             # The recording does not tell the kinds of step apart, and the page does not show them.
-            tallies[outcome.step] = Tally(outcome.step, "agent", tolerance=1)
+            tallies[outcome.step] = StepTally(outcome.step, "agent", tolerance=1)
         tallies[outcome.step].add(outcome)
     return [tally.step for name, tally in tallies.items() if name != FLOW]

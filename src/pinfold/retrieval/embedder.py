@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.errors import UsageError, require
+from pinfold.models.weights import Fetched, fetch
 from pinfold.retrieval.archive import Embedding
 from pinfold.specs import Weights
-from pinfold.weights import Fetched, fetch
 
 _TOKENIZER = "tokenizer.json"
 # What BERT and its kin can read. A tokenizer's own limit is often 128: half a default chunk.

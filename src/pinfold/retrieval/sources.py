@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from pydantic import JsonValue
 
-from pinfold import handwritten, tables
+from pinfold import tables, yaml_reader
 from pinfold.errors import UsageError
 from pinfold.specs import IndexSpec
 
@@ -109,7 +109,7 @@ def _pages(spec: IndexSpec, files: Mapping[str, Path]) -> Iterator[Document]:
         page = str(PurePosixPath(name).relative_to(spec.source).with_suffix(""))
         if owners.setdefault(page, name) != name:
             raise UsageError(f'{owners[page]} and {name} both have the id "{page}"; rename one')
-        text = handwritten.read_text(path, name)
+        text = yaml_reader.read_text(path, name)
         yield Document(page, text, {"title": _title(text) or path.stem})
 
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from pinfold import handwritten
+from pinfold import yaml_reader
 from pinfold.errors import UsageError
 
 _OUR_FOLDERS = ("artifacts", "data", "evals", "flows", "tasks")
@@ -71,7 +71,7 @@ def _deployments(path: str, theirs: str, ours: str) -> str:
 
 
 def _data(path: str, text: str) -> dict[str, Any]:
-    data = handwritten.parse(text, path).data
+    data = yaml_reader.parse(text, path).data
     if not isinstance(data, dict):
         raise UsageError(f"{path} must be a mapping of keys to values; mend it first")
     return data

@@ -6,15 +6,15 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from pinfold.environments import snapshot
 from pinfold.errors import UsageError
-from pinfold.orchestration import environment
 
 _EXTRA = "local"
 
 
 def own_requirement() -> str:
     """Pinfold is on no index, so its bare name would find nothing, or a stranger's package."""
-    url = environment.installed()["pinfold"].url
+    url = snapshot.installed()["pinfold"].url
     if url is None:
         raise UsageError(
             "this Pinfold does not say where it was installed from, so a project could not depend "
@@ -38,7 +38,7 @@ def pins() -> tuple[list[str], list[str]]:
                 if wanted.marker and not wanted.marker.evaluate({"extra": extra}):
                     continue
                 needed = canonicalize_name(wanted.name)
-                if (have := environment.installed().get(needed)) is None:
+                if (have := snapshot.installed().get(needed)) is None:
                     lacking.add(f"{needed}{wanted.specifier}")
                     continue
                 if needed != "pinfold":

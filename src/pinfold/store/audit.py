@@ -212,7 +212,7 @@ def replayable(run: runs.Run) -> list[str]:
         raise DamageError(
             f"run {run.id} cannot be replayed: {problems[0]}; see: pinfold verify {run.id}"
         )
-    run.check_it_had_input()
+    run.check_has_input()
     if run.status not in ("succeeded", "failed"):
         raise UsageError(
             f"run {run.id} is {run.status}, so it has no ending to replay; finish it first: "

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
 
-from pinfold import hashes, progress
+from pinfold import hashes
 from pinfold.errors import DamageError, UsageError, suggest
+from pinfold.log import logger
 from pinfold.records.bundles import Blob, Claim, Manifest
 from pinfold.records.encoding import R, Record, decode, encode, now, seal, unseal
 from pinfold.store.backend import Backend, Missing
@@ -142,7 +143,7 @@ class Store:
             if (size := self.backend.size(blob.key)) == blob.size:
                 return False
             if size is not None:
-                progress.warn(f"{blob.key} was damaged in the store, and is written again")
+                logger.warning(f"{blob.key} was damaged in the store, and is written again")
                 self.backend.overwrite(blob.key, blobs[blob])
                 return True
             if neighbour and self.backend.copy(blob.key, f"{neighbour}/{blob.key}", blob.md5):
@@ -174,7 +175,7 @@ class Store:
         self.create(claim, Claim(keys=sorted(keys)))
         try:
             if self._being_swept(keys):
-                progress.note("Waiting for a pinfold gc that is under way")
+                logger.info("Waiting for a pinfold gc that is under way")
                 while self._being_swept(keys):
                     time.sleep(0.5)
             yield

@@ -13,14 +13,15 @@ from typing import Literal
 
 import psutil
 
-from pinfold import hashes, progress
+from pinfold import hashes
 from pinfold.errors import DamageError, UsageError
+from pinfold.log import logger
 from pinfold.records.encoding import Record, now, seal, unseal
 from pinfold.records.runs import End, Ending, Marker, Plan, Process, Start
 from pinfold.store.backend import Listed, Missing
 from pinfold.store.objects import Store, in_parallel
 
-SILENCE_OF_A_CRASH = timedelta(seconds=90)
+HEARTBEAT_TIMEOUT = timedelta(seconds=90)
 """A live run writes to its recording far more often than this, if only a heartbeat."""
 
 RunStatus = Ending | Literal["running", "crashed"]
@@ -46,7 +47,7 @@ def this_process() -> Process:
     )
 
 
-def someone() -> str:
+def user_at_host() -> str:
     process = this_process()
     return f"{process.user}@{process.host}"
 
@@ -123,16 +124,16 @@ class RunFolder:
         except Missing:
             return None
 
-    def withdraw_work(self) -> None:
+    def delete_work(self) -> None:
         in_parallel(self.store.backend.delete, self.store.keys(self.work))
 
     def segments(self, start: str = "") -> list[Listed]:
         return list(self.store.backend.list(f"{self.prefix}recording/{start}"))
 
-    def heard_from(self, since: datetime, journal: str = "") -> bool:
+    def has_heartbeat(self, since: datetime, journal: str = "") -> bool:
         """Whether the run, or one journal of it, has lately shown that it lives."""
         heard = max([since, *(each.modified for each in self.segments(journal))])
-        return now() - heard <= SILENCE_OF_A_CRASH
+        return now() - heard <= HEARTBEAT_TIMEOUT
 
     def add_segment(self, stem: str, data: bytes) -> None:
         key = f"{self.prefix}recording/{stem}-{hashes.sha256(data)}.jsonl.gz"
@@ -185,24 +186,24 @@ class Run:
             return self.end.status
         if is_gone(self.start.started_by):
             return "crashed"
-        return "running" if self.folder.heard_from(self.start.started_at) else "crashed"
+        return "running" if self.folder.has_heartbeat(self.start.started_at) else "crashed"
 
     @property
     def undo_begun(self) -> bool:
         return self.folder.store.backend.size(self.folder.undone_key) is not None
 
-    def check_its_flow_is(self, name: str | None) -> None:
+    def check_flow(self, name: str | None) -> None:
         if name not in (None, self.plan.flow):
             raise UsageError(f'run {self.id} is of {self.plan.flow}; leave out the flow "{name}"')
 
-    def check_it_has_stopped(self) -> None:
+    def check_stopped(self) -> None:
         if self.status == "running":
             raise UsageError(
                 f"run {self.id} is still running on {self.start.started_by.host}; it counts as "
-                f"crashed after {SILENCE_OF_A_CRASH.seconds} seconds without a sign of life"
+                f"crashed after {HEARTBEAT_TIMEOUT.seconds} seconds without a sign of life"
             )
 
-    def check_it_had_input(self) -> None:
+    def check_has_input(self) -> None:
         if not self.plan.input.read:
             raise UsageError(
                 f"run {self.id} failed before it had read its input, so there is nothing to take "
@@ -210,7 +211,7 @@ class Run:
             )
 
     def download_input(self, target: Path) -> None:
-        self.check_it_had_input()
+        self.check_has_input()
         self.folder.store.download(self.folder.input_key, self.plan.input.sha256, target)
 
     def download_results(self, target: Path) -> None:
@@ -226,12 +227,12 @@ def load(store: Store, run_id: str, attempt: int = 0) -> Run:
     return Run(folder, folder.start(attempt), folder.end(attempt))
 
 
-def load_if_whole(store: Store, run_id: str) -> Run | None:
+def load_unless_damaged(store: Store, run_id: str) -> Run | None:
     """For listings, where one damaged run must not hide the others."""
     try:
         return load(store, run_id)
     except DamageError as error:
-        progress.warn(f"{error}; see: pinfold verify {run_id}")
+        logger.warning(f"{error}; see: pinfold verify {run_id}")
         return None
 
 

@@ -12,7 +12,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from pinfold import cli
-from pinfold.orchestration import environment
+from pinfold.environments import snapshot, wheels
 
 for name in [
     "anyio._backends._asyncio",
@@ -28,11 +28,11 @@ for name in [
     "prefect.utilities.visualization",
     "scipy.special",
     "pinfold.cli.run_views",
-    "pinfold.agents.providers",
-    "pinfold.orchestration.building",
-    "pinfold.orchestration.running",
-    "pinfold.orchestration.steps",
-    "pinfold.orchestration.working",
+    "pinfold.models.providers",
+    "pinfold.stages.bundle_stage",
+    "pinfold.flows.launcher",
+    "pinfold.engine.steps",
+    "pinfold.workers.worker_process",
 ]:
     importlib.import_module(name)
 
@@ -51,8 +51,8 @@ def _build_deferred(model):
 
 _build_deferred(BaseModel)
 importlib.import_module("pydantic_ai.messages").ModelMessagesTypeAdapter.rebuild()
-environment.own_wheel()
-environment.installed()
+wheels.own_wheel()
+snapshot.installed()
 OpenAIChatModel("scripted", provider=OpenAIProvider(api_key="none"))  # It compiles many patterns.
 typer.main.get_command = cache(typer.main.get_command)
 typer.main.get_command(cli.app)
@@ -63,6 +63,6 @@ gc.freeze()
 def refresh(packages):
     """A fork may have been given other packages, and other settings than Prefect was."""
     if packages:
-        environment.installed.cache_clear()
+        snapshot.installed.cache_clear()
     if _prefects_variables() != _AT_IMPORT:
         importlib.import_module("prefect.context").refresh_global_settings_context()

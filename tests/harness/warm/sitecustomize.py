@@ -13,7 +13,7 @@ from forks import Fork
 
 _SUPERVISOR = "prefect.runner._workspace_supervisor"
 """What a Prefect worker starts for each flow run. It runs the pull step."""
-_MODULES = ("dvc", "pinfold", "pinfold.orchestration.child", _SUPERVISOR)
+_MODULES = ("dvc", "pinfold", "pinfold.processes.child_main", _SUPERVISOR)
 
 
 def _command():
@@ -26,7 +26,7 @@ def _command():
 
 
 def _hand_over(module, arguments):
-    inherited = [0, 1, 2, *(map(int, arguments) if module.endswith(".child") else ())]
+    inherited = [0, 1, 2, *(map(int, arguments) if module.endswith(".child_main") else ())]
     try:
         fork = Fork(module, arguments, os.getcwd(), os.environ, {each: each for each in inherited})  # noqa: PTH109
     except OSError:

@@ -1,0 +1,233 @@
+"""Taking an action once: the intent before the effect, the receipt after it, and never a guess."""
+
+import asyncio
+import copy
+import shlex
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from pydantic import JsonValue, ValidationError
+from pydantic_core import to_jsonable_python
+
+from pinfold import hashes
+from pinfold.actions.action import Action
+from pinfold.actions.ledger import KeyHistory, Owner, requests_prefix
+from pinfold.items import Item
+from pinfold.recording.journal import Journal
+from pinfold.recording.tape import CallFailed, Tape
+from pinfold.recording.tools import as_json
+from pinfold.records.ledger import ActionRequest
+from pinfold.records.recording import Failure
+from pinfold.secrets import Secrets
+from pinfold.store import Store
+from pinfold.store.backend import Missing
+from pinfold.store.objects import in_parallel
+from pinfold.threads import in_thread
+
+_PATIENCE_SECONDS = 120
+_GRACE_SECONDS = 10
+
+ActionResult = Literal["done", "done before", "off"]
+
+_turns: WeakValueDictionary[tuple[str, str], threading.Semaphore] = WeakValueDictionary()
+_turns_lock = threading.Lock()
+
+
+def _stopped(message: str) -> CallFailed:
+    return CallFailed(Failure(kind="stopped", message=message))
+
+
+def _still_busy(action: str, key: str) -> CallFailed:
+    return _stopped(f'another run or attempt is still at {action} for the key "{key}"')
+
+
+@contextmanager
+def _turn(action: str, key: str) -> Iterator[None]:
+    """The ledger keeps processes apart, and this the threads of one.
+
+    The effect of an attempt that timed out may still be under way when Prefect starts the next.
+    """
+    with _turns_lock:
+        turn = _turns.setdefault((action, key), threading.Semaphore())
+    if not turn.acquire(timeout=_PATIENCE_SECONDS):
+        raise _still_busy(action, key)
+    try:
+        yield
+    finally:
+        turn.release()
+
+
+def in_doubt_message(action: str, key: str) -> str:
+    return (
+        f'{action} is in doubt for the key "{key}": it, or its undo, began and left no receipt. '
+        f"Find out, then say so: pinfold settle {action} {shlex.quote(key)} --in-effect "
+        "(or --not-in-effect)"
+    )
+
+
+class ActionRunner:
+    """The actions of one attempt at a run. With `enabled` false, each is recorded as `off`."""
+
+    def __init__(
+        self, store: Store, run_id: str, attempt: int, secrets: Secrets, *, enabled: bool
+    ) -> None:
+        self._store, self._holder = store, Owner(run_id, attempt, None)
+        self._secrets, self._enabled = secrets, enabled
+        self._secure: Callable[[], None] = lambda: None
+        self._slots: dict[str, _Slots] = {}
+        self._under_way: set[Future[JsonValue]] = set()
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
+
+    def writing(self, journal: Journal, *, on_a_worker: bool) -> "ActionRunner":
+        """This performer for the items whose calls go into that journal."""
+        bound = copy.copy(self)
+        bound._secure, bound._under_way, bound._stopping = journal.secure, set(), threading.Event()
+        bound._holder = self._holder._replace(journal=journal.name if on_a_worker else None)
+        return bound
+
+    async def take(
+        self, tape: Tape, action: Action, arguments: Mapping[str, Any], cap: int
+    ) -> None:
+        def perform() -> JsonValue:
+            key = action.key(arguments)
+            if not self._enabled:
+                return {"key": key, "effect": "off"}
+            return {"key": key, "effect": self.once(action, key, arguments, tape.item, cap)}
+
+        def produce() -> Awaitable[JsonValue]:
+            self._under_way.add(future := in_thread(perform))
+            future.add_done_callback(self._under_way.discard)
+            return asyncio.wrap_future(future)
+
+        await tape.acall("action", action.name, as_json(arguments), produce, patient=True)
+
+    def stop(self) -> None:
+        """Begin no more effects, and give those under way a moment to get their receipts."""
+        self._stopping.set()
+        wait(self._under_way.copy(), timeout=_GRACE_SECONDS)
+
+    def once(
+        self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
+    ) -> ActionResult:
+        with _turn(action.name, key):
+            return self._once(action, key, arguments, item, cap)
+
+    def _once(
+        self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
+    ) -> ActionResult:
+        page = KeyHistory.of(self._store, action.name, key, self._holder)
+        waited_until = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            last = page.last
+            if last and last.state == "done":
+                return "done" if last.run_id == self._holder.run_id else "done before"
+            if self._stopping.is_set():
+                raise _stopped("the run is ending")
+            if page.busy:
+                if time.monotonic() > waited_until:
+                    raise _still_busy(action.name, key)
+                time.sleep(0.2)
+                page.refresh()
+            elif page.unsettled and (action.checkable or action.idempotent):
+                self._settle(page, action, arguments)
+            elif page.unsettled:
+                if page.number == page.refresh().number:
+                    raise _stopped(in_doubt_message(action.name, key))
+            else:
+                self._secure()
+                request = self._request(action, key, arguments, item, cap)
+                if page.append("intended", request):
+                    self._carry_out(page, request, action, arguments)
+                    return "done"
+
+    def _settle(self, page: KeyHistory, action: Action, arguments: Mapping[str, Any]) -> None:
+        """With the arguments that it was begun with: a model may give others for the same key."""
+        begun = page.last
+        assert begun
+        # Unless `gc` has taken them, or they no longer fit the action.
+        with suppress(Missing, ValidationError):
+            arguments = action.arguments_of(self._store.read(begun.request, ActionRequest))
+        if not page.take_over():
+            return
+        if action.checkable:
+            page.settle_by(lambda: action.happened(arguments))
+        elif begun.state == "intended":
+            self._carry_out(page, begun.request, action, arguments)
+        else:
+            page.reverse(lambda: action.undo(arguments, begun.receipt))
+
+    def _carry_out(
+        self, page: KeyHistory, request: str, action: Action, arguments: Mapping[str, Any]
+    ) -> None:
+        try:
+            returned = action.effect(arguments)
+        except Exception:
+            # An exception does not prove that nothing happened: a reply can be lost.
+            if not action.checkable:
+                page.give_up()
+                raise
+            with suppress(Exception):
+                if page.settle_by(lambda: action.happened(arguments)):
+                    return
+            raise
+        receipt = to_jsonable_python(
+            returned, fallback=str, inf_nan_mode="null", bytes_mode="base64"
+        )
+        page.append("done", request, self._secrets.clean(receipt))
+
+    def _request(
+        self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
+    ) -> str:
+        """Store what an undo will need, and give its place in the store."""
+        request = ActionRequest(
+            action=action.name,
+            reference=action.reference,
+            key=key,
+            item=item,
+            arguments=self._secrets.clean(as_json(arguments)),
+            mapped=any(isinstance(each, Item) for each in arguments.values()),
+            reversible=action.reversible,
+        )
+        with self._lock:
+            if action.name not in self._slots:
+                prefix = f"{requests_prefix(self._holder.run_id)}{action.name}/"
+                self._slots[action.name] = _Slots(self._store, prefix)
+        return self._slots[action.name].take(request, cap)
+
+
+class _Slots:
+    """A run's requests of one action. Each takes a numbered slot, and there are only `cap`."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store, self._prefix = store, prefix
+        names = list(store.keys(prefix))
+        stored = in_parallel(lambda name: _identity(store.read(name, ActionRequest)), names)
+        self._known = dict(zip(stored, names, strict=True))
+        self._taken, self._next, self._lock = set(names), 0, threading.Lock()
+
+    def _name(self, number: int) -> str:
+        return f"{self._prefix}{number:08d}.json"
+
+    def take(self, request: ActionRequest, cap: int) -> str:
+        """A request that an earlier attempt stored keeps its slot, so a crash costs none."""
+        identity = _identity(request)
+        while identity not in self._known:
+            with self._lock:
+                while (name := self._name(self._next)) in self._taken:
+                    self._next += 1
+                if self._next >= cap:
+                    raise _stopped(f"it has reached its cap of {cap:,} for a run")
+                self._next += 1
+            # Another worker may have the slot, perhaps for this very request before it died.
+            self._known[_identity(self._store.first(name, request))] = name
+        return self._known[identity]
+
+
+def _identity(request: ActionRequest) -> str:
+    return hashes.digest(request.model_dump(include={"key", "item", "arguments"}))

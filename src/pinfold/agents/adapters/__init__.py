@@ -1,0 +1,1 @@
+"""A project's existing agents: plain functions, Pydantic AI, and SDKs over HTTP."""

@@ -1,0 +1,264 @@
+"""The capability that puts a project's own Pydantic AI agent on the record and under its policy."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, Self, cast
+
+from pydantic_ai import ModelRetry, RunContext, ToolFailed, messages
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestParameters,
+    ModelSelectionContext,
+    StreamedResponse,
+)
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.profiles import ModelProfile
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_core import to_jsonable_python
+
+from pinfold import hashes
+from pinfold.agents import conversation
+from pinfold.agents.adapters import functions
+from pinfold.agents.invocation import Rejected
+from pinfold.artifacts import code
+from pinfold.errors import UsageError
+from pinfold.models import providers
+from pinfold.models.client import ModelClient
+from pinfold.recording import tools
+from pinfold.records.encoding import dumps
+from pinfold.records.recording import Reply
+from pinfold.specs import Pointer
+
+History = list[messages.ModelMessage]
+
+_NAME = "pinfold.capability"
+_MEDIA = (messages.BinaryContent, messages.FileUrl)
+
+
+def capability() -> AbstractCapability[Any]:
+    """For `Agent(capabilities=[…])`: record its model and tool calls, and hold them to the policy.
+
+    An agent with no model gets the model pointer's. Outside Pinfold the capability does nothing.
+    """
+    return _Pinfold()
+
+
+def _inside_pinfold() -> bool:
+    return code.active_root() is not None or tools.overseer.get() is not None
+
+
+@dataclass
+class _Pinfold(AbstractCapability[Any]):
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    def get_model(self) -> Any:
+        return _select
+
+    def _model_is_default(self) -> bool:
+        return True
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return _RecordedModel(model) if _inside_pinfold() else None
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        return _RecordedTools(toolset) if _inside_pinfold() else None
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        # Compaction calls the model from outside every wrapper, so it cannot be recorded.
+        for other in ctx.capabilities.values() if _inside_pinfold() else ():
+            compacts = type(other).compact_history is not AbstractCapability.compact_history
+            if compacts and not other.is_bundled_default():
+                _refuse(f"compaction; take {type(other).__name__} off the agent")
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UsageError(f"{_NAME} cannot record {what}")
+
+
+def _select(ctx: ModelSelectionContext[Any]) -> Model:
+    if ctx.model is None:
+        return _Pointed(functions.current(_NAME).case.agent.pointer)
+    chosen = isinstance(ctx.model, _Pointed | _Shared)
+    return ctx.model if chosen or not _inside_pinfold() else _Shared(ctx.model)
+
+
+class _Shared(WrapperModel):
+    """A model that stays open: its connections belong to Pinfold's event loop, not to a run's."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+
+class _Pointed(Model):
+    """Stands for the pointer's model, alike in a run and in a replay, which has no key for it."""
+
+    def __init__(self, pointer: Pointer) -> None:
+        super().__init__(profile=ModelProfile(supports_json_schema_output=True))
+        self.pointer = pointer
+
+    @property
+    def model_name(self) -> str:
+        return self.pointer.name
+
+    @property
+    def system(self) -> str:
+        return self.pointer.provider
+
+    def prepare_messages(self, messages: History, *_: Any, **__: Any) -> History:
+        """That is left to the real model."""
+        return messages
+
+    async def request(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("a request that goes round it")
+
+
+class _RecordedModel(WrapperModel):
+    async def request(
+        self,
+        messages: History,
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> messages.ModelResponse:
+        return await self._ask(messages, model_settings, model_request_parameters, stream=False)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: History,
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        whole = await self._ask(messages, model_settings, model_request_parameters, stream=True)
+        yield CompletedStreamedResponse(
+            whole, model_request_parameters=model_request_parameters, replay_events=True
+        )
+
+    async def count_tokens(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("count_tokens; turn count_tokens_before_request off, and set limits.tokens")
+
+    async def compact_messages(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("compact_messages")
+
+    async def _ask(
+        self,
+        history: History,
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+        *,
+        stream: bool,
+    ) -> messages.ModelResponse:
+        host, own = functions.current(_NAME), self.wrapped
+        for tool in parameters.function_tools:
+            host.check_allowed(tool.name)
+        for native in parameters.native_tools:
+            host.check_allowed(native.kind)
+        pointer = own.pointer if isinstance(own, _Pointed) else _pointer_for(own)
+        merged = pointer.settings | _plain({**(own.settings or {}), **(settings or {})})
+        # Headers may hold a key, and none of these changes what is asked.
+        unsaid = {"extra_headers", "timeout", "request_timeout", "max_retries"}
+        said = {key: value for key, value in merged.items() if key not in unsaid}
+        request = {
+            "model": conversation.identity(pointer.model_copy(update={"settings": said})),
+            **_projection(history, parameters),
+        }
+
+        async def live(models: ModelClient) -> Reply:
+            model, sent = own, history
+            if isinstance(own, _Pointed):
+                model = models.connected(pointer)
+                sent = model.prepare_messages(history, parameters)
+            asked = pointer.model_copy(update={"stream": stream or pointer.stream})
+            attempt = partial(providers.exchange, model, asked, sent, parameters, settings or {})
+            return await models.retrying(attempt)
+
+        return providers.restored(await functions.awaited(host.ask(request, live)))
+
+
+def _pointer_for(model: Model) -> Pointer:
+    return Pointer(provider=model.system, name=model.model_name)
+
+
+def _plain(value: object) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda each: type(each).__name__)
+
+
+def _projection(history: History, parameters: ModelRequestParameters) -> dict[str, Any]:
+    """What the model reads, without the times and generated ids that differ between equal runs."""
+    output = parameters.output_object
+    return {
+        "instructions": "\n\n".join(part.content for part in parameters.instruction_parts or ()),
+        "tools": {
+            tool.name: hashes.digest([tool.description, tool.parameters_json_schema])
+            for tool in [*parameters.function_tools, *parameters.output_tools]
+        }
+        | {tool.kind: hashes.digest(_plain(tool)) for tool in parameters.native_tools},
+        "output": hashes.digest([parameters.output_mode, output and output.json_schema]),
+        "messages": list(_turns(history)),
+    }
+
+
+def _turns(history: History) -> Iterator[conversation.Message]:
+    for message in history:
+        for part in message.parts:
+            content = getattr(part, "args" if part.part_kind.endswith("call") else "content", "")
+            text = content if isinstance(content, str) else dumps(_plain(content))
+            turn: conversation.Message = {"role": "user", "text": text}
+            if message.kind == "response":
+                turn["role"] = "assistant"
+            elif isinstance(part, messages.SystemPromptPart):
+                turn["role"] = "system"
+            elif isinstance(part, messages.ToolReturnPart):
+                turn["role"] = "tool"
+            if tool := getattr(part, "tool_name", None):
+                turn["tool"] = tool
+            yield turn
+
+
+class _RecordedTools(WrapperToolset[Any]):
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        host, arguments = functions.current(_NAME), tools.as_json(tool_args)
+        try:
+            entry = host.admit(name, arguments)
+        except Rejected as refusal:
+            if host.stop:
+                raise
+            raise ToolFailed(str(refusal)) from None
+        run = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
+        if not (tool.tool_def.metadata or {}).get("recorded", True):
+            entry["result"] = _plain(result := await run())
+            return result
+
+        async def produce() -> object:
+            try:
+                return _recordable(await run())
+            except ModelRetry as error:
+                return {"$retry": error.message}
+            except ToolFailed as error:
+                return {"$failed": error.message}
+
+        entry["result"] = result = await host.case.tape.acall("tool", name, arguments, produce)
+        match result:
+            case {"$retry": message}:
+                raise ModelRetry(cast(str, message))
+            case {"$failed": message}:
+                raise ToolFailed(cast(str, message))
+        return result
+
+
+def _recordable(result: object) -> object:
+    parts = result if isinstance(result, list) else [result]
+    if any(isinstance(each, (messages.ToolReturn, *_MEDIA)) for each in parts):
+        _refuse("a ToolReturn or a file as a tool's result; return what converts to JSON")
+    return result

@@ -1,0 +1,190 @@
+"""Checking an agent against all that it names, when the bundle is built and before any call."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import PydanticUserError
+
+from pinfold.actions.action import Action
+from pinfold.agents.agent import Agent
+from pinfold.agents.conversation import ANSWER_TOOL
+from pinfold.artifacts.catalog import Catalog, path_of
+from pinfold.artifacts.variables import Checker, Shape
+from pinfold.errors import UsageError, suggest
+from pinfold.gate.draft import CONTEXT
+from pinfold.models import pointers
+from pinfold.recording.tools import Function
+from pinfold.specs import NAME, McpServer
+
+_WELL_KNOWN = {"local", "openai", "anthropic"}
+
+
+def freeze_schemas(agents: Mapping[str, Agent]) -> dict[str, bytes]:
+    frozen: dict[str, bytes] = {}
+    for agent in agents.values():
+        for path, schema in _schemas(agent):
+            content = json.dumps(schema, indent=2, ensure_ascii=False).encode() + b"\n"
+            if frozen.setdefault(path, content) != content:
+                raise UsageError(
+                    f'{agent.where("tools")}: another tool is also named "{schema["name"]}"; '
+                    "rename one"
+                )
+    return frozen
+
+
+def _schemas(agent: Agent) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        output = agent.output_model.model_json_schema()
+        tools = [tool.schema() for tool in _functions(agent)]
+    except (PydanticUserError, NameError, UsageError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(
+            f"{agent.where()}: a tool or the output has no JSON Schema: {reason}"
+        ) from None
+    if output.get("type") != "object" and "$ref" not in output:
+        raise UsageError(f"{agent.where('output')}: the output must be a model with named fields")
+    if '"uniqueItems": true' in json.dumps(output):
+        raise UsageError(
+            f"{agent.where('output')}: a set has no fixed order, so its results would not replay "
+            "to the same bytes; use a list"
+        )
+    yield path_of("output", agent.name), output
+    yield from ((path_of("tool", str(tool["name"])), tool) for tool in tools)
+    agent.listings = {server.name: server.listing() for server in agent.servers}
+    for server, listing in agent.listings.items():
+        yield path_of("tool", McpServer.frozen_as(agent.name, server)), listing
+
+
+def _functions(agent: Agent) -> list[Function]:
+    return [*agent.lookups.values(), *agent.tools.values()]
+
+
+def output_shape(agent: Agent) -> dict[str, Shape]:
+    model = agent.output_model
+    fields = {**model.model_fields, **model.model_computed_fields}
+    return {
+        getattr(info, "serialization_alias", None) or name: None for name, info in fields.items()
+    }
+
+
+def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: Shape) -> None:
+    _check_pointer(agent, catalog)
+    _check_allowed(agent)
+    _check_served(agent)
+    spec, where = agent.spec, agent.where
+    checker = Checker(agent.templates, agent.name)
+    tools: dict[str, Shape] = {}
+    scope: dict[str, Shape] = {
+        "item": {
+            name: output_shape(agents[name]) if name in agents else None for name in spec.sees
+        },
+        "params": params,
+        "tools": tools,
+    }
+    for name, lookup in spec.lookups.items():
+        checker.value(lookup.arguments, scope, where("lookups", name, "arguments"))
+        _check_arguments(agent, name)
+        tools[name] = None
+    if retrieve := spec.retrieve:
+        checker.value(retrieve.query, scope, where("retrieve", "query"))
+        agent.need_index(retrieve.index, where("retrieve", "index"))
+        index = agent.index(retrieve.index)
+        document: Shape = dict.fromkeys(index.fields) if len(index) else None
+        scope["retrieved"] = [document]
+        if turns := retrieve.as_turns:
+            checker.value(
+                turns.model_dump(), scope | {"doc": document}, where("retrieve", "as_turns")
+            )
+    if spec.instructions:
+        checker.prompt(spec.instructions, scope, where("instructions"))
+    else:
+        _check_uses(agent, checker)
+        scope["retrieved"] = None
+    checker.value(spec.message, scope, where("message"))
+    output = output_shape(agent)
+    for name, expression in spec.choices.items():
+        if name not in output:
+            raise UsageError(
+                f'{where("choices", name)}: no output field is "{name}"; {suggest(name, output)}'
+            )
+        checker.value(expression, scope, where("choices", name))
+    agent.gate.check_names(
+        {"retrieved": None, "calls": None} | scope,
+        output,
+        dict.fromkeys(agent.policy.tool_rules if spec.function else ())
+        | {tool.name: tool.parameters for tool in agent.served}
+        | {tool.name: dict.fromkeys(tool.signature.parameters) for tool in _functions(agent)},
+    )
+
+
+def _check_uses(agent: Agent, checker: Checker) -> None:
+    prompts = agent.templates.prompts
+    for kind, name, variables, where in agent.uses:
+        if name is None:
+            continue
+        if kind == "index":
+            agent.need_index(name, where)
+        elif variables is not None or name not in prompts:
+            # Only names are checked: the module may serve several agents, which see other fields.
+            checker.prompt(name, dict.fromkeys([*CONTEXT, *(variables or ())]), where)
+
+
+def _check_served(agent: Agent) -> None:
+    taken = {ANSWER_TOOL, *(tool.name for tool in _functions(agent))}
+    for tool in agent.served:
+        if tool.name in taken or not re.fullmatch(NAME, tool.name):
+            fault = "is taken" if tool.name in taken else "holds more than letters, digits, - and _"
+            raise UsageError(
+                f'{tool.server.where}: the tool name "{tool.name}" {fault}; list the server\'s '
+                'other tools in its "tools"'
+            )
+        if agent.spec.policy and tool.name not in agent.policy.tools:
+            raise agent.forbidden(tool.name, "tools")
+        taken.add(tool.name)
+
+
+def _check_pointer(agent: Agent, catalog: Catalog) -> None:
+    if agent.pointer.provider not in _WELL_KNOWN:
+        from pinfold.models import providers
+
+        providers.provider_class(agent.pointer, agent.pointer_where("provider"))
+    if agent.policy.budget.usd:
+        for name in {spec.model for spec in catalog.agents.values()} & catalog.pointers.keys():
+            if not pointers.is_priced(catalog.pointers[name]):
+                raise UsageError(
+                    f"{agent.policy_where('budget', 'usd')}: no price is known for "
+                    f'{catalog.pointers[name].name}; give {path_of("model", name)} a "price"'
+                )
+
+
+def _check_allowed(agent: Agent) -> None:
+    policy = agent.policy
+    for tool in _functions(agent):
+        key, allowed = (
+            ("actions", policy.actions) if isinstance(tool, Action) else ("tools", policy.tools)
+        )
+        if tool.name == ANSWER_TOOL:
+            raise UsageError(
+                f'{agent.where("tools")}: the name "{ANSWER_TOOL}" is taken; rename it'
+            )
+        if tool.name not in allowed and (agent.spec.policy or isinstance(tool, Action)):
+            raise agent.forbidden(tool.name, key)
+    known = [*policy.tools, *policy.actions]
+    for name in policy.tool_rules.keys() - known:
+        raise UsageError(
+            f'{agent.policy_where("tool_rules", name)}: the policy allows no tool "{name}"; '
+            f"{suggest(name, known)}"
+        )
+
+
+def _check_arguments(agent: Agent, name: str) -> None:
+    tool = agent.lookups[name]
+    try:
+        tool.signature.bind(**agent.spec.lookups[name].arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"{agent.where('lookups', name, 'arguments')}: these do not fit "
+            f"{tool.name}({', '.join(tool.signature.parameters)}): {error}"
+        ) from None

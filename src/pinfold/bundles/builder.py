@@ -1,0 +1,133 @@
+"""The work of the `bundle` stage: copy what it depends on, check the copy, write its manifest."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import JsonValue
+
+from pinfold import hashes
+from pinfold.artifacts.catalog import Catalog, identify, index_specs
+from pinfold.bundles import pipeline
+from pinfold.bundles.project import PARAMS, Project
+from pinfold.errors import UsageError
+from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
+from pinfold.records.encoding import dumps, encode
+from pinfold.secrets import Secrets
+
+_KEY_FILE = re.compile(
+    r"(.*/)?(\.env(\.(?!example|sample|template).+)?|\.envrc|\.netrc|\.pgpass|\.pypirc"
+    r"|\.git-credentials|\.aws/credentials|id_(rsa|ecdsa|ed25519)|[^/]+\.(p12|pfx))"
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[rn])+[A-Za-z0-9+/]{40}")
+_LONGEST_SECRET_BYTES = 16 << 10
+
+
+class Inspection(NamedTuple):
+    """What only a look at the running code can tell."""
+
+    flows: dict[str, Flow]
+    schemas: dict[str, bytes]
+    """The frozen files, by path."""
+
+
+Inspect = Callable[[Path, Mapping[str, JsonValue]], Inspection]
+
+
+def freeze(project: Project, inspect: Inspect) -> Manifest:
+    graph = pipeline.read(project)
+    _check_graph(project, graph)
+    params = pipeline.bundled_params(project, graph.params)
+    folder = project.root / BUNDLE_FOLDER
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        folder.mkdir(parents=True)
+        for path in graph.files:
+            hashes.save(hashes.chunks(project.root / path), folder / path)
+        secrets = Secrets.of(Catalog.read(folder).pointers.values())
+        _refuse_secret_files(secrets, folder, graph.files)
+        _refuse_secret_text(secrets, PARAMS, [dumps(params).encode()])
+        findings = inspect(folder, params)
+        _check_flow_params(project, findings.flows, params)
+        for path, content in findings.schemas.items():
+            # A default such as `key: str = os.environ[…]` puts a key in a schema.
+            _refuse_secret_text(secrets, "the {} schema of {}".format(*identify(path)), [content])
+            hashes.save([content], folder / path)
+        manifest = Manifest(
+            flows=findings.flows,
+            params=params,
+            files=[describe(folder, path) for path in sorted([*graph.files, *findings.schemas])],
+        )
+        hashes.save([encode(manifest)], folder / MANIFEST)
+    except BaseException:
+        os.chdir(project.root)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return manifest
+
+
+def describe(folder: Path, path: str) -> File:
+    kind, name = identify(path)
+    return File(path=path, kind=kind, name=name, **hashes.of_file(folder / path)._asdict())
+
+
+def _check_graph(project: Project, graph: pipeline.Graph) -> None:
+    for dep in graph.deps:
+        if dep.split("/")[0] in ("..", FROZEN):
+            raise UsageError(
+                f"dvc.yaml: the bundle stage cannot hold {dep}; move it to a folder of the project"
+            )
+        if not (project.root / dep).exists():
+            raise UsageError(f"dvc.yaml: the bundle stage depends on {dep}, which does not exist")
+    for key in graph.params:
+        if not re.fullmatch(r"[^.]+\.params", key):
+            raise UsageError(
+                f'dvc.yaml: the bundle stage lists the param "{key}"; list '
+                f'"{key.split(".")[0]}.params", since a flow\'s params are bundled whole, and its '
+                "run settings never"
+            )
+    indexes = index_specs(project.root)
+    for name, spec in indexes.items():
+        if not pipeline.under(spec.source, [*graph.sources, *graph.made]):
+            raise UsageError(
+                f"{indexes.documents[name].where('source')}: DVC would not notice a change to "
+                f"{spec.source}; add it to the deps of the index stage in dvc.yaml"
+            )
+
+
+def _check_flow_params(
+    project: Project, flows: Mapping[str, Flow], bundled: Mapping[str, JsonValue]
+) -> None:
+    for flow in flows:
+        if project.section(flow).params and f"{flow}.params" not in bundled:
+            raise UsageError(
+                f'{PARAMS}: the params of {flow} would not be pinned; add "{flow}.params" to the '
+                "params of the bundle stage in dvc.yaml"
+            )
+
+
+def _refuse_secret_files(secrets: Secrets, root: Path, paths: Iterable[str]) -> None:
+    for path in paths:
+        if _KEY_FILE.fullmatch(path):
+            raise UsageError(f"{path} would be stored in the bundle; list it in .dvcignore")
+        _refuse_secret_text(secrets, path, hashes.chunks(root / path))
+
+
+def _refuse_secret_text(secrets: Secrets, name: str, parts: Iterable[bytes]) -> None:
+    tail = b""
+    for part in parts:
+        text = (tail + part).decode(errors="replace")
+        if _PRIVATE_KEY.search(text):
+            raise UsageError(
+                f"{name} holds a private key, and would be stored in the bundle; move the key "
+                "out, or list the file in .dvcignore"
+            )
+        if variable := secrets.found_in(text):
+            raise UsageError(
+                f"{name} holds the value of {variable}, and would be stored in the bundle; "
+                "read it from the environment instead"
+            )
+        tail = part[-_LONGEST_SECRET_BYTES:]

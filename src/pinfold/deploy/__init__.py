@@ -1,0 +1,1 @@
+"""Prefect deployments: registering, serving, backfills, events, and the watcher's flow."""

@@ -1,0 +1,266 @@
+"""Registering prefect.yaml's deployments, and filling in the runs that a schedule missed."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+import httpx
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import construct_schedule
+from prefect.exceptions import ObjectNotFound, PrefectException
+from prefect.utilities.callables import parameter_schema
+from pydantic import BaseModel, JsonValue, PositiveFloat, ValidationError
+
+from pinfold import tables, yaml_reader
+from pinfold.bundles.project import Project
+from pinfold.deploy import watch_flow
+from pinfold.engine import outputs, planner
+from pinfold.errors import ServiceError, UsageError, suggest
+from pinfold.flows import decorator, pull_step
+from pinfold.prefect_api import server
+from pinfold.specs import Spec
+from pinfold.store import Store
+
+FILE = "prefect.yaml"
+MOST_IN_A_BACKFILL = 1000
+_STEP = "pinfold.pull"
+_ANCHOR = "2024-01-01"
+"""Of an interval. Prefect would take the time of the deploy, so each deploy would move its runs."""
+
+
+class _Schedule(Spec):
+    cron: str | None = None
+    interval: PositiveFloat | None = None
+    anchor_date: str | None = None
+    rrule: str | None = None
+    timezone: str | None = None
+    active: bool = True
+
+
+class _Pool(Spec):
+    name: str
+    work_queue_name: str | None = None
+    job_variables: dict[str, JsonValue] = {}
+
+
+class Deployment(Spec):
+    """The part of Prefect's format that Pinfold registers. `prefect deploy` reads the whole."""
+
+    name: str
+    entrypoint: str
+    description: str | None = None
+    tags: list[str] = []
+    parameters: dict[str, JsonValue] = {}
+    schedules: list[_Schedule] = []
+    work_pool: _Pool
+    concurrency_limit: int | None = None
+    paused: bool = False
+    pull: list[JsonValue] | None = None
+
+
+class _File(BaseModel):
+    pull: list[dict[str, JsonValue]] | None = None
+    deployments: list[dict[str, JsonValue]] = []
+
+
+@dataclass(frozen=True)
+class Deployed:
+    name: str
+    id: str
+    pool: str
+    schedules: list[str]
+
+
+def _ours(project: Project) -> Iterator[tuple[Deployment, yaml_reader.Document, int]]:
+    """The deployments that use Pinfold's pull step. Any others are Prefect's to deploy."""
+    document = yaml_reader.load(project.root / FILE, FILE)
+    file = document.validate(_File)
+    for number, each in enumerate(file.deployments):
+        steps: Any = each.get("pull") or file.pull or []
+        if any(_STEP in step for step in steps):
+            if len(steps) > 1:
+                where = document.where("deployments", number)
+                raise UsageError(f"{where}: it has other pull steps too; use `prefect deploy`")
+            yield document.validate(Deployment, "deployments", number), document, number
+
+
+@contextmanager
+def _client() -> Iterator[SyncPrefectClient]:
+    if not server.configured_url():
+        raise UsageError("set PREFECT_API_URL to a Prefect server, or use: pinfold serve")
+    if trouble := server.connection_problem():
+        raise ServiceError(trouble)
+    try:
+        with get_client(sync_client=True) as client:
+            yield client
+    except (httpx.HTTPError, PrefectException) as error:
+        raise ServiceError(f"the Prefect server refused: {error}") from None
+
+
+def deploy(project: Project, store: Store, pool: str | None = None) -> list[Deployed]:
+    """All are checked before any is registered. No code is imported, and none is uploaded."""
+    planned = [(found[0], _described(project, *found)) for found in _ours(project)]
+    if not planned:
+        raise UsageError(f"{FILE} has no deployment whose pull step is {_STEP}; add one")
+    deployed = []
+    with _client() as client:
+        for each, (flow, fields) in planned:
+            name = _ensure_pool(client, pool or each.work_pool.name)
+            identity = client.create_deployment(
+                flow_id=client.create_flow_from_name(flow),
+                work_pool_name=name,
+                work_queue_name=each.work_pool.work_queue_name,
+                job_variables=each.work_pool.job_variables,
+                pull_steps=[{_STEP: {"store": store.address.public_url}}],
+                **each.model_dump(exclude={"parameters", "schedules", "work_pool", "pull"}),
+                **fields,
+            )
+            schedules = [_in_words(schedule) for schedule in each.schedules]
+            deployed.append(Deployed(f"{flow}/{each.name}", str(identity), name, schedules))
+    return deployed
+
+
+def _described(
+    project: Project, each: Deployment, document: yaml_reader.Document, number: int
+) -> tuple[str, dict[str, Any]]:
+    """The Prefect flow's name, and the deployment's parameters and schedules."""
+
+    def where(*keys: str | int) -> str:
+        return str(document.where("deployments", number, *keys))
+
+    parameters: dict[str, Any] = dict(each.parameters)
+    if each.entrypoint == pull_step.WATCHER:
+        name, function, needed = watch_flow.watch.name, watch_flow.watch.fn, "flow"
+    else:
+        name, function, needed = pull_step.flow_of(each.entrypoint), decorator.PARAMETERS, "input"
+        file = project.root / each.entrypoint.rpartition(":")[0]
+        if not (file.is_file() and name in re.findall(r"\w+", file.read_text(errors="replace"))):
+            raise UsageError(f"{where('entrypoint')}: it must be a flow's FILE:FUNCTION")
+        # A worker has no params.yaml, so the run settings travel with the deployment.
+        settings = project.section(name).run.model_dump(exclude_defaults=True)
+        parameters = {key: settings.pop(key, None) for key in ("input", "output")} | parameters
+        parameters["settings"] = settings | (parameters.get("settings") or {})
+        planner.merge_settings({}, parameters["settings"])
+        if output := parameters["output"]:
+            try:
+                tables.check_format(PurePath(str(output)))
+                outputs.check_not_input(str(parameters["input"]), str(output))
+            except UsageError as error:
+                raise UsageError(f"{where('parameters')}: {error}") from None
+    known = inspect.signature(function).parameters
+    for key in parameters.keys() - known.keys():
+        raise UsageError(f'{where("parameters", key)}: unknown key "{key}"; {suggest(key, known)}')
+    if not parameters.get(needed):
+        raise UsageError(f'{where("parameters")}: "{needed}" is missing; add it')
+    return name.replace("_", "-"), {
+        "parameters": parameters,
+        "parameter_openapi_schema": parameter_schema(function).model_dump_for_openapi(),
+        "schedules": [_schedule(s, where("schedules", n)) for n, s in enumerate(each.schedules)],
+    }
+
+
+def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:
+    given = schedule.model_dump(exclude={"active"})
+    try:
+        zone = ZoneInfo(schedule.timezone or "UTC")
+        if schedule.interval:
+            anchor = datetime.fromisoformat(schedule.anchor_date or _ANCHOR)
+            given["anchor_date"] = _aware(anchor, zone)
+        built = construct_schedule(**given)
+    except ZoneInfoNotFoundError:
+        advice = suggest(schedule.timezone or "", available_timezones())
+        raise UsageError(
+            f'{where}: there is no time zone "{schedule.timezone}"; {advice}'
+        ) from None
+    except ValueError as error:
+        said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise UsageError(f"{where}: {said.removeprefix('Value error, ')}") from None
+    return DeploymentScheduleCreate(schedule=built, active=schedule.active)
+
+
+def _aware(moment: datetime, zone: ZoneInfo) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=zone)
+
+
+def _in_words(schedule: _Schedule) -> str:
+    timing = schedule.cron or schedule.rrule or f"every {schedule.interval:g} s"
+    return f"{timing} ({schedule.timezone or 'UTC'})" + ("" if schedule.active else ", off")
+
+
+def _ensure_pool(client: SyncPrefectClient, name: str) -> str:
+    try:
+        client.read_work_pool(name)
+    except ObjectNotFound:
+        from prefect.workers.process import ProcessWorker
+
+        template = ProcessWorker.get_default_base_job_template()
+        client.create_work_pool(
+            WorkPoolCreate(name=name, type="process", base_job_template=template)
+        )
+    return name
+
+
+def backfill(
+    project: Project, store: Store, name: str, start: datetime, end: datetime
+) -> list[dict[str, str]]:
+    """Queue a run for each time of the schedule from `start` up to `end` that has had none."""
+    known = {each.name: each for each, *_ in _ours(project) if each.entrypoint != pull_step.WATCHER}
+    if name not in known:
+        raise UsageError(f'{FILE} has no deployment "{name}"; {suggest(name, known)}')
+    flow = pull_step.flow_of(known[name].entrypoint).replace("_", "-")
+    with _client() as client:
+        try:
+            deployment = client.read_deployment_by_name(f"{flow}/{name}")
+        except ObjectNotFound:
+            raise UsageError(f"{flow}/{name} is not deployed yet; run: pinfold deploy") from None
+        return [
+            _fill(client, store, deployment, each) for each in _instants(deployment, start, end)
+        ]
+
+
+def _instants(deployment: DeploymentResponse, start: datetime, end: datetime) -> list[datetime]:
+    """By the server's own reckoning. A bound with no offset is in the schedule's time zone."""
+    from prefect.server.schemas import schedules
+
+    found: set[datetime] = set()
+    for each in deployment.schedules:
+        schedule = getattr(schedules, type(each.schedule).__name__)(**each.schedule.model_dump())
+        zone = ZoneInfo(schedule.timezone or "UTC")
+        first, last = _aware(start, zone), _aware(end, zone)
+        if last <= first:
+            raise UsageError("--until must be later than --from")
+        before = min(last, datetime.now(UTC)) - timedelta(microseconds=1)
+        dates = asyncio.run(schedule.get_dates(n=MOST_IN_A_BACKFILL + 1, start=first, end=before))
+        found |= {date.astimezone(UTC) for date in dates if first <= date <= before}
+    if len(found) > MOST_IN_A_BACKFILL:
+        raise UsageError(f"that is over {MOST_IN_A_BACKFILL:,} runs; take a shorter range")
+    return sorted(found)
+
+
+def _fill(
+    client: SyncPrefectClient, store: Store, deployment: DeploymentResponse, instant: datetime
+) -> dict[str, str]:
+    run_id, earlier = pull_step.run_for(store, pull_step.occasion(deployment, instant))
+    state = earlier.status if earlier and earlier.id == run_id else "queued"
+    if state == "queued":
+        queue = partial(
+            client.create_flow_run_from_deployment,
+            deployment.id,
+            parameters={"scheduled_for": instant.isoformat()},
+        )
+        queued = queue(idempotency_key=f"backfill {run_id}")
+        # One that died before it had a run would hold the key for good.
+        while queued.state and queued.state.is_final() and not queued.state.is_completed():
+            queued = queue(idempotency_key=f"backfill {run_id} after {queued.id}")
+    return {"scheduled_for": instant.isoformat(), "run_id": run_id, "status": state}

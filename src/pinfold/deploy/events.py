@@ -1,0 +1,44 @@
+"""Releases and alarms as Prefect events, for a team's own automations to act on."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pinfold.log import logger
+
+
+def _may_have_a_server() -> bool:
+    """Importing Prefect takes a second, which a rollback with no server should not wait for."""
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    places = (home / "profiles.toml", Path("prefect.toml"), Path(".env"))
+    return "PREFECT_API_URL" in os.environ or any(place.exists() for place in places)
+
+
+def emit(happening: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
+    """The store already has the fact, so a server that is down costs only a warning."""
+    if not _may_have_a_server():
+        return
+
+    import httpx
+    from prefect.events import Event
+    from prefect.exceptions import PrefectException
+
+    from pinfold.prefect_api import server
+
+    if not server.configured_url():
+        return
+    event = Event.model_validate(
+        {
+            "event": f"pinfold.{happening}",
+            "resource": {
+                "prefect.resource.id": f"pinfold.channel.{flow}.{channel}",
+                "prefect.resource.name": f"{flow}/{channel}",
+            },
+            "payload": payload,
+        }
+    )
+    try:
+        with server.client_without_retries(seconds=5) as client:
+            client.request("POST", "/events", json=[event.model_dump(mode="json")])
+    except (httpx.HTTPError, PrefectException, RuntimeError) as error:
+        logger.warning(f"Prefect did not take the event {event.event} ({type(error).__name__})")

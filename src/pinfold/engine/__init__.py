@@ -1,0 +1,1 @@
+"""Executes one run: a job, its attempts, and the steps of its flow."""

@@ -1,0 +1,105 @@
+"""A run's input, read whole and checked before any call, and kept as it was read."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+
+from pinfold import hashes, tables
+from pinfold.artifacts import code
+from pinfold.bundles.bundle import Bundle, activated
+from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.records.encoding import dumps
+from pinfold.records.runs import Input
+from pinfold.store import Address, Store, runs
+from pinfold.store.backend import Missing
+
+UNREADABLE = "the input cannot be read: "
+_SCHEDULED = re.compile(r"\{scheduled(?::([^{}]*))?\}")
+_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+
+
+def _bucket_of(url: str, store: Store) -> tuple[Address, str]:
+    """An s3:// URL is reached with the store's endpoint and credentials."""
+    folder, _, key = url.rpartition("/")
+    return Address(folder, store.address.options), key
+
+
+def table_rows(
+    source: str, base: Path, store: Store, scratch: Path, needs: Collection[str] = ()
+) -> Iterator[tables.Row]:
+    """`source` is an s3:// URL, or a path from `base`."""
+    if not source.startswith("s3://"):
+        return tables.read(base / Path(source).expanduser(), name=source, needs=needs)
+    address, key = _bucket_of(source, store)
+    try:
+        hashes.save(address.backend().read(key), scratch / "download")
+    except Missing:
+        raise UsageError(f"{source} does not exist; check the name") from None
+    return tables.read(scratch / "download", name=source, needs=needs)
+
+
+def project_root() -> Path:
+    """Where a scheduled run's relative paths begin. Its working directory is the bundle."""
+    return Path(os.environ.get("PINFOLD_PROJECT") or Path.home())
+
+
+def absolute(place: str, base: Path) -> str:
+    """A path made absolute, so that a message or a record says where it was. Others stay."""
+    if "://" in place or _FUNCTION.fullmatch(place):
+        return place
+    return str(base / Path(place).expanduser())
+
+
+def from_project_root(place: str) -> str:
+    return absolute(place, project_root())
+
+
+def fill_time(template: str, moment: datetime) -> str:
+    """A path or URL with each `{scheduled}` or `{scheduled:%Y-%m-%d}` in it filled in."""
+    return _SCHEDULED.sub(lambda found: moment.strftime(found[1] or "%Y-%m-%dT%H%M%S%z"), template)
+
+
+def read_input(
+    source: str, base: Path, store: Store, bundle: Bundle, flow: str, moment: datetime, target: Path
+) -> Input:
+    """Snapshot a table, an earlier run's input (`run:ID`), or what `module:function` yields."""
+    needs = bundle.manifest.flows[flow].needs
+    if (base / source).exists() or not _FUNCTION.fullmatch(source):
+        source = fill_time(source, moment)
+        return snapshot(source, table_rows(source, base, store, target.parent, needs), target)
+    if source.startswith("run:"):
+        earlier = runs.find(store, source.removeprefix("run:"))
+        earlier.download_input(target)
+        return earlier.plan.input.model_copy(update={"source": f"run:{earlier.id}"})
+    with activated(bundle):
+        function = code.resolve(source, "the input")
+        try:
+            read = tables.from_records(function(moment), name=source, needs=needs)
+            return snapshot(source, read, target)
+        except PinfoldError:
+            raise
+        except Exception as error:
+            raise ServiceError(
+                f"the source {source} failed: {code.describe_error(error)}"
+            ) from None
+
+
+def stored_rows(run: runs.Run, scratch: Path) -> Iterator[tables.Row]:
+    run.download_input(path := scratch / f"input-{run.id}.jsonl")
+    with path.open("rb") as file:
+        for number, row in enumerate(map(json.loads, file), 1):
+            yield tables.Row(row["id"], row["fields"], number)
+
+
+def snapshot(source: str, read: Iterable[tables.Row], target: Path) -> Input:
+    items = 0
+
+    def lines() -> Iterator[bytes]:
+        nonlocal items
+        for items, row in enumerate(read, 1):  # noqa: B007
+            yield dumps({"id": row.id, "fields": row.fields}).encode() + b"\n"
+
+    return Input(source=source, sha256=hashes.save(lines(), target), items=items)

@@ -1,0 +1,74 @@
+"""What to execute, and what came of it."""
+
+import pickle
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pinfold.bundles.bundle import Bundle
+from pinfold.recording.tape import Divergence
+from pinfold.records.runs import End, Plan
+from pinfold.specs import RunSettings
+from pinfold.store import Store
+
+
+@dataclass(frozen=True)
+class BorrowedRecording:
+    """Another run, whose recording answers every request that it has."""
+
+    run_id: str
+    steps: frozenset[str] | None = None
+    """Only in these steps. None is all of them."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that the store already has is resumed, or with `replay`, replayed."""
+
+    store: Store
+    plan: Plan
+    bundle: Bundle
+    input: Path
+    """The snapshot that `plan.input` describes."""
+    settings: RunSettings
+    scratch: Path
+    replay: int = 0
+    """The attempt to replay, if any."""
+    borrows: BorrowedRecording | None = None
+    neighbour: str | None = None
+    """The DVC remote, where the bundle has just been pushed there."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process: the store's address, without this one's connections."""
+        return vars(self) | {"store": self.store.address}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, store=_store_at(pickle.dumps(state["store"])))
+
+    @property
+    def on_workers(self) -> bool:
+        """Replays and experiments stay in one process, and so outlive their run's cluster."""
+        alone = self.replay or self.plan.purpose in ("trial", "fork")
+        return self.settings.task_runner != "threads" and not alone
+
+    @property
+    def on_other_machines(self) -> bool:
+        settings = self.settings
+        return self.on_workers and settings.task_runner == "dask" and bool(settings.scheduler)
+
+    @property
+    def results(self) -> Path:
+        return self.scratch / "results.jsonl"
+
+
+@cache
+def _store_at(address: bytes) -> Store:
+    return Store(pickle.loads(address))
+
+
+@dataclass(frozen=True)
+class AttemptResult:
+    end: End
+    """Of a replay: what the end record would have been."""
+    divergence: Divergence | None = None

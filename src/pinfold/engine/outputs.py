@@ -1,0 +1,66 @@
+"""Handing a run's results and metrics to where the user wants them."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pinfold import files, tables
+from pinfold.errors import ServiceError, UsageError
+from pinfold.records.runs import End
+from pinfold.store import Address, Store
+
+
+def parse_result(line: bytes) -> dict[str, Any]:
+    return dict(json.loads(line))
+
+
+def read_results(results: Path) -> Iterator[dict[str, Any]]:
+    with results.open("rb") as file:
+        yield from map(parse_result, file)
+
+
+def check_writable(destination: str, scratch: Path) -> None:
+    remote = destination.startswith("s3://")
+    tables.check_writable(scratch / Path(destination).name if remote else Path(destination))
+
+
+def check_not_input(source: str, destination: str) -> None:
+    """Both are URLs, or paths from here."""
+    if os.path.realpath(source) == os.path.realpath(destination):
+        raise UsageError(f"{destination} is the input too; write the results to another file")
+
+
+def write_results(results: Path, destination: str, store: Store) -> None:
+    if destination.startswith("s3://"):
+        folder, _, name = destination.rpartition("/")
+        converted = results.parent / "delivery" / name
+        tables.write(converted, read_results(results))
+        Address(folder, store.address.options).backend().overwrite(name, converted)
+        return
+    try:
+        tables.write(Path(destination), read_results(results))
+    except OSError as error:
+        raise ServiceError(
+            f"cannot write {destination}: {error.strerror}; the results are safe in the store"
+        ) from None
+
+
+def write_metrics(end: End, path: Path) -> None:
+    """Only what a replay gives again, so that rebuilding a run leaves its metrics as they are."""
+    counts, usage = end.counts, end.usage
+    metrics = {
+        "items": counts.total,
+        **counts.model_dump(),
+        "pass_rate": round(counts.accepted / counts.total, 4) if counts.total else None,
+        **usage.model_dump(),
+    }
+    with files.replacing(path) as draft:
+        draft.write_text(json.dumps(metrics, indent=2) + "\n")
+
+
+def failure_reason(line: Mapping[str, Any]) -> str:
+    """Of a line of a results file that is not accepted."""
+    rules = dict.fromkeys(each["rule"] for each in line["violations"])
+    return str(line["error"] or f"rejected by {', '.join(rules)}")

@@ -1,0 +1,144 @@
+"""From what the user asked for to a job: which bundle, which flow, which input."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pinfold.bundles import pipeline, transfer, workspace
+from pinfold.bundles.bundle import Bundle
+from pinfold.bundles.project import Project
+from pinfold.bundles.workspace import Origin
+from pinfold.engine import inputs
+from pinfold.engine.job import Job
+from pinfold.errors import UsageError, suggest
+from pinfold.log import logger
+from pinfold.records.encoding import now
+from pinfold.records.runs import Plan
+from pinfold.specs import RunSettings
+from pinfold.store import Store, runs
+
+
+@dataclass(frozen=True)
+class PinnedBundle:
+    """A private copy of a bundle, and where it came from."""
+
+    bundle: Bundle
+    origin: Origin
+    project: Project | None
+    """Where run settings, input paths and eval suites are looked up."""
+    neighbour: str | None = None
+    channel: str | None = None
+    exported: bool = False
+    """`project` is a copy of a past commit."""
+
+
+def pin(project: Project, revision: str | None, scratch: Path) -> PinnedBundle:
+    """The working tree's bundle, or a commit's."""
+    if revision is None:
+        bundle, origin = workspace.pin(project, scratch / "bundle")
+        pushed = project.remote if not pipeline.inside_stage() else None
+        return PinnedBundle(bundle, origin, project, pushed.url if pushed else None)
+    past, commit = workspace.export(project, revision, scratch / "tree")
+    bundle, _ = workspace.pin(past, scratch / "bundle", push=False)
+    return PinnedBundle(bundle, Origin(commit, dirty=False), past, exported=True)
+
+
+def choose_flow(name: str | None, flows: Mapping[str, object]) -> str:
+    if name is None and len(flows) == 1:
+        return next(iter(flows))
+    if name is None:
+        raise UsageError(f"say which flow: {', '.join(flows)}")
+    if name not in flows:
+        raise UsageError(f'there is no flow "{name}"; {suggest(name, flows)}')
+    return name
+
+
+def merge_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunSettings:
+    """Recorded settings that this version no longer has are dropped."""
+    known = {name: value for name, value in settings.items() if name in RunSettings.model_fields}
+    given = {name: value for name, value in overrides.items() if value is not None}
+    try:
+        return RunSettings.model_validate(known | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f'the run setting "{first["loc"][0]}": {first["msg"]}') from None
+
+
+def settings_of(project: Project | None, flow: str, overrides: Mapping[str, Any]) -> RunSettings:
+    return merge_settings(project.section(flow).run.model_dump() if project else {}, overrides)
+
+
+def new_job(
+    store: Store,
+    pinned: PinnedBundle,
+    flow: str | None,
+    overrides: Mapping[str, Any],
+    scratch: Path,
+    *,
+    actions: bool,
+    at: datetime | None = None,
+) -> Job:
+    """An input given in `overrides` is a path from here; one in params.yaml, from the project."""
+    manifest, project = pinned.bundle.manifest, pinned.project
+    flow = choose_flow(flow, manifest.flows)
+    settings = settings_of(project, flow, overrides)
+    if not overrides.get("task_runner"):
+        _warn_of_unused_workers(flow, settings)
+    if settings.input is None:
+        raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
+    base = project.root if project and not overrides.get("input") else Path.cwd()
+    if pinned.exported and not overrides.get("input") and not (base / settings.input).exists():
+        base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
+    moment, snapshot = at or now(), scratch / "input.jsonl"
+    taken = inputs.read_input(settings.input, base, store, pinned.bundle, flow, moment, snapshot)
+    # The configured file is for the flow's real and present work, unless it is asked for by name.
+    aside = not actions or taken.source.startswith("run:")
+    output = overrides.get("output") if aside else settings.output
+    settings = settings.model_copy(update={"output": output and inputs.fill_time(output, moment)})
+    plan = Plan(
+        run_id=runs.new_id(),
+        flow=flow,
+        bundle_id=manifest.id,
+        commit=pinned.origin.commit,
+        dirty=pinned.origin.dirty,
+        input=taken,
+        actions=actions,
+        channel=pinned.channel,
+        scheduled_for=at,
+    )
+    return Job(
+        store,
+        plan,
+        pinned.bundle,
+        snapshot,
+        settings,
+        scratch,
+        neighbour=pinned.neighbour,
+    )
+
+
+def _warn_of_unused_workers(flow: str, settings: RunSettings) -> None:
+    if settings.scheduler and settings.task_runner != "dask":
+        logger.warning(f"{flow}.run.scheduler does nothing without: task_runner: dask")
+    elif settings.workers and settings.task_runner == "threads":
+        logger.warning(f"{flow}.run.workers does nothing without: task_runner: processes, or dask")
+
+
+def stored_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
+    """The job of a stored run, from the store alone. As it stands, it resumes that run."""
+    store = run.folder.store
+    bundle = transfer.materialise(store, run.plan.bundle_id, scratch / "bundle")
+    run.download_input(scratch / "input.jsonl")
+    settings = merge_settings(run.start.settings, overrides)
+    return Job(store, run.plan, bundle, scratch / "input.jsonl", settings, scratch)
+
+
+def child_job(job: Job, **changes: Any) -> Job:
+    """A new run whose parent is the job's, with these parts of its plan changed."""
+    fresh = {"run_id": runs.new_id(), "parent": job.plan.run_id, "channel": None}
+    return dataclasses.replace(job, plan=job.plan.model_copy(update=fresh | changes))

@@ -1,0 +1,70 @@
+"""Adding up a run's outcomes, and deciding from them whether it failed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from pinfold.errors import PinfoldError, ServiceError
+from pinfold.records.recording import Failure, Outcome, Usage
+from pinfold.records.runs import Counts, StepSummary
+
+
+class RunFailure(NamedTuple):
+    reason: str
+    exit_status: int
+    cut_short: bool = False
+
+
+class StepTally:
+    """One step's. The run fails where over `tolerance` of its items are not accepted."""
+
+    def __init__(
+        self,
+        name: str,
+        kind: Literal["agent", "action", "field"],
+        tolerance: float,
+        asked: str | None = None,
+        rules: Iterable[str] = (),
+    ) -> None:
+        self.name, self._kind, self._tolerance, self._asked = name, kind, tolerance, asked
+        self._counts, self._usage = Counts(), Usage()
+        self._answered_by, self._catches = Counter[str](), Counter(dict.fromkeys(rules, 0))
+        self._outages = 0
+        self._first: dict[bool, Failure] = {}
+
+    def add(self, outcome: Outcome) -> None:
+        self._counts = self._counts.plus(outcome.status)
+        self._usage += outcome.usage
+        self._answered_by.update(outcome.answered_by)
+        self._catches.update(outcome.catches)
+        if failure := outcome.failure:
+            self._outages += failure.kind in ("service", "timeout")
+            self._first.setdefault(failure.kind == "stopped", failure)
+
+    @property
+    def step(self) -> StepSummary:
+        return StepSummary(
+            name=self.name,
+            kind=self._kind,
+            counts=self._counts,
+            usage=self._usage,
+            asked=self._asked,
+            answered_by=dict(self._answered_by),
+            catches=dict(sorted(self._catches.items())),
+        )
+
+    @property
+    def complaint(self) -> RunFailure | None:
+        if stop := self._first.get(True):
+            return RunFailure(f"{self.name}: {stop.message}", PinfoldError.exit_status)
+        counts = self._counts
+        failed = counts.rejected + counts.errored
+        if not failed or failed / counts.total <= self._tolerance:
+            return None
+        reason = f"{self.name}: {failed:,} of {counts.total:,} items were not accepted"
+        if self._kind == "agent":
+            reason += f", and its policy allows {self._tolerance * 100:g}%"
+        if error := self._first.get(False):
+            reason += f" (first error: {error.message})"
+        outage_alone = (failed - self._outages) / counts.total <= self._tolerance
+        return RunFailure(reason, (ServiceError if outage_alone else PinfoldError).exit_status)

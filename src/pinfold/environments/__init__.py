@@ -1,0 +1,1 @@
+"""The packages around a run: a snapshot, the lock file, Pinfold's wheel, virtual environments."""

@@ -1,0 +1,1 @@
+"""Evals: suites, verdicts and JUnit XML."""

@@ -1,0 +1,94 @@
+"""`pinfold fork`: one what-if. What the change cannot reach is served from the recording."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from pinfold import yaml_reader
+from pinfold.bundles.bundle import activated
+from pinfold.engine import inputs, planner
+from pinfold.engine.job import BorrowedRecording, Job
+from pinfold.errors import UsageError, suggest
+from pinfold.experiments import factors
+from pinfold.experiments.factors import Factor
+from pinfold.experiments.variants import Variant
+from pinfold.recording.reader import Recording
+from pinfold.records.recording import Call
+from pinfold.stages import bundle_stage
+from pinfold.store import runs
+
+
+def calls_of(run: runs.Run, item: str | None) -> list[Call]:
+    """One item's calls. For a whole run, one of each tool and one for each document found."""
+    archive = Recording.of(run)
+    if item is not None:
+        return [call for _, _, calls in archive.item_history(item) for call in calls]
+    made = (call for outcome in archive.outcomes() for call in archive.behind(outcome))
+    return list(
+        {call.name: call for call in made if call.kind == "tool" and not call.failure}.values()
+    )
+
+
+def setting(text: str) -> tuple[str, JsonValue]:
+    """`FACTOR=VALUE`, where the value is YAML, or `@FILE` for a file's text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f'--set takes FACTOR=VALUE, and "{text}" has no "="')
+    if value.startswith("@"):
+        return name, yaml_reader.read_text(Path(value[1:]), value[1:])
+    if name.startswith(("prompt:", "rule:", "tool:")) or not value:
+        return name, value
+    return name, yaml_reader.parse(value, f"--set {name}").data
+
+
+def job(
+    run: runs.Run,
+    settings: Sequence[tuple[str, JsonValue]],
+    without: Sequence[str],
+    item: str | None,
+    scratch: Path,
+) -> tuple[Job, list[Factor]]:
+    if not settings and not without:
+        raise UsageError("say what to change, with --set or --without; see: pinfold factors")
+    parent = planner.stored_job(run, {}, scratch)
+    plan = run.plan
+    if item is not None:
+        rows = [row for row in inputs.stored_rows(run, scratch) if row.id == item]
+        if not rows:
+            raise UsageError(f'run {run.id} has no item "{item}"; check its id')
+        plan = plan.model_copy(
+            update={"input": inputs.snapshot(f"run:{run.id}", rows, parent.input)}
+        )
+    known = factors.of(parent.bundle, plan.flow, calls_of(run, item))
+
+    def named(name: str) -> Factor:
+        kind, _, rest = name.partition(":")
+        index, _, document = rest.partition("#")
+        if kind == "document" and item is None and document:
+            if index not in parent.bundle.catalog.indexes:
+                raise UsageError(
+                    f'no index is "{index}"; {suggest(index, parent.bundle.catalog.indexes)}'
+                )
+            return factors.document_of(index, document)
+        return factors.named(known, name)
+
+    changes = [named(name).set_to(value) for name, value in settings]
+    changes += [named(name).removed() for name in without]
+    variant = Variant(parent.bundle)
+    for change in changes:
+        assert change.perturb
+        change.perturb(variant)
+    bundle = variant.write(scratch / "varied")
+    with activated(bundle):
+        try:
+            bundle_stage.inspect_code(bundle.root, bundle.manifest.params)
+        except UsageError as error:
+            raise UsageError(f"with this change the flow cannot run: {error}") from None
+    forked = dataclasses.replace(
+        parent, plan=plan, bundle=bundle, borrows=BorrowedRecording(run.id)
+    )
+    return planner.child_job(
+        forked, purpose="fork", bundle_id=bundle.id, dirty=True, actions=False
+    ), changes

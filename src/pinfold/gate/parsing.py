@@ -1,0 +1,114 @@
+"""The first layer: a model's text becomes plain JSON that fits the schema, or it goes no further.
+
+No message here quotes a value, since messages reach the results file and rejected values must not.
+"""
+
+import math
+import re
+from collections import deque
+from collections.abc import Collection
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+
+from pinfold.records.recording import Violation
+
+_FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)\n\s*```\s*", re.DOTALL)
+_MOST_MESSAGES = 10
+
+
+class SchemaError(Exception):
+    def __init__(self, *messages: str, rule: str = "schema") -> None:
+        self.violations = [Violation(rule=rule, message=message) for message in messages]
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = from_json(text.encode())
+    except ValueError:
+        raise SchemaError("the answer is not valid JSON") from None
+    if not isinstance(value, dict):
+        raise SchemaError("the answer is not a JSON object")
+    return value
+
+
+def parse_output(text: str, model: type[BaseModel], most_bytes: int) -> dict[str, Any]:
+    if len(text.encode(errors="replace")) > most_bytes:
+        raise SchemaError(f"the answer is over {most_bytes:,} bytes", rule="limits.output_bytes")
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1]
+    json_object(text)
+    try:
+        parsed = model.model_validate_json(text)
+        if not finite(parsed):
+            raise SchemaError("the answer holds a number that is not finite")
+        return json_object(parsed.model_dump_json(by_alias=True))
+    except SchemaError:
+        raise
+    except ValidationError as error:
+        raise SchemaError(*explain(error, _schema_names(model))) from None
+    except Exception as error:
+        raise SchemaError(f"the schema's own code raised {type(error).__name__}") from None
+
+
+def field_names(model: type[BaseModel]) -> dict[str, str]:
+    """An output's keys, each with the key that a model writes it under: none if computed."""
+    names = {info.alias or name: "" for name, info in model.model_computed_fields.items()}
+    for name, info in model.model_fields.items():
+        written = info.validation_alias if isinstance(info.validation_alias, str) else name
+        names[info.serialization_alias or name] = written
+    return names
+
+
+def as_written(output: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    """An output as a model would have written it, so that it can meet the schema again."""
+    names = field_names(model)
+    return {names.get(key, key): value for key, value in output.items() if names.get(key, key)}
+
+
+def names_in(schema: object) -> set[str]:
+    """The names of a JSON Schema's fields, at any depth."""
+    match schema:
+        case dict():
+            own = fields if isinstance(fields := schema.get("properties"), dict) else {}
+            return {*own, *names_in(list(schema.values()))}
+        case list():
+            return {name for each in schema for name in names_in(each)}
+    return set()
+
+
+@cache
+def _schema_names(model: type[BaseModel]) -> set[str]:
+    return names_in(model.model_json_schema())
+
+
+def explain(error: ValidationError, names: Collection[str] = ()) -> list[str]:
+    """A key that is not among `names` is the model's own writing, and is shown as `*`."""
+    messages = []
+    for each in error.errors(include_url=False, include_input=False):
+        place = [key if isinstance(key, int) or key in names else "*" for key in each["loc"]]
+        message = each["msg"]
+        if each["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            place, message = place[:-1], "a field that the schema does not have is not allowed"
+        elif each["type"] == "union_tag_invalid":
+            message = "the tag is none of those allowed"
+        messages.append(f"{'.'.join(map(str, place))}: {message}" if place else message)
+    return list(dict.fromkeys(messages))[:_MOST_MESSAGES]
+
+
+def finite(value: object) -> bool:
+    match value:
+        case float():
+            return math.isfinite(value)
+        case Decimal():
+            return value.is_finite()
+        case BaseModel():
+            return finite(value.model_dump())
+        case dict():
+            return all(map(finite, value.values()))
+        case list() | tuple() | set() | frozenset() | deque():
+            return all(map(finite, value))
+    return True

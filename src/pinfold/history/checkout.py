@@ -1,0 +1,108 @@
+"""`pinfold checkout`: one run as a git and DVC project that needs nothing but itself."""
+
+import shutil
+from pathlib import Path
+
+from pinfold import hashes
+from pinfold.bundles import git, pipeline, transfer
+from pinfold.environments import virtualenvs, wheels
+from pinfold.errors import DamageError, UsageError
+from pinfold.records.bundles import MANIFEST, Manifest
+from pinfold.store import Address, Store, audit, runs
+from pinfold.store.objects import in_parallel
+
+_STORE = ".pinfold/store"
+_GIT_BYTES = 1 << 20
+
+_PIPELINE = """\
+stages:
+  run:
+    cmd: >-
+      PINFOLD_STORE={store} pinfold replay {run} --sources . --out build/results.jsonl
+    always_changed: true
+    deps:
+      - {store}
+    outs:
+      - build/results.jsonl
+"""
+
+_GUIDE = """\
+# Run {run}
+
+This folder holds all of one run of the flow `{plan.flow}`: its code, artifacts, input, every
+answer that it got from outside, and its results.
+
+| | |
+|---|---|
+| started | {start.started_at:%Y-%m-%d %H:%M:%S} UTC, by {start.started_by.user} |
+| bundle | `{plan.bundle_id}` |
+| commit | `{plan.commit}`{dirty} |
+| Python | {start.environment.python} |
+
+```sh
+pip install --no-deps -r environment/requirements.txt   # in a new virtual environment
+dvc repro                                                # replay, and write build/results.jsonl
+pinfold show {run}
+```
+
+`dvc repro` executes the code here on the recorded answers. It calls no model and takes no action.
+It fails if a file here is not the one that ran, or if the results differ from the recorded ones.
+Hand over the whole folder: a git clone lacks `.dvc/cache`.
+"""
+
+
+def write(run: runs.Run, target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} is not an empty folder; name a new one")
+    source = run.folder.store
+    keys = audit.replayable(run)
+    existed = target.exists()
+    try:
+        store = Store(Address(str(target / _STORE)))
+        in_parallel(lambda key: hashes.save(source.backend.read(key), target / _STORE / key), keys)
+        audit.replayable(runs.load(store, run.id))
+        _fill(run, store, target.absolute())
+    except BaseException:
+        shutil.rmtree(target, ignore_errors=True)
+        if existed:
+            target.mkdir()
+        raise
+
+
+def _fill(run: runs.Run, store: Store, root: Path) -> None:
+    manifest = store.manifest(run.plan.bundle_id)
+    for file in manifest.files:
+        if {".git", ".dvc", ".pinfold"} & set(file.path.casefold().split("/")):
+            raise UsageError(f"the bundle holds {file.path}, which would take over the checkout")
+    transfer.materialise(store, manifest.id, root)
+    recorded = run.start.environment
+    recipe = virtualenvs.recipe(recorded)
+    requirements = [*(f"# Cannot be rebuilt: {each}" for each in recipe.lost), *recipe.requirements]
+    if recorded.pinfold:
+        wheel = f"environment/{wheels.wheel_name(recorded.distributions['pinfold'].version)}"
+        transfer.fetch(store, recorded.pinfold, root / wheel)
+        requirements.append(f"./{wheel}")
+    dirty = ", with uncommitted edits" if run.plan.dirty else ""
+    for path, text in {
+        "dvc.yaml": _PIPELINE.format(store=_STORE, run=run.id),
+        "AUDIT.md": _GUIDE.format(run=run.id, plan=run.plan, start=run.start, dirty=dirty),
+        "environment/requirements.txt": "\n".join([*requirements, ""]),
+        ".gitattributes": "* -text\n",
+        ".gitignore": "/build/results.jsonl\n__pycache__/\n",
+    }.items():
+        hashes.save([text.encode()], root / path)
+    git.run(root, "init", "-q")
+    pipeline.init_repository(root)
+    large = [file.path for file in manifest.files if file.kind == "index" or file.size > _GIT_BYTES]
+    pipeline.dvc(root, "add", "--", _STORE, *large)
+    git.commit_all(root, f"Run {run.id} of {run.plan.flow}")
+
+
+def check_sources(manifest: Manifest, folder: Path) -> None:
+    """The files that a reader sees in `folder` must be the ones that the replay executes."""
+    for path, sha256 in [(MANIFEST, manifest.id), *((f.path, f.sha256) for f in manifest.files)]:
+        file = folder / path
+        if not file.is_file() or hashes.sha256_of(hashes.chunks(file)) != sha256:
+            raise DamageError(
+                f"{file} is not the file that ran; put it back: git restore . && dvc checkout"
+            )

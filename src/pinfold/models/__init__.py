@@ -1,0 +1,1 @@
+"""Calling a model: pointers, providers, retries and prices."""

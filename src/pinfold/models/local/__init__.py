@@ -1,0 +1,1 @@
+"""The `local` provider: llama.cpp on this machine."""

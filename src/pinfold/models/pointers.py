@@ -1,0 +1,84 @@
+"""What can be known of a model pointer without calling its model."""
+
+import os
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from pinfold.errors import UsageError
+from pinfold.models import weights
+from pinfold.specs import Pointer
+
+_DATED = re.compile(r"\d{4}-\d{2}-\d{2}|20\d{6}|-\d{3,4}$|-v\d+:\d+$|@")
+_USUAL_KEYS = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
+
+
+def title(pointer: Pointer) -> str:
+    revision = f"@{pointer.revision[:12]}" if pointer.revision else ""
+    return f"{pointer.provider}:{pointer.name}{revision}"
+
+
+def drift_warning(pointer: Pointer) -> str | None:
+    """Why the same pointer may mean another model tomorrow."""
+    if pointer.provider == "local":
+        if weights.is_pinned(pointer):
+            return None
+        return f'{pointer.name} can change under this pointer; give its "revision" and "sha256"'
+    if "latest" in pointer.name or not (pointer.base_url or _DATED.search(pointer.name)):
+        return (
+            f'"{pointer.name}" looks like an alias, which its provider can move to another model; '
+            "name a dated version if there is one"
+        )
+    return None
+
+
+def api_key(pointer: Pointer, where: str) -> str | None:
+    """The key that the pointer names. A key is never sent to an endpoint that did not name it."""
+    variable = pointer.api_key_env or (
+        None if pointer.base_url else _USUAL_KEYS.get(pointer.provider)
+    )
+    if variable is None or pointer.provider == "local":
+        return None
+    key = os.environ.get(variable, "").strip()
+    if key and key.isascii() and key.isprintable():
+        return key
+    fault = "holds a character that no key has" if key else "is not set"
+    raise UsageError(f"{where}: the variable {variable} {fault}; export it with the model's key")
+
+
+def cost(pointer: Pointer, usage: Any, answered_by: str | None = None) -> float | None:
+    """US dollars for a reply's usage, or None where no price is known."""
+    if price := pointer.price:
+        tokens = usage.input_tokens * price.input + usage.output_tokens * price.output
+        return round(float(tokens) / 1e6, 10)
+    if pointer.provider == "local":
+        return 0.0
+
+    import genai_prices
+
+    provider = {"bedrock": "aws"}.get(pointer.provider, pointer.provider.split("-")[0])
+    for name in (answered_by, pointer.name):
+        if name and _is_listed(name, provider):
+            with suppress(ValueError):
+                total = genai_prices.calc_price(usage, name, provider_id=provider).total_price
+                return round(float(total), 10)
+    return None
+
+
+@lru_cache
+def _is_listed(model: str, provider: str) -> bool:
+    """The price list remembers the names that it has found, but searches anew for any other."""
+    import genai_prices
+
+    try:
+        genai_prices.calc_price(genai_prices.Usage(), model, provider_id=provider)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+def is_priced(pointer: Pointer) -> bool:
+    import genai_prices
+
+    return cost(pointer, genai_prices.Usage(input_tokens=1, output_tokens=1)) is not None

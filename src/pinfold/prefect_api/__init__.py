@@ -1,0 +1,1 @@
+"""Connecting to a Prefect server, or starting a temporary one."""

@@ -1,0 +1,113 @@
+"""The Prefect server that a run reports to: the configured one, or else a temporary one."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import httpx
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.context import SettingsContext, get_settings_context
+from prefect.settings import (
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
+
+from pinfold.errors import ServiceError
+from pinfold.prefect_api import temporary_server
+
+_START_SECONDS = 180
+
+
+def configured_url() -> str | None:
+    return get_current_settings().api.url
+
+
+@contextmanager
+def client_without_retries(seconds: float = 60) -> Iterator[SyncPrefectClient]:
+    """It makes one try. `temporary_settings` would read every source of settings anew."""
+    settings = get_current_settings()
+    once = settings.model_copy(
+        update={"client": settings.client.model_copy(update={"max_retries": 0})}
+    )
+    with (
+        SettingsContext(profile=get_settings_context().profile, settings=once),
+        get_client(sync_client=True, httpx_settings={"timeout": seconds}) as client,
+    ):
+        yield client
+
+
+def connection_problem() -> str | None:
+    """Why the configured server cannot be used, if it cannot."""
+    with client_without_retries() as client:
+        place = httpx.URL(configured_url() or "").copy_with(userinfo=b"")
+        try:
+            # Not the health check, which answers even where the login is wrong.
+            client.read_flows(limit=1)
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (
+                401,
+                403,
+            ):
+                return (
+                    f"the Prefect server at {place} refuses the login; check "
+                    "PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
+                )
+            return (
+                f"the Prefect server at {place} does not answer ({type(error).__name__}); start "
+                "it, or unset PREFECT_API_URL to use a temporary one"
+            )
+    return None
+
+
+@contextmanager
+def connection(*, any_will_do: bool = False) -> Iterator[Callable[[], None]]:
+    """Yields a function that waits until the server answers, so a build can go on meanwhile."""
+    quieten()
+    if configured_url():
+        problem = connection_problem()
+        if problem and not any_will_do:
+            raise ServiceError(problem)
+        if not problem:
+            yield lambda: None
+            return
+    home = get_current_settings().home
+    with ExitStack() as stack:
+        url = stack.enter_context(temporary_server.shared(home))
+        stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+        try:
+            yield lambda: _wait_for(url, home / temporary_server.LOG)
+        finally:
+            _send_what_is_queued()
+
+
+def _wait_for(url: str, log: object) -> None:
+    try:
+        # Its socket is open from the start, so this request waits until the server takes it.
+        httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
+    except httpx.HTTPError:
+        raise ServiceError(f"Prefect's temporary server did not start; see {log}") from None
+
+
+def _send_what_is_queued() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    deadline = time.monotonic() + 10
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=max(deadline - time.monotonic(), 0.1), at_exit=False)
+
+
+def quieten() -> None:
+    """Prefect's logs still reach its server. On the terminal, Pinfold's summary stands for them."""
+    import prefect.main  # noqa: F401  (It sets logging up, which must come first.)
+
+    if os.environ.get("PINFOLD_DEBUG"):
+        return
+    loggers = [logging.root, *map(logging.getLogger, list(logging.root.manager.loggerDict))]
+    for handler in (handler for logger in loggers for handler in logger.handlers):
+        if handler.name in ("console", "debug"):
+            handler.setLevel(logging.CRITICAL + 1)

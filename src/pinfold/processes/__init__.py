@@ -1,0 +1,1 @@
+"""Child processes, for a bundle's code and for Pinfold's own commands."""

@@ -1,0 +1,142 @@
+"""Child processes for a project's code, and the rights that they are given."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from pinfold.errors import PinfoldError
+
+_WORKER_RIGHTS = "PINFOLD_WORKER_"
+_KEPT_IDLE = 3
+SECONDS_TO_STOP = 15
+
+
+def worker_environment() -> dict[str, str]:
+    """The environment for a process that runs a bundle's code.
+
+    Where `PINFOLD_WORKER_AWS_…` variables are set, they take the place of this process's `AWS_…`
+    credentials, so that a releaser's rights are not handed on.
+    """
+    narrow = {
+        name.removeprefix(_WORKER_RIGHTS): value
+        for name, value in os.environ.items()
+        if name.startswith(f"{_WORKER_RIGHTS}AWS_")
+    }
+    wide = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
+    return {
+        name: value for name, value in os.environ.items() if not (narrow and name in wide)
+    } | narrow
+
+
+class ChildDied(PinfoldError):
+    """A child ended with requests unanswered."""
+
+
+class Child:
+    """A child that serves requests side by side, and ends when its connection does."""
+
+    def __init__(self, home: Path | None = None, context: bytes | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.child_main", str(theirs.fileno())],
+                env=worker_environment(),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+            )
+        self._socket, self._connection = ours, Connection(os.dup(ours.fileno()))
+        self._waiting: dict[int, Future[Any]] = {}
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._death: PinfoldError | None = None
+        self._answered_at = time.monotonic()
+        with suppress(OSError):
+            self._connection.send((home, context))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._death is None
+
+    def idle_for(self, seconds: float) -> bool:
+        return not self._waiting and time.monotonic() - self._answered_at >= seconds
+
+    def ask(self, *request: object) -> Future[Any]:
+        future = Future[Any]()
+        with self._lock:
+            if self._death:
+                future.set_exception(self._death)
+                return future
+            self._waiting[number := next(self._numbers)] = future
+            with suppress(OSError):  # The listener reports a child that has died.
+                self._connection.send((number, *request))
+        return future
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                number, value, error = self._connection.recv()
+                self._answered_at = time.monotonic()
+                future = self._waiting.pop(number)
+                if error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(value)
+        death = ChildDied(f"the bundle's process died with status {self._child.wait()}")
+        with self._lock:
+            self._death = death
+            self._connection.close()
+            while self._waiting:
+                self._waiting.popitem()[1].set_exception(death)
+
+    def close(self) -> None:
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        try:
+            self._child.wait(SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+
+
+class ChildPool:
+    """A child for each name, started when it is first asked. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._by_last_use: dict[str, Child] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def ask(self, name: str, start: Callable[[], Child], *request: object) -> Any:
+        with self._lock:
+            if self._closed:  # An interrupted caller's threads may still have work in hand.
+                raise PinfoldError("the work has been called off")
+            child = self._by_last_use.pop(name, None)
+            child = self._by_last_use[name] = child if child and child.alive else start()
+            future = child.ask(*request)
+            self._close_idle(list(self._by_last_use)[:-_KEPT_IDLE], 0)
+        return future.result()
+
+    def close_idle(self, seconds: float) -> None:
+        with self._lock:
+            self._close_idle(list(self._by_last_use), seconds)
+
+    def _close_idle(self, names: list[str], seconds: float) -> None:
+        for name in names:
+            if self._by_last_use[name].idle_for(seconds):
+                self._by_last_use.pop(name).close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._by_last_use.values():
+                child.close()

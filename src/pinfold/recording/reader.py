@@ -1,0 +1,125 @@
+"""Reading a recording of any size: its segments, checked and indexed in a scratch database."""
+
+import gzip
+import json
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from pinfold.records.encoding import check_format
+from pinfold.records.recording import FLOW, Call, Outcome, Reply, Usage
+from pinfold.store.objects import in_parallel
+from pinfold.store.runs import Run, RunFolder
+
+_SCHEMA = """
+CREATE TABLE calls (step, item, id, line, UNIQUE (step, item, id) ON CONFLICT REPLACE);
+CREATE TABLE outcomes (step, item, attempt, line, UNIQUE (step, item) ON CONFLICT REPLACE);
+"""
+
+
+class Recording:
+    """Where attempts disagree about an item, the later one stands."""
+
+    def __init__(self, folder: RunFolder, segments: Iterable[str]) -> None:
+        # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.executescript(_SCHEMA)
+        self._lock = threading.Lock()
+        names = iter(sorted(segments))
+        while some := list(islice(names, 8)):
+            for name, data in zip(some, in_parallel(folder.segment, some), strict=True):
+                self._add(name, data)
+
+    @classmethod
+    def so_far(cls, folder: RunFolder, start: str = "") -> "Recording":
+        """The segments that are there now, or those of them whose names begin so."""
+        return cls(folder, segment_names(folder, start))
+
+    @classmethod
+    def of(cls, run: Run) -> "Recording":
+        return cls(run.folder, run.end.segments) if run.end else cls.so_far(run.folder)
+
+    def _add(self, name: str, data: bytes) -> None:
+        header, *lines = gzip.decompress(data).splitlines()
+        check_format(json.loads(header)["format"], name)
+        attempt = int(name.partition("-")[0])
+        for line in lines:
+            entry = json.loads(line)
+            if (kind := entry["entry"]) in ("call", "outcome"):
+                third = entry["id"] if kind == "call" else attempt
+                self._database.execute(
+                    f"INSERT INTO {kind}s VALUES (?, ?, ?, ?)",
+                    (entry["step"], entry["item"], third, line),
+                )
+
+    def _rows(self, query: str, *parameters: object) -> list[Any]:
+        with self._lock:
+            return self._database.execute(query, parameters).fetchall()
+
+    def outcome(self, step: str, item: str, attempt: int | None = None) -> Outcome | None:
+        query = "SELECT attempt, line FROM outcomes WHERE step = ? AND item = ?"
+        for its_attempt, line in self._rows(query, step, item):
+            if attempt in (None, its_attempt):
+                return Outcome.model_validate_json(line)
+        return None
+
+    def outcomes(self, step: str | None = None) -> Iterator[Outcome]:
+        """In the order they were reached: step by step, and by input order within a step."""
+        last = 0
+        query = """SELECT rowid, line FROM outcomes WHERE rowid > ? AND coalesce(?, step) = step
+                   ORDER BY rowid LIMIT 200"""
+        while rows := self._rows(query, last, step):
+            last = rows[-1][0]
+            yield from (Outcome.model_validate_json(line) for _, line in rows)
+
+    def usage(self) -> Usage:
+        """Of every reply that was paid for, whether or not it led anywhere."""
+        with self._lock:
+            rows = self._database.execute("SELECT line FROM calls")
+            calls = (Call.model_validate_json(line) for (line,) in rows)
+            replies = (each.response for each in calls if each.kind == "model" and not each.failure)
+            return sum((Usage.of(Reply.model_validate(each)) for each in replies), Usage())
+
+    def tick_off(self, outcome: Outcome) -> None:
+        """For a replay, which must reach every outcome that the run did."""
+        self._rows("DELETE FROM outcomes WHERE step = ? AND item = ?", outcome.step, outcome.item)
+
+    def first_left(self, attempt: int) -> Outcome | None:
+        query = "SELECT line FROM outcomes WHERE attempt = ? ORDER BY rowid LIMIT 1"
+        return next(
+            (Outcome.model_validate_json(row[0]) for row in self._rows(query, attempt)), None
+        )
+
+    def item_history(self, item: str) -> list[tuple[str, Outcome | None, list[Call]]]:
+        """Each step that touched an item, also one that a crash left with no outcome."""
+        query = "SELECT step FROM {} WHERE item = ? GROUP BY step ORDER BY min(rowid)"
+        steps = [self._rows(query.format(table), item) for table in ("outcomes", "calls")]
+        return [
+            (step, outcome, self.behind(outcome) if outcome else self.calls(step, item))
+            for (step,) in dict.fromkeys(steps[0] + steps[1])
+            for outcome in [self.outcome(step, item)]
+        ]
+
+    def behind(self, outcome: Outcome) -> list[Call]:
+        """Exactly the calls that led to an outcome, failures included."""
+        by_id = {call.id: call for call in self.calls(outcome.step, outcome.item)}
+        return [by_id[call_id] for call_id in outcome.calls if call_id in by_id]
+
+    def reusable(self, step: str, item: str) -> list[Call]:
+        """Every call that need not be paid for again. Of two equal requests the last one wins."""
+        calls, outcome = self.calls(step, item), self.outcome(step, item)
+        if outcome and outcome.status != "errored" and step != FLOW:
+            # It may have been acted on, so even a failure that it got past stays as it was.
+            return self.behind(outcome)
+        settled = set(outcome.calls) if outcome else set()
+        return sorted((each for each in calls if not each.failure), key=lambda c: c.id in settled)
+
+    def calls(self, step: str, item: str) -> list[Call]:
+        query = "SELECT line FROM calls WHERE step = ? AND item = ? ORDER BY rowid"
+        return [Call.model_validate_json(line) for (line,) in self._rows(query, step, item)]
+
+
+def segment_names(folder: RunFolder, start: str = "") -> list[str]:
+    return [listed.key.rpartition("/")[2] for listed in folder.segments(start)]

@@ -1,0 +1,128 @@
+"""`pinfold promote`: a release on evidence, or on someone's recorded word."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pinfold.bundles import git, transfer
+from pinfold.bundles.project import Project
+from pinfold.engine import planner
+from pinfold.engine.planner import PinnedBundle
+from pinfold.errors import DamageError, UsageError
+from pinfold.experiments.evals import evaluation, suites
+from pinfold.log import logger
+from pinfold.records.experiments import Eval
+from pinfold.records.releases import Release, ReleaseEvidence
+from pinfold.releases.lineage import Lineage
+from pinfold.releases.moves import Refused, move
+from pinfold.store import Store
+from pinfold.store.audit import Audit
+
+
+def verdict(
+    store: Store,
+    project: Project,
+    flow: str,
+    pinned: PinnedBundle,
+    scratch: Path,
+    show: Callable[[Eval, list[Eval]], None],
+    *,
+    force: bool,
+) -> Eval | None:
+    """The first eval that decided. A later pass does not outvote it, or trying again would do.
+
+    Where there is none, one is run and shown, unless the promotion is forced.
+    """
+    path = suites.path_of(project, flow)
+    if force and not path:
+        return None
+    judge = suites.load(project, store, flow, [pinned.bundle], scratch, {})
+    evals = evaluation.on_this_suite(store, flow, pinned.bundle.id, judge)
+    standing = next((each for each in evals if each.verdict != "undecided"), None)
+    if force:
+        return standing
+    sources = [os.path.relpath(str(path), project.root), judge.spec.cases]
+    if edited := git.edited(project.root, sources):
+        raise Refused(f"{edited[0]} has uncommitted edits, and no release may rest on those")
+    if standing:
+        return standing
+    settings = planner.settings_of(project, flow, {})
+    show(record := evaluation.evaluate(store, flow, pinned, judge, settings, scratch), evals)
+    return record
+
+
+def objections(pinned: PinnedBundle, history: Sequence[Release]) -> list[str]:
+    """Those that need no eval."""
+    found = []
+    if pinned.origin.dirty:
+        found.append("it has uncommitted edits, so no commit would rebuild it")
+    if rollback := Lineage.of(history).rolled_back.get(pinned.bundle.id):
+        found.append(f"release {rollback.number} rolled it back")
+    return found
+
+
+def promote(
+    store: Store,
+    flow: str,
+    channel: str,
+    pinned: PinnedBundle,
+    history: Sequence[Release],
+    verdict: Callable[[], Eval | None],
+    *,
+    force: bool,
+    reason: str | None,
+) -> Release:
+    """`verdict` is asked for only once nothing cheaper stands in the way."""
+    bundle, against = pinned.bundle, objections(pinned, history)
+    judged = verdict() if force or not against else None
+    if judged and judged.verdict != "pass":
+        word = "failed" if judged.verdict == "fail" else "is undecided"
+        against.append(f"its eval {word}: {judged.meaning}")
+    elif force and not judged:
+        against.append("it has no verdict on this suite")
+    if against and not force:
+        refusal = Refused(
+            f"bundle {bundle.id[:12]} was not promoted: {'; '.join(against)}. To promote it all "
+            'the same: --force --reason "why"'
+        )
+        if judged and judged.exit_status > 3:
+            refusal.exit_status = judged.exit_status
+        raise refusal
+    evidence = ReleaseEvidence()
+    if judged:
+        shown = judged.model_dump(include={"verdict", "pass_rate", "interval"})
+        evidence = ReleaseEvidence(eval_id=judged.id, **shown)
+    with transfer.publishing(bundle, store, pinned.neighbour):
+        _check_whole(store, bundle.id)
+        return move(
+            store,
+            flow,
+            channel,
+            history[-1] if history else None,
+            "promote",
+            bundle.id,
+            pinned.origin,
+            reason=reason,
+            evidence=evidence,
+            overrode=against,
+        )
+
+
+def _check_whole(store: Store, bundle_id: str) -> None:
+    audit = Audit(store)
+    audit.bundle(bundle_id)
+    if problems := audit.problems:
+        raise DamageError(f"{problems[0]}, so it was not promoted; try: pinfold verify --repair")
+
+
+def tag(project: Project, release: Release) -> str | None:
+    """Keep the commit through any rebase or squash. The release stands even where this fails."""
+    if release.commit is None:
+        return None
+    name = f"pinfold/{release.flow}/{release.channel}/{release.number}"
+    try:
+        git.run(project.root, "-c", "tag.gpgSign=false", "tag", name, release.commit)
+    except UsageError as error:
+        logger.warning(f"the commit was not tagged: {error}")
+        return None
+    return name

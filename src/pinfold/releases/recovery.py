@@ -1,0 +1,86 @@
+"""After a rollback: undoing the bad runs' actions, and processing their input again."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.engine import inputs
+from pinfold.errors import PinfoldError
+from pinfold.processes import children, commands
+from pinfold.store.runs import Run
+
+
+@dataclass
+class Mended:
+    run_id: str
+    undone: int | None = None
+    """How many actions."""
+    reprocessed_as: str | None = None
+    error: str | None = None
+
+
+def _output(run: Run) -> str | None:
+    written = run.start.settings.get("output")
+    return inputs.from_project_root(str(written)) if written else None
+
+
+def _repetition(run: Run, channel: str, others: Sequence[Run]) -> dict[str, Any]:
+    """The options of `pinfold run` that do a run's work again, on the channel as it is by then.
+
+    A file that several runs have written belongs to the last of them.
+    """
+    plan, output = run.plan, _output(run)
+    later = (each for each in others if each.start.started_at > run.start.started_at)
+    return {
+        "channel": channel,
+        "input": f"run:{run.id}" if plan.input.read else plan.input.source,
+        "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
+        "out": None if output in map(_output, later) else output,
+    }
+
+
+def manual_commands(run: Run, channel: str, others: Sequence[Run]) -> dict[str, str]:
+    """What a person would type to do as `mend` does."""
+    options = _repetition(run, channel, others).items()
+    words = [word for name, value in options if value for word in (f"--{name}", value)]
+    again = shlex.join(["pinfold", "run", run.plan.flow, *words])
+    return {"undo": f"pinfold undo {run.id}", "again": again}
+
+
+def mend(
+    made: Sequence[Run], channel: str, others: Sequence[Run], *, undo: bool, reprocess: bool
+) -> list[Mended]:
+    """`made` is oldest first. A run's input is not processed again unless its undo is complete."""
+    outcomes = {run.id: Mended(run.id) for run in made}
+
+    def reverse(run: Run) -> None:
+        outcomes[run.id].undone = len(_as_a_worker(run, "undo", run.id, yes=True)["undone"])
+
+    def repeat(run: Run) -> None:
+        pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
+        options = _repetition(run, channel, others) | pace
+        again = _as_a_worker(run, "run", run.plan.flow, **options)
+        outcomes[run.id].reprocessed_as = again["run_id"]
+
+    def for_each(work: Callable[[Run], None], runs: Sequence[Run]) -> None:
+        for run in (each for each in runs if not outcomes[each.id].error):
+            try:
+                work(run)
+            except PinfoldError as error:
+                outcomes[run.id].error = str(error)
+
+    # Runs may share business keys, and a key that is still in effect is not acted on again.
+    for_each(reverse, made[::-1] if undo else ())
+    for_each(repeat, made if reprocess else ())
+    return list(outcomes.values()) if undo or reprocess else []
+
+
+def _as_a_worker(run: Run, *arguments: str, **options: object) -> dict[str, Any]:
+    return commands.run(
+        *arguments,
+        options=options,
+        cwd=inputs.project_root(),
+        store=run.folder.store.address,
+        env=children.worker_environment(),
+    )

@@ -1,0 +1,83 @@
+"""`pinfold rollback`. It needs the store, and nothing else."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from pinfold.bundles.workspace import Origin
+from pinfold.errors import DamageError, UsageError
+from pinfold.records.releases import Release, ReleaseEvidence
+from pinfold.releases.lineage import Lineage
+from pinfold.releases.moves import Refused, move
+from pinfold.store import Store, runs
+from pinfold.store.objects import in_parallel
+
+
+def roll_back(
+    store: Store,
+    history: Sequence[Release],
+    *,
+    to: str | None = None,
+    reason: str | None = None,
+    evidence: ReleaseEvidence | None = None,
+) -> Release:
+    """Refused if the channel has moved since `history` was read."""
+    live = history[-1]
+    target = _named(history, to) if to else Lineage.of(history).known_good
+    if target is None:
+        raise Refused(
+            f"the channel {live.channel} of {live.flow} has no earlier release to return to, so "
+            "nothing was changed; promote a fix instead"
+        )
+    if target.bundle_id == live.bundle_id:
+        raise Refused(f"bundle {live.bundle_id[:12]} is live already, so nothing was changed")
+    _check_present(store, target)
+    origin = Origin(target.commit, target.dirty)
+    return move(
+        store,
+        live.flow,
+        live.channel,
+        live,
+        "rollback",
+        target.bundle_id,
+        origin,
+        reason=reason,
+        evidence=evidence or ReleaseEvidence(),
+    )
+
+
+def _named(history: Sequence[Release], name: str) -> Release:
+    """By its number, or by the start of its bundle's id."""
+    if name.isdecimal() and len(name) < 6 and 1 <= int(name) <= len(history):
+        return history[int(name) - 1]
+    found = {each.bundle_id: each for each in history if each.bundle_id.startswith(name)}
+    if len(found) != 1:
+        many = "more than one bundle" if found else "no release"
+        raise UsageError(f'"{name}" names {many} of this channel; see: pinfold history')
+    return found.popitem()[1]
+
+
+def _check_present(store: Store, target: Release) -> None:
+    """By size alone: a rollback must not wait for a large index. Each run checks the hashes."""
+    try:
+        files = store.manifest(target.bundle_id).files
+        sizes = in_parallel(lambda file: store.backend.size(file.key), files)
+        for file, size in zip(files, sizes, strict=True):
+            if size != file.size:
+                raise DamageError(f"{file.path} is {'missing' if size is None else 'damaged'}")
+    except DamageError as error:
+        raise DamageError(
+            f"release {target.number} (bundle {target.bundle_id[:12]}) is not whole: {error}. "
+            "Nothing was changed; try pinfold verify --repair, or name another with --to"
+        ) from None
+
+
+def runs_on(store: Store, flow: str, channel: str, bundle_id: str, most: int) -> list[runs.Run]:
+    """The newest runs on a bundle, leaving out dry runs and those of other channels."""
+    newest = runs.newest(store, f"bundles/{bundle_id}/{flow}", page=most)
+    made: list[runs.Run] = []
+    while some := list(islice(newest, most - len(made))):
+        found = filter(
+            None, in_parallel(lambda run_id: runs.load_unless_damaged(store, run_id), some)
+        )
+        made += [run for run in found if run.plan.actions and run.plan.channel in (channel, None)]
+    return made

@@ -1,0 +1,128 @@
+"""One round of the watcher: notice a bad release, prove it, and roll it back.
+
+It keeps no state but the store's, so any number may run at once. It imports none of the
+channel's code: trials, undoing and reprocessing are child processes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pinfold.deploy import events
+from pinfold.errors import PinfoldError
+from pinfold.log import logger
+from pinfold.records.experiments import Diagnosis
+from pinfold.records.releases import Release, ReleaseEvidence
+from pinfold.records.runs import Counts
+from pinfold.releases import recovery, rollback
+from pinfold.releases.lineage import Lineage
+from pinfold.releases.moves import Moved
+from pinfold.store import Store, channels, evidence, runs
+
+RUNS_WATCHED = 200
+
+
+@dataclass
+class Round:
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+    """The new ones. An attempt at a run is diagnosed once."""
+    rollback: Release | None = None
+    mended: list[recovery.Mended] = field(default_factory=list)
+    troubles: list[str] = field(default_factory=list)
+    """What it could not do."""
+
+
+def watch(
+    store: Store, flow: str, channel: str, scratch: Path, *, undo: bool, reprocess: bool
+) -> Round:
+    history, outcome = channels.history(store, flow, channel), Round()
+    live, good = history[-1], Lineage.of(history).known_good
+    made = [run for run in _runs_of(store, live) if run.start.started_at >= live.at]
+    suspects = _suspects(made, _runs_of(store, good) if good else [])
+    on_record = {
+        (each.run_id, each.attempt): each
+        for each in evidence.about(store, Diagnosis, flow, live.bundle_id)
+    }
+
+    def alarm(run_id: str, why: str, **more: object) -> None:
+        said = {"run_id": run_id, "bundle_id": live.bundle_id, "why": why}
+        events.emit("alarm", flow, channel, said | more)
+
+    def trouble(run_id: str, why: str) -> None:
+        outcome.troubles.append(why)
+        alarm(run_id, why)
+
+    def diagnosis(run: runs.Run, why: str) -> Diagnosis:
+        if found := on_record.get((run.id, run.start.attempt)):
+            return found
+        from pinfold.experiments.diagnosis import diagnose
+
+        found = diagnose(run, good.bundle_id if good else None, scratch / run.id)
+        outcome.diagnoses.append(found)
+        alarm(run.id, why, **found.model_dump(include={"verdict", "finding", "new_rules"}))
+        return found
+
+    for run, why in suspects:
+        try:
+            found = diagnosis(run, why)
+            if found.verdict == "release" and not found.new_rules:
+                grounds = ReleaseEvidence(
+                    verdict=found.verdict, run_id=run.id, diagnosis_id=found.id
+                )
+                outcome.rollback = rollback.roll_back(store, history, reason=why, evidence=grounds)
+                break
+        except Moved as moved:
+            logger.info(str(moved))
+            break
+        except PinfoldError as error:
+            trouble(run.id, f"{why}, and the watcher could not deal with it: {error}")
+    if outcome.rollback:
+        bad = [run for run, _ in suspects]
+        logger.info(f"Release {outcome.rollback.number} rolls {channel} back")
+        outcome.mended = recovery.mend(bad, channel, made, undo=undo, reprocess=reprocess)
+    for each in outcome.mended:
+        if each.error:
+            trouble(each.run_id, f"run {each.run_id} was not made good: {each.error}")
+    return outcome
+
+
+def _runs_of(store: Store, release: Release) -> list[runs.Run]:
+    """The channel's own runs on a release's bundle, oldest first."""
+    found = rollback.runs_on(store, release.flow, release.channel, release.bundle_id, RUNS_WATCHED)
+    return [run for run in reversed(found) if run.plan.channel]
+
+
+def _suspects(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> list[tuple[runs.Run, str]]:
+    why = {run_id: f"the pass rate fell in run {run_id}" for run_id in _alarms(made, before)}
+    why |= {
+        run.id: f"run {run.id} {run.status}" for run in made if run.status in ("failed", "crashed")
+    }
+    return [(run, why[run.id]) for run in made if run.id in why]
+
+
+def _alarms(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[str]:
+    """Runs that succeeded, yet in which the gate's pass rate is seen to have dropped."""
+    from pinfold.stats import monitor
+
+    watched, healthy = _gated(made), list(_gated(before).values())
+    if watched and not healthy:
+        # With no run of the known-good bundle, this one's first run sets the standard.
+        healthy = [watched.pop(next(iter(watched)))]
+    passes = sum(counts.accepted for counts in healthy)
+    rate = monitor.healthy_rate(passes, passes + sum(counts.rejected for counts in healthy))
+    watcher = monitor.Monitor(rate)
+    for run_id, counts in watched.items() if rate else ():
+        if sum(map(watcher.add, _spread_evenly(counts))) and counts.rejected:
+            yield run_id
+
+
+def _gated(made: Sequence[runs.Run]) -> dict[str, Counts]:
+    """The successful runs in which the gate gave a verdict. An errored item is none."""
+    ends = (run.end for run in made if run.end and run.status == "succeeded")
+    return {end.run_id: end.counts for end in ends if end.counts.errored < end.counts.total}
+
+
+def _spread_evenly(counts: Counts) -> Iterator[bool]:
+    """In their own order, the verdicts on a sorted input could look like a sudden drop."""
+    passes, items = counts.accepted, counts.accepted + counts.rejected
+    return ((n + 1) * passes // items > n * passes // items for n in range(items))

@@ -1,0 +1,1 @@
+"""The work of the `index` and `bundle` stages in dvc.yaml."""

@@ -1,0 +1,1 @@
+"""Executors that run an agent step on a process pool or on Dask."""
