@@ -8,12 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pinfold.agents.adapters.functions import index, model, prompt
+    from pinfold.agents.adapters.accessors import index, model, prompt
     from pinfold.agents.adapters.http import async_http_client, http_client
     from pinfold.agents.adapters.pydantic_ai import capability
     from pinfold.deploy.watch_flow import watch
+    from pinfold.engine.action_step import action
+    from pinfold.engine.agent_step import agent
     from pinfold.engine.items import Items, Results
-    from pinfold.engine.steps import action, agent
     from pinfold.flows.decorator import flow
     from pinfold.flows.pull_step import pull
     from pinfold.gate.draft import Draft
@@ -46,13 +47,14 @@ __all__ = [
 _HOMES = {
     "agents.adapters.pydantic_ai": ("capability",),
     "agents.adapters.http": ("async_http_client", "http_client"),
-    "agents.adapters.functions": ("index", "model", "prompt"),
+    "agents.adapters.accessors": ("index", "model", "prompt"),
     "gate.draft": ("Draft",),
     "items": ("Item",),
     "flows.decorator": ("flow",),
     "flows.pull_step": ("pull",),
     "deploy.watch_flow": ("watch",),
-    "engine.steps": ("action", "agent"),
+    "engine.action_step": ("action",),
+    "engine.agent_step": ("agent",),
     "engine.items": ("Items", "Results"),
     "recording.tape": ("CallFailed",),
     "recording.tools": ("now", "random", "tool"),

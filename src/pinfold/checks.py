@@ -18,6 +18,7 @@ from pinfold.gate import paths, pii
 from pinfold.gate.check_options import Lookup, Path, Pattern
 from pinfold.gate.draft import Draft
 from pinfold.recording import tools
+from pinfold.records.recording import coded
 
 __all__ = ["cited", "exists", "no_leaks", "quoted", "reconciles"]
 
@@ -36,7 +37,7 @@ def cited(draft: Draft, *, field: Path, among: Path = "retrieved.id") -> str | N
     known = set(map(str, paths.values(draft, among)))
     if all(str(each) in known for each in paths.values(draft, field)):
         return None
-    return f"{field} cites a document that you were not given"
+    return coded(f"cited:{field}", f"{field} cites a document that you were not given")
 
 
 def quoted(
@@ -58,8 +59,8 @@ def quoted(
                 if str(its_id) in map(str, ids)
                 for text in own
             ]
-        if not all(any(_stands_in(each, text) for text in texts) for each in quotations):
-            return f"{field} is not word for word in its source"
+        if not all(any(_occurs_in(each, text) for text in texts) for each in quotations):
+            return coded(f"quoted:{field}", f"{field} is not word for word in its source")
     return None
 
 
@@ -75,7 +76,7 @@ def exists(draft: Draft, *, field: Path, tool: Lookup) -> str | None:
         if inspect.iscoroutine(found):
             found = asyncio.run(found)
         if found is False or found in (None, "", [], (), {}):
-            return f"{field} names something that does not exist"
+            return coded(f"exists:{field}", f"{field} names something that does not exist")
     return None
 
 
@@ -98,7 +99,8 @@ def reconciles(
     if claimed is not None and abs(Decimal(str(claimed)) - derived) <= Decimal(str(tolerance)):
         return None
     if not correct:
-        return f"{total} must be the sum of {', '.join(parts)}"
+        listed = ", ".join(parts)
+        return coded(f"reconciles:{total}:{listed}", f"{total} must be the sum of {listed}")
     # A Decimal field is text in JSON, and so keeps every digit.
     number = int(derived) if derived == int(derived) else float(derived)
     draft.correct(
@@ -125,10 +127,11 @@ def no_leaks(
         leaks.append("a record id")
     if not leaks:
         return None
-    return f"the answer holds {' and '.join(leaks)} that you were not given to pass on"
+    kinds = " and ".join(leaks)
+    return coded(f"leaks:{kinds}", f"the answer holds {kinds} that you were not given to pass on")
 
 
-def _stands_in(quotation: str, source: str) -> bool:
+def _occurs_in(quotation: str, source: str) -> bool:
     """Whole words only: "3" is not in "30", "3,000" or "3.5", nor "can" in "can't"."""
     quotation, source = (
         " ".join(pii.plain(each).translate(_STRAIGHT_QUOTES).casefold().split())

@@ -1,7 +1,9 @@
-"""One item on its way through a flow."""
+"""An item on its way through a flow, and the files that hold items between steps."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import JsonValue
 
@@ -31,14 +33,14 @@ class Item:
 
 
 class ItemState(Part):
-    """An item with its fate so far. The input snapshot is rows with only `id` and `fields`."""
+    """An item with its status so far. The input snapshot has only `id` and `fields`."""
 
     id: str
     fields: dict[str, JsonValue]
     outputs: dict[str, JsonValue] = {}
     status: Status = "accepted"
     step: str | None = None
-    """Where it was rejected or errored."""
+    """The step that rejected or errored it."""
     violations: list[Violation] = []
     failure: Failure | None = None
 
@@ -46,13 +48,17 @@ class ItemState(Part):
     def item(self) -> Item:
         return Item(self.id, self.fields, self.outputs)
 
+    @property
+    def accepted(self) -> bool:
+        return self.status == "accepted"
+
     def stopped_by(self, outcome: Outcome) -> "ItemState":
         stop = ("status", "step", "violations", "failure")
         return self.model_copy(update={name: getattr(outcome, name) for name in stop})
 
     def result(self) -> dict[str, JsonValue]:
         """Its line in a results file."""
-        earlier = dict(self.outputs) if self.status == "accepted" else {}
+        earlier = dict(self.outputs) if self.accepted else {}
         agent, output = earlier.popitem() if earlier else (None, None)
         return {
             "id": self.id,
@@ -66,3 +72,30 @@ class ItemState(Part):
             "agent": agent,
             "earlier": earlier,
         }
+
+
+@dataclass(frozen=True)
+class ItemFile:
+    """Item states as JSON Lines, so that memory stays flat. It iterates over the accepted items."""
+
+    path: Path
+    accepted: int
+
+    @classmethod
+    def write(cls, path: Path, states: Iterable[ItemState]) -> Self:
+        accepted = 0
+        with path.open("wb") as file:
+            for state in states:
+                accepted += state.accepted
+                file.write(state.model_dump_json().encode() + b"\n")
+        return cls(path, accepted)
+
+    def states(self) -> Iterator[ItemState]:
+        with self.path.open("rb") as file:
+            yield from map(ItemState.model_validate_json, file)
+
+    def __len__(self) -> int:
+        return self.accepted
+
+    def __iter__(self) -> Iterator[Item]:
+        return (state.item for state in self.states() if state.accepted)

@@ -58,14 +58,14 @@ class World:
             route_ticket, key=lambda ticket: ticket.id, **usual | {"idempotent": False} | options
         )
 
-    def performer(self, run="a", attempt=1):
+    def actions(self, run="a", attempt=1):
         return runner.ActionRunner(self.store, run, attempt, Secrets({}), enabled=True)
 
     def route(self, *keys, run="a", attempt=1, cap=100, answer="Sorry."):
-        performer = self.performer(run, attempt)
+        actions = self.actions(run, attempt)
         outputs = {"classify": {"intent": "billing"}, "reply": {"answer": answer}}
         return [
-            performer.once(self.action, key, {"ticket": Item(key, {}, outputs)}, key, cap)
+            actions.once(self.action, key, {"ticket": Item(key, {}, outputs)}, key, cap)
             for key in keys
         ]
 
@@ -184,7 +184,7 @@ def test_eight_processes_racing_on_minio_queue_each_ticket_once(world, minio_buc
 
 
 def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkeypatch):
-    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
     begun, go_on = threading.Event(), threading.Event()
     world.declare(before=lambda: (begun.set(), go_on.wait()), check=world.queue.is_queued)
     with ThreadPoolExecutor() as pool:
@@ -200,7 +200,7 @@ def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkey
 
 
 def test_a_paused_process_keeps_its_key(world, monkeypatch):
-    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
 
     def work():
         world.declare(before=lambda: os.kill(os.getpid(), signal.SIGSTOP))
@@ -231,14 +231,14 @@ def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is
     def work():
         monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
         (journal := Journal(folder, 1, "batch")).append(answer)
-        performer = world.performer().writing(journal, on_a_worker=True)
-        world.performer = lambda *_: performer
+        actions = world.actions().with_journal(journal, on_a_worker=True)
+        world.actions = lambda *_: actions
         world.declare(after=die, check=world.queue.is_queued)
         world.route("T-1")
 
     killed(work)
     assert Recording.so_far(folder).reusable("reply", "T-1") == [answer]
-    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
     with pytest.raises(CallFailed, match="still at route_ticket"):
         world.route("T-1")
 
@@ -264,9 +264,9 @@ def test_a_doubt_is_settled_with_the_arguments_that_it_was_begun_with(world, way
         send, key=str, undo=lambda t: sent.remove(t), irreversible=False, **options
     )
     with pytest.raises(ConnectionError):
-        world.performer("a").once(world.action, "T-1", {"text": "billing"}, "T-1", 9)
+        world.actions("a").once(world.action, "T-1", {"text": "billing"}, "T-1", 9)
     line_down.clear()
-    effect = world.performer("b").once(world.action, "T-1", {"text": "returns"}, "T-1", 9)
+    effect = world.actions("b").once(world.action, "T-1", {"text": "returns"}, "T-1", 9)
     assert (effect, sent) == ("done before", {"billing"})
     assert (world.undo("a"), sent) == ([("T-1", "undone")], set())
 
@@ -274,7 +274,7 @@ def test_a_doubt_is_settled_with_the_arguments_that_it_was_begun_with(world, way
 def test_an_action_that_its_name_does_not_lead_to_is_refused():
     nested = pinfold.action(key=str, irreversible=True)(lambda item: None)
     with pytest.raises(UsageError, match="could never be undone"):
-        Action.behind(nested).check_importable()
+        Action.declared_by(nested).check_importable()
     assert [name for name in dir(nested) if not name.startswith("_")] == ["map"]
 
 

@@ -24,13 +24,11 @@ from harness import building
 from harness.bench import GOOD, Bench, Sentiment, rules
 from harness.endpoint import BreakOff, Endpoint, Fail, Raw, Say
 from harness.projects import REPOSITORY
-from pinfold.agents.adapters import functions
-from pinfold.agents.invocation import Services
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
 from pinfold.experiments import factors
 from pinfold.gate import guarantees
-from pinfold.recording.tape import Diverged
+from pinfold.recording.divergence import Diverged
 
 PAGE = (REPOSITORY / "docs/existing-agents.md").read_text()
 EXAMPLES = dict(re.findall(r"```\w+\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
@@ -149,16 +147,12 @@ def test_the_prompts_and_indexes_in_a_functions_code_are_checked_and_become_fact
 def hosted(tmp_path, endpoint, monkeypatch):
     """Makes a bench whose agent is a function, which may be one that the test itself defines."""
 
-    def services(send, performer):
-        return Services(send, performer, models=send and send.__self__)
-
     def make(function, **options):
         monkeypatch.setitem(globals(), "under_test", function)
         reference = f"{__name__}:under_test"
         return Bench(tmp_path, endpoint, **{"instructions": None, "function": reference} | options)
 
     EFFECTS.clear()
-    monkeypatch.setattr("harness.bench.Services", services)
     with mock.patch("ssl.SSLContext.load_verify_locations"):
         yield make
 
@@ -344,7 +338,7 @@ def test_the_gate_sees_what_was_found_and_not_what_the_function_made_of_it(hoste
 
 def test_a_function_that_hangs_or_exits_errors_its_item(hosted, monkeypatch):
     assert "SystemExit" in hosted(lambda item: sys.exit(3)).ask().failure.message
-    monkeypatch.setattr(functions, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr("pinfold.recording.tape.GRACE_SECONDS", 0)
     release = threading.Event()
     outcome = hosted(lambda item: release.wait(), policy={"limits": {"seconds": 0.01}}).ask()
     release.set()

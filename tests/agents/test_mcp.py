@@ -9,6 +9,7 @@ import pytest
 from harness.bench import GOOD, Bench
 from harness.endpoint import Endpoint, Say
 from harness.projects import REPOSITORY
+from pinfold.agents import mcp
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
 from pinfold.experiments import factors
@@ -113,10 +114,10 @@ def test_a_server_gets_only_its_own_variables_and_its_death_errors_the_item(
 ):
     monkeypatch.setenv("OWN_LOGIN", LOGIN)
     monkeypatch.setenv("OTHER_LOGIN", "not for this server")
-    mcp = {"frail": {"command": ["python", "-c", FRAIL], "env": ["OWN_LOGIN"]}}
-    bench = Bench(tmp_path, endpoint, mcp=mcp, policy={"tools": ["logins", "crash"]})
+    servers = {"frail": {"command": ["python", "-c", FRAIL], "env": ["OWN_LOGIN"]}}
+    bench = Bench(tmp_path, endpoint, mcp=servers, policy={"tools": ["logins", "crash"]})
     request.addfinalizer(mcp.stop_all)
-    bench.agent.servers[0].start(bench.agent.listings["frail"])
+    bench.agent.mcp_clients[0].start(bench.agent.mcp_schemas["frail"])
     outcome = bench.ask(Say(calls=[("logins", {})]), Say(calls=[("crash", {})]))
     assert endpoint.requests[-1].results == ["['[OWN_LOGIN]']"]
     assert (outcome.status, outcome.failure.kind) == ("errored", "service")

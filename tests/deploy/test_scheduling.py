@@ -10,7 +10,7 @@ from harness.production import Deployments, api, flow_runs, new_flow_run
 from harness.projects import REPOSITORY
 from harness.services import eventually
 from pinfold.bundles.project import Project
-from pinfold.deploy.deployments import _described, _ours
+from pinfold.deploy.deployments import _validate, read_deployments
 from pinfold.engine import attempts, inputs
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.store import runs
@@ -61,7 +61,7 @@ def test_a_backfill_runs_each_time_once_and_a_source_is_given_that_time(
     assert '"text":"2025-03-01T00:00:00+01:00"' in job.input.read_text().replace(" ", "")
     assert job.settings.output == str(project.root / "var/01.jsonl")
     attempts.begin(job)
-    with pytest.raises(UsageError, match="already at work"):
+    with pytest.raises(UsageError, match="already running"):
         deployments.pull(flow_runs(deployment)[0]["id"], tmp_path / "worker")
 
     deployments.deploy(daily=daily)
@@ -140,7 +140,7 @@ def test_a_mistake_in_one_deployment_is_named_and_none_is_registered(deployments
 )
 def test_the_templates_deployments_are_sound(root, names):
     project = Project(REPOSITORY / root)
-    assert [_described(project, *each)[0] for each in _ours(project)] == names
+    assert [_validate(project, *each)[0] for each in read_deployments(project)] == names
 
 
 def test_a_place_is_filled_in_with_the_time_and_found_from_the_project(monkeypatch):

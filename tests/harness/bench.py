@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 from typing import Literal
 from unittest import mock
 
@@ -11,11 +12,13 @@ from pinfold import retrieval
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import validation
 from pinfold.agents.agent import Agent
-from pinfold.agents.spec_loop import Services, answer
+from pinfold.agents.budgets import Spending
+from pinfold.agents.invoke import invoke
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.items import Item
 from pinfold.models.client import ModelClient
-from pinfold.recording.tape import Live, Tape, playing
+from pinfold.recording import scope
+from pinfold.recording.tape import Recorder, Tape
 from pinfold.secrets import Secrets
 from pinfold.specs import RunSettings
 from pinfold.store import Address, Store
@@ -62,9 +65,11 @@ class Bench:
         for name, index in self.catalog.indexes.items():
             (root / path_of("index", name)).parent.mkdir(parents=True, exist_ok=True)
             retrieval.build(index, root, root / path_of("index", name))
-        self.agent = Agent(root, self.catalog, "it", {})
-        for path, content in validation.freeze_schemas({"it": self.agent}).items():
+        for path, content in validation.freeze_schemas(
+            [Agent(root, self.catalog, "it", {})]
+        ).items():
             self._write(path, content.decode())
+        self.agent = Agent(root, self.catalog, "it", {})
         validation.check(self.agent, {"it": self.agent}, self.catalog, {})
 
     def _write(self, path, content):
@@ -85,22 +90,23 @@ class Bench:
         with mock.patch("ssl.SSLContext.load_verify_locations"):
             models.connect(self.agent.pointer, "default.yaml:1")
         self.calls, self._items = [], items
-        live = Live(self.calls.append, Secrets.of([self.agent.pointer]))
-        return asyncio.run(self._answer(models.send, [], live, together))
+        recorder = Recorder(self.calls.append, Secrets.of([self.agent.pointer]))
+        return asyncio.run(self._answer(models, [], recorder, together))
 
     def replay(self):
         """The last items again, from their recording alone."""
         return asyncio.run(self._answer(None, self.calls, None, together=False))
 
-    async def _answer(self, send, recorded, live, together):
+    async def _answer(self, models, recorded, recorder, together):
         store = Store(Address(str(self.root / "store")))
-        services = Services(send, ActionRunner(store, "run", 1, Secrets({}), enabled=True))
+        actions = ActionRunner(store, "run", 1, Secrets({}), enabled=True)
+        run = SimpleNamespace(models=models, actions=actions, spending=Spending())
 
         async def one(number, fields):
             own = [call for call in recorded if call.item == str(number)]
-            tape = Tape("it", str(number), own, live, seconds=self.agent.policy.limits.seconds)
-            with playing(tape):
-                outcome = await answer(self.agent, Item(str(number), fields), tape, services)
+            tape = Tape("it", str(number), own, recorder, seconds=self.agent.policy.limits.seconds)
+            with scope.enter(tape=tape):
+                outcome = await invoke(self.agent, Item(str(number), fields), tape, run)
             tape.close()
             return outcome
 

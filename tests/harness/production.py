@@ -6,6 +6,7 @@ import secrets
 from contextlib import chdir
 from datetime import datetime
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import prefect
@@ -13,7 +14,8 @@ import prefect
 import pinfold
 from harness.services import eventually
 from pinfold.bundles import project as projects
-from pinfold.deploy import deployments
+from pinfold.deploy.backfills import backfill
+from pinfold.deploy.deployments import deploy
 from pinfold.flows import pull_step
 
 POLICY = "artifacts/policies/classify.yaml"
@@ -122,13 +124,13 @@ class Deployments:
     def deploy(self, **deployments):
         """Their ids."""
         self.write(**deployments)
-        deployed = deployments.deploy(projects.Project(self.project.root), self.project.store)
+        deployed = deploy(projects.Project(self.project.root), self.project.store)
         return [each.id for each in deployed]
 
     def backfill(self, name, *bounds):
         project, times = self.project, map(datetime.fromisoformat, bounds)
         arguments = (projects.Project(project.root), project.store, self.name(name), *times)
-        return deployments.backfill(*arguments)
+        return backfill(*arguments)
 
     def pull(self, flow_run, folder):
         """The job that the pull step leaves for a flow run, as a worker would call it."""
@@ -136,8 +138,9 @@ class Deployments:
         variables = {"PREFECT__FLOW_RUN_ID": flow_run, "PINFOLD_PROJECT": str(self.project.root)}
         with mock.patch.dict(os.environ, variables), chdir(folder):
             pulled = pinfold.pull(self.project.store.address.public_url)
-            with chdir(pulled["directory"]):
-                return pull_step.job_here()
+            job = pull_step.read_job(Path(os.environ[pull_step.JOB_VARIABLE]))
+        assert pulled["directory"] == str(job.bundle.root)
+        return job
 
 
 def flow_runs(deployment):

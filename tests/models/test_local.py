@@ -137,12 +137,12 @@ def test_text_becomes_the_tokens_that_the_model_was_trained_on(
 def test_a_process_is_silent_keeps_its_signals_and_exits_in_mid_request(converted: Path) -> None:
     script = """
 import http.client, json, signal, sys
-from pinfold.agents import llama
+from pinfold.models.local import llama_server
 from pinfold.specs import Pointer
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 signal.signal(signal.SIGINT, signal.default_int_handler)
-endpoint = llama.serve(Pointer(provider="local", name=sys.argv[1], file=sys.argv[2]))
+endpoint = llama_server.serve(Pointer(provider="local", name=sys.argv[1], file=sys.argv[2]))
 endless = {"prompt": "Once", "ignore_eos": True}
 calls = [http.client.HTTPConnection(endpoint.base_url.split("/")[2]) for _ in range(2)]
 for call, stream in zip(calls, (True, False)):

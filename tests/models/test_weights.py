@@ -116,7 +116,9 @@ def test_a_cached_branch_works_while_the_hub_is_down(hub: Hub) -> None:
 
 def test_eight_processes_download_once_and_print_one_line(hub: Hub) -> None:
     script = f"""
+from pinfold import log
 from pinfold.models.weights import Weights, fetch
+log.to_stderr()
 print(fetch({MODEL!r}, "onnx/model.onnx", ["tokenizer.json"]).sha256)
 """
     telemetry = ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK")

@@ -1,1 +1,1 @@
-"""Effects on the outside world, each taking place once for its key, and the way back."""
+"""Actions: side effects that happen once for each business key, and can be undone."""

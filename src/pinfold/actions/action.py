@@ -1,4 +1,4 @@
-"""An effect with a business key, and what it says about undoing and repeating itself."""
+"""A declared action: its function, business key, undo and check."""
 
 import asyncio
 import inspect
@@ -10,13 +10,13 @@ from pydantic import TypeAdapter
 
 from pinfold.errors import UsageError
 from pinfold.items import Item
-from pinfold.recording.tools import Function
+from pinfold.recording.tools import JsonFunction
 from pinfold.records.ledger import ActionRequest
 
 _ITEMS = TypeAdapter(dict[str, Item])
 
 
-class Action(Function):
+class Action(JsonFunction):
     def __init__(
         self,
         function: Callable[..., Any],
@@ -35,15 +35,15 @@ class Action(Function):
         self._key, self._undo, self._check = key, undo, check
 
     @staticmethod
-    def behind(value: object) -> "Action | None":
-        """The action that `@pinfold.action` keeps out of reach in what it returns."""
+    def declared_by(value: object) -> "Action | None":
+        """The action, if `value` is what `@pinfold.action` returned."""
         found = getattr(value, "_action", None)
         return found if isinstance(found, Action) else None
 
     def check_importable(self) -> None:
         """An undo, perhaps months later, has only the reference."""
         module = sys.modules.get(self.function.__module__)
-        if Action.behind(getattr(module, self.name, None)) is not self:
+        if Action.declared_by(getattr(module, self.name, None)) is not self:
             raise UsageError(
                 f"{self.reference} does not name this action, so it could never be undone; declare "
                 "it at the top of its module, with @pinfold.action(…) above its def"
@@ -59,10 +59,10 @@ class Action(Function):
             raise ValueError(f"its key must be a text or a whole number, not {type(key).__name__}")
         return str(key)
 
-    def effect(self, arguments: Mapping[str, Any]) -> object:
+    def perform(self, arguments: Mapping[str, Any]) -> object:
         return self._apply(self.function, arguments)
 
-    def happened(self, arguments: Mapping[str, Any]) -> bool:
+    def is_in_effect(self, arguments: Mapping[str, Any]) -> bool:
         assert self._check
         answer = self._apply(self._check, arguments)
         if not isinstance(answer, bool):

@@ -1,4 +1,4 @@
-"""The history of each business key. The process that creates its next entry holds the key."""
+"""The ledger: the history of each business key. Whoever creates its next entry holds the key."""
 
 import os
 import secrets
@@ -20,7 +20,7 @@ def requests_prefix(run_id: str) -> str:
 
 
 class Owner(NamedTuple):
-    """On whose behalf a run's process writes, so that others can tell whether it still lives."""
+    """The attempt that a process writes for, whose heartbeat shows that it is alive."""
 
     run_id: str
     attempt: int
@@ -29,17 +29,17 @@ class Owner(NamedTuple):
 
 @dataclass
 class KeyHistory:
-    """One key's place in the ledger, as last read or written."""
+    """One key's entries in the ledger, as last read or written."""
 
     store: Store
     prefix: str
-    holder: Owner | None
+    owner: Owner | None
     number: int = 0
     last: LedgerEntry | None = None
 
     @classmethod
-    def of(cls, store: Store, action: str, key: str, holder: Owner | None = None) -> "KeyHistory":
-        return cls(store, f"ledger/{action}/{hashes.digest(key)}/", holder).refresh()
+    def of(cls, store: Store, action: str, key: str, owner: Owner | None = None) -> "KeyHistory":
+        return cls(store, f"ledger/{action}/{hashes.digest(key)}/", owner).refresh()
 
     def refresh(self) -> "KeyHistory":
         if key := max(self.store.keys(self.prefix), default=None):
@@ -48,10 +48,10 @@ class KeyHistory:
         return self
 
     def append(
-        self, state: State, request: str, receipt: JsonValue = None, *, at_work: bool = True
+        self, state: State, request: str, receipt: JsonValue = None, *, working: bool = True
     ) -> bool:
-        """False where someone else wrote first. The page then shows what they wrote."""
-        last, holder, moment = self.last, self.holder, now()
+        """False where someone else wrote first. `last` is then their entry."""
+        last, owner, moment = self.last, self.owner, now()
         entry = LedgerEntry(
             state=state,
             run_id=request.split("/")[1],
@@ -59,9 +59,9 @@ class KeyHistory:
             receipt=receipt,
             at=moment,
             began=last.began if last and self.holds(request) else moment,
-            by=runs.this_process() if at_work else None,
-            during=(holder.run_id, holder.attempt) if holder else None,
-            journal=holder.journal if holder else None,
+            by=runs.this_process() if working else None,
+            during=(owner.run_id, owner.attempt) if owner else None,
+            journal=owner.journal if owner else None,
             writer=secrets.token_hex(8),
         )
         if not self.store.create(f"{self.prefix}{self.number + 1:06d}.json", entry):
@@ -71,16 +71,16 @@ class KeyHistory:
         return True
 
     def take_over(self) -> bool:
-        """Become the one at work on an unsettled entry whose holder is gone."""
+        """Take over an unsettled entry whose owner is gone."""
         assert self.last
         return self.append(self.last.state, self.last.request, self.last.receipt)
 
     def give_up(self) -> None:
         """Leave the held entry unsettled, and tell others that they need not wait."""
         assert self.last
-        self.append(self.last.state, self.last.request, self.last.receipt, at_work=False)
+        self.append(self.last.state, self.last.request, self.last.receipt, working=False)
 
-    def settle_by(self, is_in_effect: Callable[[], bool]) -> bool:
+    def settle(self, is_in_effect: Callable[[], bool]) -> bool:
         held = self.last
         assert held
         try:
@@ -91,8 +91,8 @@ class KeyHistory:
         self.append("done" if in_effect else "released", held.request, held.receipt)
         return in_effect
 
-    def reverse(self, undo: Callable[[], None]) -> None:
-        """Carry out the held `undoing` entry."""
+    def undo(self, undo: Callable[[], None]) -> None:
+        """Run the undo of the held `undoing` entry."""
         held = self.last
         assert held
         try:

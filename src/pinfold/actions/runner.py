@@ -1,4 +1,4 @@
-"""Taking an action once: the intent before the effect, the receipt after it, and never a guess."""
+"""Taking an action once: its intent is stored before the effect, and its receipt after it."""
 
 import asyncio
 import copy
@@ -29,13 +29,13 @@ from pinfold.store.backend import Missing
 from pinfold.store.objects import in_parallel
 from pinfold.threads import in_thread
 
-_PATIENCE_SECONDS = 120
+_LOCK_TIMEOUT_SECONDS = 120
 _GRACE_SECONDS = 10
 
 ActionResult = Literal["done", "done before", "off"]
 
-_turns: WeakValueDictionary[tuple[str, str], threading.Semaphore] = WeakValueDictionary()
-_turns_lock = threading.Lock()
+_key_locks: WeakValueDictionary[tuple[str, str], threading.Semaphore] = WeakValueDictionary()
+_key_locks_lock = threading.Lock()
 
 
 def _stopped(message: str) -> CallFailed:
@@ -47,19 +47,19 @@ def _still_busy(action: str, key: str) -> CallFailed:
 
 
 @contextmanager
-def _turn(action: str, key: str) -> Iterator[None]:
+def _key_lock(action: str, key: str) -> Iterator[None]:
     """The ledger keeps processes apart, and this the threads of one.
 
     The effect of an attempt that timed out may still be under way when Prefect starts the next.
     """
-    with _turns_lock:
-        turn = _turns.setdefault((action, key), threading.Semaphore())
-    if not turn.acquire(timeout=_PATIENCE_SECONDS):
+    with _key_locks_lock:
+        lock = _key_locks.setdefault((action, key), threading.Semaphore())
+    if not lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS):
         raise _still_busy(action, key)
     try:
         yield
     finally:
-        turn.release()
+        lock.release()
 
 
 def in_doubt_message(action: str, key: str) -> str:
@@ -76,19 +76,23 @@ class ActionRunner:
     def __init__(
         self, store: Store, run_id: str, attempt: int, secrets: Secrets, *, enabled: bool
     ) -> None:
-        self._store, self._holder = store, Owner(run_id, attempt, None)
+        self._store, self._owner = store, Owner(run_id, attempt, None)
         self._secrets, self._enabled = secrets, enabled
-        self._secure: Callable[[], None] = lambda: None
+        self._flush_answers: Callable[[], None] = lambda: None
         self._slots: dict[str, _Slots] = {}
-        self._under_way: set[Future[JsonValue]] = set()
+        self._running: set[Future[JsonValue]] = set()
         self._stopping = threading.Event()
         self._lock = threading.Lock()
 
-    def writing(self, journal: Journal, *, on_a_worker: bool) -> "ActionRunner":
-        """This performer for the items whose calls go into that journal."""
+    def with_journal(self, journal: Journal, *, on_a_worker: bool) -> "ActionRunner":
+        """A copy for the items whose calls go into that journal."""
         bound = copy.copy(self)
-        bound._secure, bound._under_way, bound._stopping = journal.secure, set(), threading.Event()
-        bound._holder = self._holder._replace(journal=journal.name if on_a_worker else None)
+        bound._flush_answers, bound._running, bound._stopping = (
+            journal.flush_answers,
+            set(),
+            threading.Event(),
+        )
+        bound._owner = self._owner._replace(journal=journal.name if on_a_worker else None)
         return bound
 
     async def take(
@@ -101,85 +105,85 @@ class ActionRunner:
             return {"key": key, "effect": self.once(action, key, arguments, tape.item, cap)}
 
         def produce() -> Awaitable[JsonValue]:
-            self._under_way.add(future := in_thread(perform))
-            future.add_done_callback(self._under_way.discard)
+            self._running.add(future := in_thread(perform))
+            future.add_done_callback(self._running.discard)
             return asyncio.wrap_future(future)
 
-        await tape.acall("action", action.name, as_json(arguments), produce, patient=True)
+        await tape.acall("action", action.name, as_json(arguments), produce)
 
     def stop(self) -> None:
         """Begin no more effects, and give those under way a moment to get their receipts."""
         self._stopping.set()
-        wait(self._under_way.copy(), timeout=_GRACE_SECONDS)
+        wait(self._running.copy(), timeout=_GRACE_SECONDS)
 
     def once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
     ) -> ActionResult:
-        with _turn(action.name, key):
+        with _key_lock(action.name, key):
             return self._once(action, key, arguments, item, cap)
 
     def _once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
     ) -> ActionResult:
-        page = KeyHistory.of(self._store, action.name, key, self._holder)
-        waited_until = time.monotonic() + _PATIENCE_SECONDS
+        history = KeyHistory.of(self._store, action.name, key, self._owner)
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while True:
-            last = page.last
+            last = history.last
             if last and last.state == "done":
-                return "done" if last.run_id == self._holder.run_id else "done before"
+                return "done" if last.run_id == self._owner.run_id else "done before"
             if self._stopping.is_set():
                 raise _stopped("the run is ending")
-            if page.busy:
-                if time.monotonic() > waited_until:
+            if history.busy:
+                if time.monotonic() > deadline:
                     raise _still_busy(action.name, key)
                 time.sleep(0.2)
-                page.refresh()
-            elif page.unsettled and (action.checkable or action.idempotent):
-                self._settle(page, action, arguments)
-            elif page.unsettled:
-                if page.number == page.refresh().number:
+                history.refresh()
+            elif history.unsettled and (action.checkable or action.idempotent):
+                self._settle(history, action, arguments)
+            elif history.unsettled:
+                if history.number == history.refresh().number:
                     raise _stopped(in_doubt_message(action.name, key))
             else:
-                self._secure()
+                self._flush_answers()
                 request = self._request(action, key, arguments, item, cap)
-                if page.append("intended", request):
-                    self._carry_out(page, request, action, arguments)
+                if history.append("intended", request):
+                    self._perform(history, request, action, arguments)
                     return "done"
 
-    def _settle(self, page: KeyHistory, action: Action, arguments: Mapping[str, Any]) -> None:
-        """With the arguments that it was begun with: a model may give others for the same key."""
-        begun = page.last
+    def _settle(self, history: KeyHistory, action: Action, arguments: Mapping[str, Any]) -> None:
+        """Finish an unsettled entry with its own arguments: a model may now give others."""
+        begun = history.last
         assert begun
         # Unless `gc` has taken them, or they no longer fit the action.
         with suppress(Missing, ValidationError):
             arguments = action.arguments_of(self._store.read(begun.request, ActionRequest))
-        if not page.take_over():
+        if not history.take_over():
             return
         if action.checkable:
-            page.settle_by(lambda: action.happened(arguments))
+            history.settle(lambda: action.is_in_effect(arguments))
         elif begun.state == "intended":
-            self._carry_out(page, begun.request, action, arguments)
+            self._perform(history, begun.request, action, arguments)
         else:
-            page.reverse(lambda: action.undo(arguments, begun.receipt))
+            history.undo(lambda: action.undo(arguments, begun.receipt))
 
-    def _carry_out(
-        self, page: KeyHistory, request: str, action: Action, arguments: Mapping[str, Any]
+    def _perform(
+        self, history: KeyHistory, request: str, action: Action, arguments: Mapping[str, Any]
     ) -> None:
         try:
-            returned = action.effect(arguments)
+            returned = action.perform(arguments)
         except Exception:
             # An exception does not prove that nothing happened: a reply can be lost.
             if not action.checkable:
-                page.give_up()
+                history.give_up()
                 raise
             with suppress(Exception):
-                if page.settle_by(lambda: action.happened(arguments)):
+                if history.settle(lambda: action.is_in_effect(arguments)):
                     return
             raise
         receipt = to_jsonable_python(
             returned, fallback=str, inf_nan_mode="null", bytes_mode="base64"
         )
-        page.append("done", request, self._secrets.clean(receipt))
+        history.append("done", request, self._secrets.clean(receipt))
 
     def _request(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
@@ -196,7 +200,7 @@ class ActionRunner:
         )
         with self._lock:
             if action.name not in self._slots:
-                prefix = f"{requests_prefix(self._holder.run_id)}{action.name}/"
+                prefix = f"{requests_prefix(self._owner.run_id)}{action.name}/"
                 self._slots[action.name] = _Slots(self._store, prefix)
         return self._slots[action.name].take(request, cap)
 

@@ -25,16 +25,16 @@ class ActionInEffect:
 
     request: ActionRequest
     name: str
-    page: KeyHistory
+    history: KeyHistory
 
     @property
     def in_effect(self) -> bool:
-        return self.page.holds(self.name)
+        return self.history.holds(self.name)
 
     @property
     def began(self) -> datetime:
-        assert self.page.last
-        return self.page.last.began
+        assert self.history.last
+        return self.history.last.began
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def undo(actions: list[ActionInEffect]) -> Iterator[UndoResult]:
     for taken in actions:
         request = taken.request
         try:
-            action = Action.behind(code.resolve(request.reference, request.action))
+            action = Action.declared_by(code.resolve(request.reference, request.action))
             assert action
             result, detail = _reverse(taken, action)
         except (ServiceError, DamageError):
@@ -76,32 +76,32 @@ def undo(actions: list[ActionInEffect]) -> Iterator[UndoResult]:
 
 
 def _reverse(taken: ActionInEffect, action: Action) -> tuple[UndoStatus, str]:
-    request, page = taken.request, taken.page
+    request, history = taken.request, taken.history
     arguments = action.arguments_of(request)
     while taken.in_effect:
-        last = page.last
+        last = history.last
         assert last
-        if page.busy:
+        if history.busy:
             return "failed", "another process is at work on it; try again"
-        if page.unsettled and action.checkable:
-            if page.take_over() and not page.settle_by(lambda: action.happened(arguments)):
+        if history.unsettled and action.checkable:
+            if history.take_over() and not history.settle(lambda: action.is_in_effect(arguments)):
                 return "undone" if last.state == "undoing" else "never happened", ""
         elif last.state == "intended" or (last.state == "undoing" and not action.idempotent):
             return "in doubt", in_doubt_message(request.action, request.key)
         elif not action.reversible:
             return "irreversible", ""
-        elif page.append("undoing", taken.name, last.receipt):
-            page.reverse(partial(action.undo, arguments, last.receipt))
+        elif history.append("undoing", taken.name, last.receipt):
+            history.undo(partial(action.undo, arguments, last.receipt))
     return "undone", ""
 
 
 def settle(store: Store, action: str, key: str, *, in_effect: bool) -> None:
-    """Take a person's word for what became of an action that left no receipt."""
-    page = KeyHistory.of(store, action, key)
-    if not page.unsettled:
+    """Record what a person found out about an action that is in doubt."""
+    history = KeyHistory.of(store, action, key)
+    if not history.unsettled:
         raise UsageError(
             f'{action} is not in doubt for the key "{key}"; there is nothing to settle'
         )
-    if page.busy or not page.take_over():
+    if history.busy or not history.take_over():
         raise UsageError(f'a run is at work on {action} for the key "{key}"; wait for it to end')
-    page.settle_by(lambda: in_effect)
+    history.settle(lambda: in_effect)

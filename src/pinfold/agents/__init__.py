@@ -1,1 +1,1 @@
-"""From a spec to an agent that answers one item. The only home of Pydantic AI."""
+"""An agent on one item: the spec loop, validation, MCP, budgets and tracing."""

@@ -1,4 +1,4 @@
-"""An agent spec with all that it names resolved."""
+"""An agent: its spec, with the model, policy, tools and code that it names resolved."""
 
 import inspect
 import json
@@ -12,57 +12,78 @@ from pydantic import BaseModel, JsonValue
 from pinfold import hashes, retrieval
 from pinfold.actions.action import Action
 from pinfold.agents.adapters import source_scan
-from pinfold.agents.mcp import McpClient, McpTool, Schema
+from pinfold.agents.mcp import McpClient, McpTool, ToolSchema
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.templates import Templates
 from pinfold.errors import UsageError
 from pinfold.gate.verdict import Gate
 from pinfold.items import Item
-from pinfold.recording.tape import CallFailed, Diverged
+from pinfold.recording.divergence import Diverged
+from pinfold.recording.tape import CallFailed
 from pinfold.recording.tools import Tool
 from pinfold.records.bundles import Kind
+from pinfold.records.variation import Variation
 from pinfold.specs import McpServer
 
 
 class Agent:
+    """Nothing changes it once it is built, so items and threads can share it.
+
+    `index_hashes` saves hashing a large index again. `schemas` are the frozen schemas by path,
+    during the build that has yet to write them.
+    """
+
     def __init__(
-        self, root: Path, catalog: Catalog, name: str, params: Mapping[str, JsonValue]
+        self,
+        root: Path,
+        catalog: Catalog,
+        name: str,
+        params: Mapping[str, JsonValue],
+        *,
+        variation: Variation | None = None,
+        index_hashes: Mapping[str, str] | None = None,
+        schemas: Mapping[str, bytes] | None = None,
     ) -> None:
+        variation = variation or Variation()
         self.name, self.params, self._root = name, dict(params), root
+        self._index_hashes, self._schemas = index_hashes or {}, schemas or {}
         self.spec = spec = catalog.agents[name]
         self.where = where = catalog.agents.documents[name].where
         self.pointer = catalog.pointers.need(spec.model, where("model"))
         self.pointer_where = catalog.pointers.documents[spec.model].where
         self.policy = catalog.policy_of(name)
         self.policy_where = catalog.policies.documents[spec.policy].where if spec.policy else where
-        self.unrepaired: set[str] = set()
+        self.unrepaired = set(variation.unrepaired.get(spec.policy or "", ()))
         """In an experiment, the rules whose violation is final."""
         self.templates = Templates(catalog.prompts)
         self.output_model = _output_model(spec.output, where("output"))
         self.gate = Gate(self.output_model, self.policy, self.policy_where, (CallFailed, Diverged))
         self.lookups = {
-            key: _lookup(lookup.tool, where("lookups", key, "tool"))
+            key: _lookup(lookup.tool, where("lookups", key, "tool"), variation)
             for key, lookup in spec.lookups.items()
         }
-        offered = [_callable(each, where("tools", n)) for n, each in enumerate(spec.tools)]
+        offered = [
+            _tool_or_action(each, where("tools", n), variation) for n, each in enumerate(spec.tools)
+        ]
         self.tools = {tool.name: tool for tool in offered}
         if len(self.tools) < len(offered):
             raise UsageError(f"{where('tools')}: two tools have one name; rename one")
         self.function = _function(spec.function, where("function")) if spec.function else None
-        self.servers = [
+        self.mcp_clients = [
             McpClient(key, server, root, where("mcp", key)) for key, server in spec.mcp.items()
         ]
-        self.index_hashes: dict[str, str] = {}
-        self._indexes: dict[str, retrieval.Index] = {}
+        self.indexes = {
+            key: retrieval.Index(root / path_of("index", key)) for key in catalog.indexes
+        }
         self._index_specs = catalog.indexes
 
-    def seen(self, item: Item) -> dict[str, Any]:
-        """The memory boundary: all that the agent, its tools and its gate will know of an item."""
+    def visible_fields(self, item: Item) -> dict[str, Any]:
+        """All that the agent, its tools and its gate will know of an item."""
         known = {"id": item.id} | item.fields | item.outputs
         return {name: known[name] for name in self.spec.sees}
 
-    def forbidden(self, tool: str, key: str) -> UsageError:
+    def not_allowed(self, tool: str, key: str) -> UsageError:
         return UsageError(
             f'{self.policy_where(key)}: the agent {self.name} uses "{tool}", which its policy '
             f'does not allow; add it to the policy\'s "{key}"'
@@ -82,42 +103,37 @@ class Agent:
         named = {use.name for use in self.uses if use.kind == "index" and use.name}
         return named | ({self.spec.retrieve.index} if self.spec.retrieve else set())
 
-    def need_index(self, name: str, where: str) -> None:
+    def require_index(self, name: str, where: str) -> None:
         self._index_specs.need(name, where)
-        if not (self._root / path_of("index", name)).exists():
+        if not self.indexes[name].path.exists():
             raise UsageError(
                 f"{where}: {path_of('index', name)} is not in the bundle; dvc.yaml needs the "
                 "stage `index`, and build/indexes among the deps of the stage `bundle`"
             )
 
-    def index(self, name: str) -> retrieval.Index:
-        return self._indexes.setdefault(name, retrieval.Index(self._root / path_of("index", name)))
-
     def index_sha256(self, name: str) -> str:
-        if name not in self.index_hashes:
-            self.index_hashes[name] = hashes.sha256_of(hashes.chunks(self.index(name).path))
-        return self.index_hashes[name]
+        return self._index_hashes.get(name) or hashes.of_file(self.indexes[name].path).sha256
 
     @cached_property
-    def listings(self) -> dict[str, dict[str, Schema]]:
-        """By MCP server, the schemas of its tools. A build sets this, and a run reads it."""
+    def mcp_schemas(self) -> dict[str, dict[str, ToolSchema]]:
+        """The frozen schemas of each MCP server's tools."""
         return {
             server.name: self._frozen("tool", McpServer.frozen_as(self.name, server.name))
-            for server in self.servers
+            for server in self.mcp_clients
         }
 
     @cached_property
-    def served(self) -> list[McpTool]:
+    def mcp_tools(self) -> list[McpTool]:
         return [
             McpTool(server, schema)
-            for server in self.servers
-            for schema in server.chosen(self.listings[server.name]).values()
+            for server in self.mcp_clients
+            for schema in server.select(self.mcp_schemas[server.name]).values()
         ]
 
     @cached_property
     def offered(self) -> dict[str, Tool | Action | McpTool]:
         """All that the model may ask for."""
-        return {**self.tools, **{tool.name: tool for tool in self.served}}
+        return {**self.tools, **{tool.name: tool for tool in self.mcp_tools}}
 
     @cached_property
     def output_schema(self) -> dict[str, Any]:
@@ -126,11 +142,12 @@ class Agent:
     @cached_property
     def tool_schemas(self) -> list[dict[str, Any]]:
         own = [self._frozen("tool", name) for name in self.tools]
-        return [*own, *(tool.schema for tool in self.served)]
+        return [*own, *(tool.schema for tool in self.mcp_tools)]
 
     def _frozen(self, kind: Kind, name: str) -> dict[str, Any]:
         """The model is sent the bundle's schema, not the one that today's Pydantic would derive."""
-        return dict(json.loads((self._root / path_of(kind, name)).read_bytes()))
+        path = path_of(kind, name)
+        return dict(json.loads(self._schemas.get(path) or (self._root / path).read_bytes()))
 
 
 def _output_model(reference: str, where: str) -> type[BaseModel]:
@@ -152,18 +169,20 @@ def _function(reference: str, where: str) -> Callable[..., Any]:
     return found
 
 
-def _callable(reference: str, where: str) -> Tool | Action:
+def _tool_or_action(reference: str, where: str, variation: Variation) -> Tool | Action:
     found = code.resolve(reference, where)
-    if action := Action.behind(found):
+    if action := Action.declared_by(found):
         action.check_importable()
         return action
     if not inspect.isfunction(inspect.unwrap(found)):
         raise UsageError(f"{where}: {reference} must be a function")
+    if stand_in := variation.tools.get(found.__name__):
+        return Tool(found, code.resolve(stand_in, f"the stand-in for {found.__name__}"))
     return Tool(found)
 
 
-def _lookup(reference: str, where: str) -> Tool:
-    found = _callable(reference, where)
+def _lookup(reference: str, where: str, variation: Variation) -> Tool:
+    found = _tool_or_action(reference, where, variation)
     if isinstance(found, Action):
         raise UsageError(f"{where}: {reference} is an action, and a lookup may only read")
     return found

@@ -1,4 +1,4 @@
-"""What a run has used so far, over all its attempts, and whether that exceeds a budget."""
+"""Budgets: what a run has spent over all its attempts, in this process and on its workers."""
 
 import asyncio
 import secrets
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from pinfold.records.recording import Usage
 from pinfold.specs import Budget
 from pinfold.store import Store
-from pinfold.threads import in_thread
+from pinfold.threads import to_thread
 
-_UNTOLD = 0.01
+_UNREPORTED = 0.01
 """The share of a budget that all the workers together may spend before they tell each other."""
 
 
@@ -28,7 +28,7 @@ class _Amount(NamedTuple):
 
 
 class Spending:
-    """Of a run whose agents all work in this process. Only its event loop adds to it."""
+    """The spending of a run in one process. Only its event loop adds to it."""
 
     def __init__(self) -> None:
         self._own = self._earlier = _Amount()
@@ -39,13 +39,13 @@ class Spending:
     def add(self, usage: Usage) -> None:
         self._own = self._own.plus(usage.tokens, usage.cost or 0)
 
-    async def spent(self, budget: Budget) -> str | None:
+    async def exhausted(self, budget: Budget) -> str | None:
         """The part of the budget that is used up, in words."""
         return self._own.plus(*self._earlier).reaches(budget)
 
 
 class SharedSpending(Spending):
-    """Of a run on several workers. Each keeps its total in the name of an empty object.
+    """A run's spending on several workers. Each keeps its total in the name of an empty object.
 
     One listing then gives everybody's, and the requests grow with neither calls nor time.
     """
@@ -55,32 +55,32 @@ class SharedSpending(Spending):
         self.workers = 1
         self._store, self._prefix = store, prefix
         self._name = secrets.token_hex(4)
-        self._told = _Amount()
+        self._reported = _Amount()
         self._others: dict[str, _Amount] = {}
-        self._due, self._exchanging = asyncio.Lock(), threading.Lock()
+        self._due, self._syncing = asyncio.Lock(), threading.Lock()
 
-    async def spent(self, budget: Budget) -> str | None:
+    async def exhausted(self, budget: Budget) -> str | None:
         async with self._due:
-            untold = self._own.plus(-self._told.tokens, -self._told.usd)
-            if untold.reaches(budget, _UNTOLD / self.workers):
-                await asyncio.wrap_future(in_thread(self.exchange))
+            unreported = self._own.plus(-self._reported.tokens, -self._reported.usd)
+            if unreported.reaches(budget, _UNREPORTED / self.workers):
+                await to_thread(self.sync)
         total = self._own.plus(*self._earlier)
         for other in self._others.copy().values():
             total = total.plus(*other)
         return total.reaches(budget)
 
-    def exchange(self) -> None:
-        """Tell this worker's total, and learn those of the others."""
-        with self._exchanging:
-            if (own := self._own) != self._told:
+    def sync(self) -> None:
+        """Publish this worker's total, and read those of the others."""
+        with self._syncing:
+            if (own := self._own) != self._reported:
                 self._store.backend.create(self._key(own), b"")
-                self._store.backend.delete(self._key(self._told))
-                self._told = own
+                self._store.backend.delete(self._key(self._reported))
+                self._reported = own
             for key in self._store.keys(self._prefix):
                 name, tokens, usd = key.removeprefix(self._prefix).split("_")
                 if name != self._name:
-                    heard = _Amount(int(tokens), float(usd))
-                    self._others[name] = max(heard, self._others.get(name, heard))
+                    theirs = _Amount(int(tokens), float(usd))
+                    self._others[name] = max(theirs, self._others.get(name, theirs))
 
     def _key(self, amount: _Amount) -> str:
         return f"{self._prefix}{self._name}_{amount.tokens}_{amount.usd!r}"

@@ -1,48 +1,21 @@
-"""An exchange with a model, in Pinfold's own terms, so that it replays under later libraries."""
+"""A spec agent's conversation, as recorded model calls."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any
 
 from pinfold import hashes
+from pinfold.models.messages import History, Message, RequestSetup
+from pinfold.models.pointers import identity
 from pinfold.recording.tape import Tape
 from pinfold.records.recording import Reply
-from pinfold.specs import Pointer
 
-ANSWER_TOOL = "final_result"
-
-
-class Message(TypedDict):
-    role: Literal["system", "user", "assistant", "tool"]
-    text: str
-    tool: NotRequired[str]
-    call: NotRequired[str]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What stays the same throughout a conversation."""
-
-    model: str
-    pointer: Pointer
-    instructions: str
-    tools: list[dict[str, Any]]
-    output: dict[str, Any]
-
-
-History = Sequence[Message | Reply]
-Send = Callable[[Setup, History], Awaitable[Reply]]
-
-
-def identity(pointer: Pointer) -> dict[str, Any]:
-    """As much of a pointer as can change an answer."""
-    return pointer.model_dump(mode="json", exclude_defaults=True, exclude={"api_key_env", "price"})
+Send = Callable[[RequestSetup, History], Awaitable[Reply]]
 
 
 class Conversation:
     """A request holds its new messages and a digest of all before, so each is stored once."""
 
-    def __init__(self, setup: Setup, tape: Tape, send: Send) -> None:
+    def __init__(self, setup: RequestSetup, tape: Tape, send: Send) -> None:
         self._setup, self._tape, self._send = setup, tape, send
         self._history: list[Message | Reply] = []
         self._so_far: dict[str, Any] = {
@@ -52,7 +25,7 @@ class Conversation:
             "output": hashes.digest(setup.output),
         }
 
-    async def say(self, messages: Sequence[Message]) -> Reply:
+    async def send(self, messages: Sequence[Message]) -> Reply:
         self._history += messages
         request: dict[str, Any] = self._so_far | {"messages": list(messages)}
         response = await self._tape.acall(

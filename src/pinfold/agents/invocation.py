@@ -1,18 +1,18 @@
-"""One agent's work on one item, whoever does the talking: what it may see, use and give back."""
+"""One invocation of an agent on one item: its lookups, limits, budget, repairs and actions.
 
-import asyncio
+A spec's loop and a project's own function both work through it.
+"""
+
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from pydantic import JsonValue, ValidationError
 
+from pinfold import threads
 from pinfold.actions.action import Action
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending
-from pinfold.agents.conversation import Send
-from pinfold.agents.tracing import Tracer
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
@@ -20,26 +20,22 @@ from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
 from pinfold.models.client import ModelClient
-from pinfold.recording.tape import CallFailed, Diverged, Tape
+from pinfold.recording.divergence import Diverged
+from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Failure, Outcome, Refusal, Reply, Usage, Violation
-from pinfold.threads import in_thread
+from pinfold.records.recording import Failure, Outcome, Reply, Usage, Violation, coded
 
-# This is part of recorded requests: with other words, old runs would not replay.
+# This is part of recorded requests: with other words, a resume would pay for its repairs again.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
 
-_KEPT_CHARACTERS = 20_000
 
+class RunResources(Protocol):
+    """The parts of the engine's `RunContext` that an agent uses."""
 
-@dataclass(frozen=True)
-class Services:
-    send: Send
-    performer: ActionRunner
-    spending: Spending = field(default_factory=Spending)
-    models: ModelClient | None = None
-    """For the requests that a function makes itself. A replay has none."""
-    tracer: Tracer | None = None
+    models: ModelClient | None
+    actions: ActionRunner
+    spending: Spending
 
 
 class Rejected(Exception):
@@ -51,132 +47,125 @@ class Rejected(Exception):
 
 
 class Invocation:
-    def __init__(self, agent: Agent, tape: Tape, services: Services) -> None:
-        self.agent, self.tape, self.services = agent, tape, services
-        self.given = Draft({}, params=agent.params)
+    def __init__(self, agent: Agent, tape: Tape, run: RunResources) -> None:
+        self.agent, self.tape, self.run = agent, tape, run
+        self.draft = Draft({}, params=agent.params)
         self.choices: dict[str, list[JsonValue]] = {}
-        self.refusals: list[Refusal] = []
-        self.held: list[tuple[Action, dict[str, Any]]] = []
+        self.pending_actions: list[tuple[Action, dict[str, Any]]] = []
+        """Those that the model asked for. They are taken once its answer is accepted."""
         self._usage = Usage()
         self._answered_by: dict[str, None] = {}
         self._used = {"model_calls": 0, "tool_calls": 0}
-        self._repairs = agent.policy.repairs
+        self._repairs_left = agent.policy.repairs
 
-    async def outcome(self, item: Item, conduct: Callable[[], Awaitable[Verdict]]) -> Outcome:
-        """`conduct` gets an output through the gate, or raises."""
-        ending: dict[str, Any]
+    async def outcome(self, item: Item, answer: Callable[[], Awaitable[Verdict]]) -> Outcome:
+        """`answer` gets an output through the gate, or raises."""
+        fields: dict[str, Any]
         try:
-            await self._gather(item)
-            verdict = await conduct()
-            for action, arguments in self.held:
-                await self._take(action, arguments)
-            ending = {"status": "accepted", **vars(verdict)}
+            await self._gather_context(item)
+            verdict = await answer()
+            for action, arguments in self.pending_actions:
+                await self._take_action(action, arguments)
+            fields = {"status": "accepted", **vars(verdict)}
         except Rejected as rejection:
-            ending = {"status": "rejected", "violations": rejection.violations}
+            fields = {"status": "rejected", "violations": rejection.violations}
         except CallFailed as error:
-            ending = {"status": "errored", "failure": error.failure}
+            fields = {"status": "errored", "failure": error.failure}
         except Diverged:
             raise
         except (Exception, SystemExit) as error:
-            message = f"the agent {self.agent.name} could not go on: {code.describe_error(error)}"
-            ending = {"status": "errored", "failure": Failure(kind="exception", message=message)}
-        return Outcome(
-            step=self.tape.step,
-            item=self.tape.item,
-            refusals=self.refusals,
-            usage=self._usage,
-            answered_by=list(self._answered_by),
-            **ending,
-        )
+            cause = code.describe_error(error)
+            message = f"the agent {self.agent.name} could not go on: {cause}"
+            failure = Failure(kind="exception", message=message, code=f"raised:{cause}")
+            fields = {"status": "errored", "failure": failure}
+        fields |= {"usage": self._usage, "answered_by": list(self._answered_by)}
+        return Outcome(step=self.tape.step, item=item.id, refusals=self.tape.refusals, **fields)
 
-    async def _take(self, action: Action, arguments: dict[str, Any]) -> None:
+    async def _take_action(self, action: Action, arguments: dict[str, Any]) -> None:
         cap = self.agent.policy.actions[action.name].max_per_run
         try:
-            await self.services.performer.take(self.tape, action, arguments, cap)
+            await self.run.actions.take(self.tape, action, arguments, cap)
         except CallFailed as error:
             # The policy's tolerance is for answers. One failed effect must fail the run.
             raise CallFailed(Failure(kind="stopped", message=error.failure.message)) from None
 
     @property
-    def context(self) -> dict[str, Any]:
-        return {name: getattr(self.given, name) for name in CONTEXT}
+    def variables(self) -> dict[str, Any]:
+        """What templates see."""
+        return {name: getattr(self.draft, name) for name in CONTEXT}
 
-    async def _gather(self, item: Item) -> None:
+    async def _gather_context(self, item: Item) -> None:
         agent, render = self.agent, self.agent.templates
-        self.given.item.update(agent.seen(item))
+        self.draft.item.update(agent.visible_fields(item))
         for name, tool in agent.lookups.items():
-            rendered = render.value(agent.spec.lookups[name].arguments, self.context)
+            rendered = render.value(agent.spec.lookups[name].arguments, self.variables)
             try:
                 arguments = tool.bind(cast(dict[str, JsonValue], rendered))
             except ValidationError as error:
                 reasons = "; ".join(parsing.explain(error, tool.signature.parameters))
                 raise UsageError(f"the item does not fit the lookup {name}: {reasons}") from None
-            if violations := agent.gate.judge_call(tool.name, as_json(arguments), self.given):
+            if violations := agent.gate.judge_call(tool.name, as_json(arguments), self.draft):
                 raise Rejected(violations)
-            self.given.tools[name] = await tool.invoke(self.tape, arguments)
-        if retrieve := agent.spec.retrieve:
-            await self.retrieve(
-                retrieve.index, render.text(retrieve.query, self.context), retrieve.k
-            )
+            self.draft.tools[name] = await tool.invoke(self.tape, arguments)
+        if spec := agent.spec.retrieve:
+            await self.retrieve(spec.index, render.text(spec.query, self.variables), spec.k)
 
     async def retrieve(self, name: str, query: str, k: int) -> list[dict[str, Any]]:
-        index = self.agent.index(name)
+        index = self.agent.indexes[name]
         found = await self.tape.acall(
             "retrieval",
             name,
             {"query": query, "k": k, "index": self.agent.index_sha256(name)},
-            lambda: asyncio.wrap_future(in_thread(lambda: index.search(query, k))),
+            lambda: threads.to_thread(lambda: index.search(query, k)),
         )
-        self.given.retrieved.extend(hits := cast(list[dict[str, Any]], found))
+        self.draft.retrieved.extend(hits := cast(list[dict[str, Any]], found))
         return hits
 
-    def settle_choices(self) -> None:
+    def evaluate_choices(self) -> None:
         for name, expression in self.agent.spec.choices.items():
-            allowed = self.agent.templates.value(expression, self.context)
+            allowed = self.agent.templates.value(expression, self.variables)
             if not isinstance(allowed, list | dict):
                 raise TypeError(f"the choices for {name} are not a list")
             if not allowed:
-                raise Rejected([Violation(rule="choices", message=f"{name} has no choices")])
+                message = coded(f"{name}:none", f"{name} has no choices")
+                raise Rejected([Violation.of("choices", message)])
             self.choices[name] = list({dumps(each): each for each in allowed}.values())
 
-    def use(self, limit: str, amount: int = 1) -> None:
+    def count(self, limit: str, amount: int = 1) -> None:
+        """Count model calls or tool calls against the policy's limit."""
         self._used[limit] += amount
-        self._within(limit, self._used[limit])
+        self._check_limit(limit, self._used[limit])
 
-    def count(self, reply: Reply) -> None:
+    def add_usage(self, reply: Reply) -> None:
         self._usage += Usage.of(reply)
         self._answered_by[reply.model or "unknown"] = None
-        self._within("tokens", self._usage.tokens)
+        self._check_limit("tokens", self._usage.tokens)
 
-    def _within(self, limit: str, used: int) -> None:
+    def _check_limit(self, limit: str, used: int) -> None:
         most = getattr(self.agent.policy.limits, limit)
         if most is not None and used > most:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
-            raise Rejected([Violation(rule=f"limits.{limit}", message=message)])
+            raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most}", message))])
 
-    async def pay_for(self, request: Callable[[], Awaitable[Reply]]) -> Reply:
+    async def call_model(self, request: Callable[[ModelClient], Awaitable[Reply]]) -> Reply:
         """Make a live request, if the budget allows."""
-        if budget := await self.services.spending.spent(self.agent.policy.budget):
+        assert self.run.models
+        if budget := await self.run.spending.exhausted(self.agent.policy.budget):
             message = f"the run's budget of {budget} is spent"
             raise CallFailed(Failure(kind="stopped", message=message))
-        reply = await request()
-        self.services.spending.add(Usage.of(reply))
+        reply = await request(self.run.models)
+        self.run.spending.add(Usage.of(reply))
         return reply
 
     async def judge(self, text: str) -> Verdict:
         def judge() -> Verdict:
-            return self.agent.gate.judge(text, self.given, self.choices)
+            return self.agent.gate.judge(text, self.draft, self.choices)
 
         # A check may wait on a lookup, which must not hold up the other items.
-        return await asyncio.wrap_future(in_thread(judge)) if self.agent.policy.checks else judge()
+        return await threads.to_thread(judge) if self.agent.policy.checks else judge()
 
-    def refuse(self, text: str, violations: list[Violation]) -> str:
-        """Note what was turned down, and say so in words for the model."""
-        self.refusals.append(Refusal(text=text[:_KEPT_CHARACTERS], violations=violations))
-        return str(Rejected(violations))
-
-    def repair(self, violations: list[Violation]) -> None:
-        """Use up one more try, or reject the item."""
-        self._repairs -= 1
-        if self._repairs < 0 or any(each.rule in self.agent.unrepaired for each in violations):
+    def use_repair(self, violations: list[Violation]) -> None:
+        """Reject the item if it has no repair left."""
+        self._repairs_left -= 1
+        if self._repairs_left < 0 or any(each.rule in self.agent.unrepaired for each in violations):
             raise Rejected(violations)

@@ -1,4 +1,4 @@
-"""MCP servers over stdio: what tools they have, and calls to those."""
+"""MCP servers over stdio: starting them, listing their tools, and calling those."""
 
 import asyncio
 import atexit
@@ -16,11 +16,14 @@ from pydantic import JsonValue
 from pinfold.artifacts import code
 from pinfold.artifacts.variables import Shape
 from pinfold.errors import ServiceError, UsageError, require, suggest
-from pinfold.recording.tape import Tape, difference
+from pinfold.gate.parsing import SchemaError
+from pinfold.recording.divergence import difference
+from pinfold.recording.tape import Tape
+from pinfold.records.recording import coded
 from pinfold.secrets import Secrets
 from pinfold.specs import McpServer
 
-Schema = dict[str, Any]
+ToolSchema = dict[str, Any]
 
 _PURPOSE = "An MCP server"
 _STARTING_SECONDS = 60
@@ -35,7 +38,7 @@ class _Connection:
         mcp = require("mcp", extra="mcp", purpose=_PURPOSE)
         from anyio.from_thread import start_blocking_portal
 
-        for name in (name for name in spec.env if name not in os.environ):
+        if name := next((name for name in spec.env if name not in os.environ), None):
             raise UsageError(f"{where}: the variable {name} is not set; export it for this server")
         given = {name: os.environ[name] for name in spec.env}
         self._secrets = Secrets(given)
@@ -67,7 +70,7 @@ class _Connection:
                 "its command, and that its files are among the deps of the bundle stage"
             ) from None
 
-    async def _list(self) -> dict[str, Schema]:
+    async def _list(self) -> dict[str, ToolSchema]:
         found, cursor = {}, None
         while True:
             page = await self._client.list_tools(cursor=cursor)
@@ -115,37 +118,40 @@ def stop_all() -> None:
 
 
 class McpClient:
-    """One of an agent's servers. Nothing starts until `listing` or `start`."""
+    """An agent's client for one server. Nothing starts until `list_tools` or `start`."""
 
     def __init__(self, name: str, spec: McpServer, root: Path, where: str) -> None:
         self.name, self.spec, self.where = name, spec, where
         # A varied bundle shares its code, and so its servers, with the one that it came from.
         self._folder = code.active_root() or root
-        self.connection: _Connection | None = None
+        self._key = (self._folder, tuple(spec.command), tuple(spec.env))
 
-    def listing(self) -> dict[str, Schema]:
+    @property
+    def connection(self) -> _Connection:
+        return _running[self._key]
+
+    def list_tools(self) -> dict[str, ToolSchema]:
         """The schemas to freeze."""
         with closing(_Connection(self.spec, self._folder, self.where)) as connection:
-            for name in (name for name in self.spec.tools or () if name not in connection.tools):
+            wanted = self.spec.tools or ()
+            if name := next((name for name in wanted if name not in connection.tools), None):
                 raise UsageError(
                     f'{self.where}: the server has no tool "{name}"; '
                     f"{suggest(name, connection.tools)}"
                 )
-            return self.chosen(connection.tools)
+            return self.select(connection.tools)
 
-    def chosen(self, tools: dict[str, Schema]) -> dict[str, Schema]:
+    def select(self, tools: dict[str, ToolSchema]) -> dict[str, ToolSchema]:
         wanted = tools if self.spec.tools is None else self.spec.tools
         return {name: schema for name, schema in tools.items() if name in wanted}
 
-    def start(self, frozen: dict[str, Schema]) -> None:
-        """Have it running until this process ends, if its tools are still those in the bundle."""
-        key = (self._folder, tuple(self.spec.command), tuple(self.spec.env))
+    def start(self, frozen: dict[str, ToolSchema]) -> None:
+        """Run the server until this process ends. Its tools must still be those in the bundle."""
         with _starting:
-            if key not in _running:
-                _running[key] = _Connection(self.spec, self._folder, self.where)
-        self.connection = _running[key]
-        before: Any = self.chosen(frozen)
-        now: Any = self.chosen(self.connection.tools)
+            if self._key not in _running:
+                _running[self._key] = _Connection(self.spec, self._folder, self.where)
+        before: Any = self.select(frozen)
+        now: Any = self.select(self.connection.tools)
         if before != now:
             lines = difference(before, now).splitlines()[2:]
             raise UsageError(
@@ -157,35 +163,34 @@ class McpClient:
 
 
 class McpTool:
-    def __init__(self, server: McpClient, schema: Schema) -> None:
+    def __init__(self, server: McpClient, schema: ToolSchema) -> None:
         self.name: str = schema["name"]
         self.server, self.schema = server, schema
         self.parameters: Shape = dict.fromkeys(schema["parameters"].get("properties", ())) or None
 
     def bind(self, arguments: dict[str, JsonValue]) -> dict[str, Any]:
-        """The arguments, if they fit the frozen schema. The words go into recorded requests."""
+        """The arguments, if they fit the frozen schema."""
         validators = require("jsonschema.validators", extra="mcp", purpose=_PURPOSE)
         # An empty registry, so that a `$ref` in a server's schema fetches nothing.
         registry = require("referencing", extra="mcp", purpose=_PURPOSE).Registry()
         parameters = self.schema["parameters"]
         validator = validators.validator_for(parameters)(parameters, registry=registry)
-        reasons = {
-            f"{'.'.join(map(str, error.absolute_path)) or 'the arguments'} must meet the schema's "
-            f'"{error.validator}": {error.validator_value}'
+        faults = {
+            (
+                ".".join(map(str, error.absolute_path)),
+                f'"{error.validator}": {error.validator_value}',
+            )
             for error in validator.iter_errors(arguments)
         }
+        reasons = sorted(
+            coded(f"{path}:{rule}", f"{path or 'the arguments'} must meet the schema's {rule}")
+            for path, rule in faults
+        )
         if reasons:
-            raise InvalidArguments(sorted(reasons))
+            raise SchemaError(*reasons, rule="tools")
         return arguments
 
     async def invoke(self, tape: Tape, arguments: dict[str, Any]) -> JsonValue:
-        async def produce() -> object:
-            assert self.server.connection
-            return await self.server.connection.call(self.name, arguments)
-
-        return await tape.acall("tool", self.name, arguments, produce)
-
-
-class InvalidArguments(Exception):
-    def __init__(self, reasons: list[str]) -> None:
-        self.reasons = reasons
+        return await tape.acall(
+            "tool", self.name, arguments, lambda: self.server.connection.call(self.name, arguments)
+        )

@@ -1,19 +1,17 @@
 """OpenTelemetry spans in the GenAI conventions. They hold names and counts, and never content."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from opentelemetry import trace
-from pydantic import JsonValue
 
 from pinfold.log import logger
-from pinfold.recording.overrides import VariedTape
-from pinfold.recording.tape import Tape
-from pinfold.records.recording import CallKind, Outcome, Reply
+from pinfold.recording.tape import LiveCall, Tape
+from pinfold.records.recording import Outcome, Reply
 from pinfold.specs import Pointer
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
@@ -21,7 +19,7 @@ _PROVIDERS = {"bedrock": "aws.bedrock", "google": "gcp.gemini"}
 
 
 def provider() -> trace.TracerProvider | None:
-    """The one that the project configured, else one for the OTLP endpoint, else none."""
+    """The project's tracer provider, else one for the OTLP endpoint, else None."""
     configured = trace.get_tracer_provider()
     if not isinstance(configured, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return configured
@@ -69,23 +67,26 @@ class Tracer:
             return outcome
 
     @contextmanager
-    def call(self, tape: Tape, kind: CallKind, name: str, request: Any) -> Iterator[trace.Span]:
-        known: dict[str, str]
-        if kind == "model":
+    def hook(self, call: LiveCall) -> Iterator[None]:
+        """A tape hook, so a live call gets a span and one that a recording serves gets none."""
+        name = call.name
+        if call.kind == "model":
             known = self._model(name)
-            match request:
+            match call.request:
                 case {"body": {"model": str(asked)}} | {"model": {"name": str(asked)}}:
                     known["gen_ai.request.model"] = asked
             operation, name = "chat", known["gen_ai.request.model"]
-        elif kind == "retrieval":
+        elif call.kind == "retrieval":
             operation, known = "retrieval", {"gen_ai.data_source.id": name}
-        elif kind in ("tool", "action"):
+        elif call.kind in ("tool", "action"):
             operation, known = "execute_tool", {"gen_ai.tool.name": name}
         else:
-            yield trace.INVALID_SPAN
+            yield
             return
-        with self._span(operation, name, tape, known) as span:
-            yield span
+        with self._span(operation, name, call, known) as span:
+            yield
+            if isinstance(call.response, Reply):
+                _describe(span, call.response)
 
     def _model(self, name: str) -> dict[str, str]:
         pointer = self._pointers[name]
@@ -96,9 +97,9 @@ class Tracer:
 
     @contextmanager
     def _span(
-        self, operation: str, subject: str, tape: Tape, known: Mapping[str, str]
+        self, operation: str, subject: str, of: Tape | LiveCall, known: Mapping[str, str]
     ) -> Iterator[trace.Span]:
-        place = {"pinfold.step": tape.step, "pinfold.item.id": tape.item}
+        place = {"pinfold.step": of.step, "pinfold.item.id": of.item}
         # An exception's text may quote a message, so only its type is kept.
         with self._tracer.start_as_current_span(
             f"{operation} {subject}",
@@ -127,37 +128,3 @@ def _describe(span: trace.Span, reply: Reply) -> None:
         "gen_ai.usage.output_tokens": reply.output_tokens,
     }
     span.set_attributes({key: value for key, value in known.items() if value is not None})
-
-
-class TracedTape(VariedTape):
-    """A call that is really made gets a span. One that a recording serves gets none."""
-
-    def __init__(self, tracer: Tracer, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._tracer = tracer
-
-    def call(
-        self, kind: CallKind, name: str, request: JsonValue, produce: Callable[[], object]
-    ) -> JsonValue:
-        def traced() -> object:
-            with self._tracer.call(self, kind, name, request):
-                return produce()
-
-        return super().call(kind, name, request, traced)
-
-    async def acall(
-        self,
-        kind: CallKind,
-        name: str,
-        request: JsonValue,
-        produce: Callable[[], Awaitable[object]],
-        *,
-        patient: bool = False,
-    ) -> JsonValue:
-        async def traced() -> object:
-            with self._tracer.call(self, kind, name, request) as span:
-                if isinstance(result := await produce(), Reply):
-                    _describe(span, result)
-                return result
-
-        return await super().acall(kind, name, request, traced, patient=patient)

@@ -1,29 +1,30 @@
-"""Checking an agent against all that it names, when the bundle is built and before any call."""
+"""Validating an agent when the bundle is built, and freezing its JSON Schemas."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import PydanticUserError
 
 from pinfold.actions.action import Action
 from pinfold.agents.agent import Agent
-from pinfold.agents.conversation import ANSWER_TOOL
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.variables import Checker, Shape
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.draft import CONTEXT
 from pinfold.models import pointers
-from pinfold.recording.tools import Function
+from pinfold.models.messages import ANSWER_TOOL
+from pinfold.recording.tools import JsonFunction
 from pinfold.specs import NAME, McpServer
 
 _WELL_KNOWN = {"local", "openai", "anthropic"}
 
 
-def freeze_schemas(agents: Mapping[str, Agent]) -> dict[str, bytes]:
+def freeze_schemas(agents: Iterable[Agent]) -> dict[str, bytes]:
+    """The schemas of the agents' outputs and tools, by their paths in the bundle."""
     frozen: dict[str, bytes] = {}
-    for agent in agents.values():
+    for agent in agents:
         for path, schema in _schemas(agent):
             content = json.dumps(schema, indent=2, ensure_ascii=False).encode() + b"\n"
             if frozen.setdefault(path, content) != content:
@@ -52,12 +53,11 @@ def _schemas(agent: Agent) -> Iterator[tuple[str, dict[str, Any]]]:
         )
     yield path_of("output", agent.name), output
     yield from ((path_of("tool", str(tool["name"])), tool) for tool in tools)
-    agent.listings = {server.name: server.listing() for server in agent.servers}
-    for server, listing in agent.listings.items():
-        yield path_of("tool", McpServer.frozen_as(agent.name, server)), listing
+    for server in agent.mcp_clients:
+        yield path_of("tool", McpServer.frozen_as(agent.name, server.name)), server.list_tools()
 
 
-def _functions(agent: Agent) -> list[Function]:
+def _functions(agent: Agent) -> list[JsonFunction]:
     return [*agent.lookups.values(), *agent.tools.values()]
 
 
@@ -72,7 +72,7 @@ def output_shape(agent: Agent) -> dict[str, Shape]:
 def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: Shape) -> None:
     _check_pointer(agent, catalog)
     _check_allowed(agent)
-    _check_served(agent)
+    _check_mcp_tools(agent)
     spec, where = agent.spec, agent.where
     checker = Checker(agent.templates, agent.name)
     tools: dict[str, Shape] = {}
@@ -89,8 +89,8 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
         tools[name] = None
     if retrieve := spec.retrieve:
         checker.value(retrieve.query, scope, where("retrieve", "query"))
-        agent.need_index(retrieve.index, where("retrieve", "index"))
-        index = agent.index(retrieve.index)
+        agent.require_index(retrieve.index, where("retrieve", "index"))
+        index = agent.indexes[retrieve.index]
         document: Shape = dict.fromkeys(index.fields) if len(index) else None
         scope["retrieved"] = [document]
         if turns := retrieve.as_turns:
@@ -114,7 +114,7 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
         {"retrieved": None, "calls": None} | scope,
         output,
         dict.fromkeys(agent.policy.tool_rules if spec.function else ())
-        | {tool.name: tool.parameters for tool in agent.served}
+        | {tool.name: tool.parameters for tool in agent.mcp_tools}
         | {tool.name: dict.fromkeys(tool.signature.parameters) for tool in _functions(agent)},
     )
 
@@ -125,15 +125,15 @@ def _check_uses(agent: Agent, checker: Checker) -> None:
         if name is None:
             continue
         if kind == "index":
-            agent.need_index(name, where)
+            agent.require_index(name, where)
         elif variables is not None or name not in prompts:
             # Only names are checked: the module may serve several agents, which see other fields.
             checker.prompt(name, dict.fromkeys([*CONTEXT, *(variables or ())]), where)
 
 
-def _check_served(agent: Agent) -> None:
+def _check_mcp_tools(agent: Agent) -> None:
     taken = {ANSWER_TOOL, *(tool.name for tool in _functions(agent))}
-    for tool in agent.served:
+    for tool in agent.mcp_tools:
         if tool.name in taken or not re.fullmatch(NAME, tool.name):
             fault = "is taken" if tool.name in taken else "holds more than letters, digits, - and _"
             raise UsageError(
@@ -141,7 +141,7 @@ def _check_served(agent: Agent) -> None:
                 'other tools in its "tools"'
             )
         if agent.spec.policy and tool.name not in agent.policy.tools:
-            raise agent.forbidden(tool.name, "tools")
+            raise agent.not_allowed(tool.name, "tools")
         taken.add(tool.name)
 
 
@@ -170,9 +170,10 @@ def _check_allowed(agent: Agent) -> None:
                 f'{agent.where("tools")}: the name "{ANSWER_TOOL}" is taken; rename it'
             )
         if tool.name not in allowed and (agent.spec.policy or isinstance(tool, Action)):
-            raise agent.forbidden(tool.name, key)
+            raise agent.not_allowed(tool.name, key)
     known = [*policy.tools, *policy.actions]
-    for name in policy.tool_rules.keys() - known:
+    if unknown := policy.tool_rules.keys() - known:
+        name = min(unknown)
         raise UsageError(
             f'{agent.policy_where("tool_rules", name)}: the policy allows no tool "{name}"; '
             f"{suggest(name, known)}"

@@ -11,16 +11,22 @@ from typing import Any
 from pinfold.errors import PinfoldError, UsageError, suggest
 
 _root: Path | None = None
+_permanent = False
 
 
-def activate(root: Path) -> None:
-    """Make `root` the place where this process finds the project's modules and relative paths."""
-    global _root
+def activate(root: Path, *, permanent: bool = False) -> None:
+    """Make `root` the place where this process finds the project's modules and relative paths.
+
+    After a `permanent` call, others do nothing: the process serves bundles with that same code.
+    """
+    global _root, _permanent
+    if _permanent:
+        return
     working_tree = {os.getcwd(), os.environ.get("PINFOLD_PROJECT"), "", "."}  # noqa: PTH109
     sys.path[:] = [str(root), *(entry for entry in sys.path if entry not in working_tree)]
     sys.dont_write_bytecode = True
     os.chdir(root)
-    _root = root
+    _root, _permanent = root, permanent
 
 
 def active_root() -> Path | None:

@@ -48,7 +48,7 @@ class Bundle:
 
 @contextmanager
 def activated(bundle: Bundle) -> Iterator[None]:
-    """The bundle's folder is the working directory, and its modules are the project's."""
+    """Within the block, the bundle's folder is the working directory and is on the import path."""
     before = Path.cwd()
     code.activate(bundle.root)
     try:

@@ -14,7 +14,7 @@ from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.cli.screen import Screen
-    from pinfold.deploy.deployments import Deployed
+    from pinfold.deploy.deployments import RegisteredDeployment
     from pinfold.records.experiments import Diagnosis
     from pinfold.records.releases import Release
     from pinfold.records.runs import Plan
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _UNDECIDED = 3
 
 
-def _listed(screen: "Screen", deployed: "list[Deployed]") -> None:
+def _listed(screen: "Screen", deployed: "list[RegisteredDeployment]") -> None:
     screen.table(
         ["deployment", "work pool", "schedule"],
         ([each.name, each.pool, "\n".join(each.schedules) or "none"] for each in deployed),
@@ -84,13 +84,13 @@ def backfill(
 ) -> Answer:
     """Queue a run for each past time of a schedule that has had none."""
     from pinfold.bundles.project import Project
-    from pinfold.deploy import deployments
+    from pinfold.deploy import backfills
 
     try:
         bounds = datetime.fromisoformat(start), datetime.fromisoformat(end)
     except ValueError:
         raise UsageError("--from and --until must be dates or times, such as 2026-03-01") from None
-    filled = deployments.backfill(Project.find(), the_store(), deployment, *bounds)
+    filled = backfills.backfill(Project.find(), the_store(), deployment, *bounds)
 
     def show(screen: "Screen") -> None:
         screen.table(["scheduled for", "run", "status"], ([*each.values()] for each in filled))

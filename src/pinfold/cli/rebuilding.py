@@ -27,8 +27,8 @@ def replay(
 ) -> Answer:
     """Execute a run's own code again, with every outside answer served from its recording."""
     from pinfold import cache
-    from pinfold.engine import outputs
-    from pinfold.flows import launcher
+    from pinfold.engine import outputs, planner
+    from pinfold.flows import replays
     from pinfold.history import checkout
     from pinfold.prefect_api import server
 
@@ -37,11 +37,11 @@ def replay(
     with cache.scratch() as scratch:
         if out:
             outputs.check_writable(out, scratch)
-        job = launcher.replay_job(found, {"concurrency": concurrency}, scratch)
+        job = planner.replay_job(found, {"concurrency": concurrency}, scratch)
         if sources:
             checkout.check_sources(job.bundle.manifest, sources)
         with server.connection(any_will_do=True) as ready:
-            finish = launcher.replay(job, ready)
+            finish = replays.replay(job, ready)
         end, divergence = finish.end, finish.divergence
         if written := out if end.results and not divergence else None:
             outputs.write_results(job.results, written, store)
@@ -90,7 +90,7 @@ def rerun(
     """Run the same bundle and input against the live model, and say how far the outputs agree."""
     from pinfold import cache
     from pinfold.cli import diff_views
-    from pinfold.engine import outputs
+    from pinfold.engine import outputs, planner
     from pinfold.flows import launcher
     from pinfold.history import compare
     from pinfold.prefect_api import server
@@ -103,7 +103,7 @@ def rerun(
             outputs.check_writable(out, scratch)
         with server.connection() as ready:
             overrides = {"concurrency": concurrency} | workers(task_runner, scheduler)
-            job = launcher.rerun_job(before, overrides, scratch, actions=actions)
+            job = planner.rerun_job(before, overrides, scratch, actions=actions)
             finish = launcher.run_live(job, ready)
         agreement = compare.of_runs(before, runs.load(store, job.plan.run_id), scratch)
 

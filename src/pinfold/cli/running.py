@@ -100,7 +100,7 @@ def run(
     from pinfold.bundles import pipeline
     from pinfold.bundles.project import Project
     from pinfold.engine import inputs, outputs, planner
-    from pinfold.flows import launcher
+    from pinfold.flows import launcher, replays
     from pinfold.history import references
     from pinfold.prefect_api import server
 
@@ -127,7 +127,7 @@ def run(
         store.probe()
         with server.connection() as ready:
             if resumed:
-                job = launcher.resume_job(resumed, overrides, scratch)
+                job = planner.resume_job(resumed, overrides, scratch)
             else:
                 if channel:
                     flow = references.flow_of_channel(store, flow, channel)
@@ -146,7 +146,7 @@ def run(
                 outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
             if reuse:
                 locked = pipeline.locked_md5(project, Path(out)) if project and out else None
-                job, finish = launcher.reuse_or_run(job, locked, ready)
+                job, finish = replays.reuse_or_run(job, locked, ready)
             else:
                 finish = launcher.run_live(job, ready)
         if metrics:

@@ -1,13 +1,11 @@
-"""Registering prefect.yaml's deployments, and filling in the runs that a schedule missed."""
+"""Reading the deployments in prefect.yaml, and registering them with the Prefect server."""
 
-import asyncio
 import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from functools import partial
+from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
@@ -16,10 +14,8 @@ import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
-from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import construct_schedule
 from prefect.exceptions import ObjectNotFound, PrefectException
-from prefect.utilities.callables import parameter_schema
 from pydantic import BaseModel, JsonValue, PositiveFloat, ValidationError
 
 from pinfold import tables, yaml_reader
@@ -28,15 +24,14 @@ from pinfold.deploy import watch_flow
 from pinfold.engine import outputs, planner
 from pinfold.errors import ServiceError, UsageError, suggest
 from pinfold.flows import decorator, pull_step
-from pinfold.prefect_api import server
+from pinfold.prefect_api import internals, server
 from pinfold.specs import Spec
 from pinfold.store import Store
 
 FILE = "prefect.yaml"
-MOST_IN_A_BACKFILL = 1000
 _STEP = "pinfold.pull"
 _ANCHOR = "2024-01-01"
-"""Of an interval. Prefect would take the time of the deploy, so each deploy would move its runs."""
+"""The default anchor of an interval. Prefect's is the time of the deploy, which moves the runs."""
 
 
 class _Schedule(Spec):
@@ -75,14 +70,14 @@ class _File(BaseModel):
 
 
 @dataclass(frozen=True)
-class Deployed:
+class RegisteredDeployment:
     name: str
     id: str
     pool: str
     schedules: list[str]
 
 
-def _ours(project: Project) -> Iterator[tuple[Deployment, yaml_reader.Document, int]]:
+def read_deployments(project: Project) -> Iterator[tuple[Deployment, yaml_reader.Document, int]]:
     """The deployments that use Pinfold's pull step. Any others are Prefect's to deploy."""
     document = yaml_reader.load(project.root / FILE, FILE)
     file = document.validate(_File)
@@ -96,11 +91,11 @@ def _ours(project: Project) -> Iterator[tuple[Deployment, yaml_reader.Document, 
 
 
 @contextmanager
-def _client() -> Iterator[SyncPrefectClient]:
+def prefect_client() -> Iterator[SyncPrefectClient]:
     if not server.configured_url():
         raise UsageError("set PREFECT_API_URL to a Prefect server, or use: pinfold serve")
-    if trouble := server.connection_problem():
-        raise ServiceError(trouble)
+    if problem := server.connection_problem():
+        raise ServiceError(problem)
     try:
         with get_client(sync_client=True) as client:
             yield client
@@ -108,13 +103,13 @@ def _client() -> Iterator[SyncPrefectClient]:
         raise ServiceError(f"the Prefect server refused: {error}") from None
 
 
-def deploy(project: Project, store: Store, pool: str | None = None) -> list[Deployed]:
-    """All are checked before any is registered. No code is imported, and none is uploaded."""
-    planned = [(found[0], _described(project, *found)) for found in _ours(project)]
+def deploy(project: Project, store: Store, pool: str | None = None) -> list[RegisteredDeployment]:
+    """Register the deployments, once all are valid. No code is imported or uploaded."""
+    planned = [(found[0], _validate(project, *found)) for found in read_deployments(project)]
     if not planned:
         raise UsageError(f"{FILE} has no deployment whose pull step is {_STEP}; add one")
     deployed = []
-    with _client() as client:
+    with prefect_client() as client:
         for each, (flow, fields) in planned:
             name = _ensure_pool(client, pool or each.work_pool.name)
             identity = client.create_deployment(
@@ -126,12 +121,14 @@ def deploy(project: Project, store: Store, pool: str | None = None) -> list[Depl
                 **each.model_dump(exclude={"parameters", "schedules", "work_pool", "pull"}),
                 **fields,
             )
-            schedules = [_in_words(schedule) for schedule in each.schedules]
-            deployed.append(Deployed(f"{flow}/{each.name}", str(identity), name, schedules))
+            schedules = [_describe_schedule(schedule) for schedule in each.schedules]
+            deployed.append(
+                RegisteredDeployment(f"{flow}/{each.name}", str(identity), name, schedules)
+            )
     return deployed
 
 
-def _described(
+def _validate(
     project: Project, each: Deployment, document: yaml_reader.Document, number: int
 ) -> tuple[str, dict[str, Any]]:
     """The Prefect flow's name, and the deployment's parameters and schedules."""
@@ -159,13 +156,14 @@ def _described(
             except UsageError as error:
                 raise UsageError(f"{where('parameters')}: {error}") from None
     known = inspect.signature(function).parameters
-    for key in parameters.keys() - known.keys():
+    if unknown := parameters.keys() - known.keys():
+        key = min(unknown)
         raise UsageError(f'{where("parameters", key)}: unknown key "{key}"; {suggest(key, known)}')
     if not parameters.get(needed):
         raise UsageError(f'{where("parameters")}: "{needed}" is missing; add it')
     return name.replace("_", "-"), {
         "parameters": parameters,
-        "parameter_openapi_schema": parameter_schema(function).model_dump_for_openapi(),
+        "parameter_openapi_schema": internals.openapi_schema(function),
         "schedules": [_schedule(s, where("schedules", n)) for n, s in enumerate(each.schedules)],
     }
 
@@ -176,7 +174,7 @@ def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:
         zone = ZoneInfo(schedule.timezone or "UTC")
         if schedule.interval:
             anchor = datetime.fromisoformat(schedule.anchor_date or _ANCHOR)
-            given["anchor_date"] = _aware(anchor, zone)
+            given["anchor_date"] = in_zone(anchor, zone)
         built = construct_schedule(**given)
     except ZoneInfoNotFoundError:
         advice = suggest(schedule.timezone or "", available_timezones())
@@ -189,11 +187,11 @@ def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:
     return DeploymentScheduleCreate(schedule=built, active=schedule.active)
 
 
-def _aware(moment: datetime, zone: ZoneInfo) -> datetime:
+def in_zone(moment: datetime, zone: ZoneInfo) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=zone)
 
 
-def _in_words(schedule: _Schedule) -> str:
+def _describe_schedule(schedule: _Schedule) -> str:
     timing = schedule.cron or schedule.rrule or f"every {schedule.interval:g} s"
     return f"{timing} ({schedule.timezone or 'UTC'})" + ("" if schedule.active else ", off")
 
@@ -209,58 +207,3 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> str:
             WorkPoolCreate(name=name, type="process", base_job_template=template)
         )
     return name
-
-
-def backfill(
-    project: Project, store: Store, name: str, start: datetime, end: datetime
-) -> list[dict[str, str]]:
-    """Queue a run for each time of the schedule from `start` up to `end` that has had none."""
-    known = {each.name: each for each, *_ in _ours(project) if each.entrypoint != pull_step.WATCHER}
-    if name not in known:
-        raise UsageError(f'{FILE} has no deployment "{name}"; {suggest(name, known)}')
-    flow = pull_step.flow_of(known[name].entrypoint).replace("_", "-")
-    with _client() as client:
-        try:
-            deployment = client.read_deployment_by_name(f"{flow}/{name}")
-        except ObjectNotFound:
-            raise UsageError(f"{flow}/{name} is not deployed yet; run: pinfold deploy") from None
-        return [
-            _fill(client, store, deployment, each) for each in _instants(deployment, start, end)
-        ]
-
-
-def _instants(deployment: DeploymentResponse, start: datetime, end: datetime) -> list[datetime]:
-    """By the server's own reckoning. A bound with no offset is in the schedule's time zone."""
-    from prefect.server.schemas import schedules
-
-    found: set[datetime] = set()
-    for each in deployment.schedules:
-        schedule = getattr(schedules, type(each.schedule).__name__)(**each.schedule.model_dump())
-        zone = ZoneInfo(schedule.timezone or "UTC")
-        first, last = _aware(start, zone), _aware(end, zone)
-        if last <= first:
-            raise UsageError("--until must be later than --from")
-        before = min(last, datetime.now(UTC)) - timedelta(microseconds=1)
-        dates = asyncio.run(schedule.get_dates(n=MOST_IN_A_BACKFILL + 1, start=first, end=before))
-        found |= {date.astimezone(UTC) for date in dates if first <= date <= before}
-    if len(found) > MOST_IN_A_BACKFILL:
-        raise UsageError(f"that is over {MOST_IN_A_BACKFILL:,} runs; take a shorter range")
-    return sorted(found)
-
-
-def _fill(
-    client: SyncPrefectClient, store: Store, deployment: DeploymentResponse, instant: datetime
-) -> dict[str, str]:
-    run_id, earlier = pull_step.run_for(store, pull_step.occasion(deployment, instant))
-    state = earlier.status if earlier and earlier.id == run_id else "queued"
-    if state == "queued":
-        queue = partial(
-            client.create_flow_run_from_deployment,
-            deployment.id,
-            parameters={"scheduled_for": instant.isoformat()},
-        )
-        queued = queue(idempotency_key=f"backfill {run_id}")
-        # One that died before it had a run would hold the key for good.
-        while queued.state and queued.state.is_final() and not queued.state.is_completed():
-            queued = queue(idempotency_key=f"backfill {run_id} after {queued.id}")
-    return {"scheduled_for": instant.isoformat(), "run_id": run_id, "status": state}

@@ -14,7 +14,7 @@ def _may_have_a_server() -> bool:
     return "PREFECT_API_URL" in os.environ or any(place.exists() for place in places)
 
 
-def emit(happening: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
+def emit(name: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
     """The store already has the fact, so a server that is down costs only a warning."""
     if not _may_have_a_server():
         return
@@ -29,7 +29,7 @@ def emit(happening: str, flow: str, channel: str, payload: dict[str, Any]) -> No
         return
     event = Event.model_validate(
         {
-            "event": f"pinfold.{happening}",
+            "event": f"pinfold.{name}",
             "resource": {
                 "prefect.resource.id": f"pinfold.channel.{flow}.{channel}",
                 "prefect.resource.name": f"{flow}/{channel}",

@@ -22,7 +22,7 @@ _START_SECONDS = 180
 
 @contextmanager
 def prefect_server(port: int) -> Iterator[None]:
-    """The configured one, or else one on loopback that has a scheduler and a UI."""
+    """Use the configured server, or else start one on loopback with a scheduler and a UI."""
     if server.configured_url():
         yield
         return
@@ -60,7 +60,7 @@ def prefect_server(port: int) -> Iterator[None]:
 
 
 def run_workers(pools: Collection[str]) -> None:
-    """Until interrupted."""
+    """Run a process worker for each work pool, until interrupted."""
 
     async def every() -> None:
         await asyncio.gather(*(ProcessWorker(work_pool_name=pool).start() for pool in pools))

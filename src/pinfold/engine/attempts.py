@@ -1,88 +1,140 @@
-"""One attempt at a run, from its start record to its end record. A replay writes neither."""
+"""An attempt at a run, from its start record to its end record. A replay writes neither."""
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from datetime import date
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 from prefect import runtime
-from prefect.context import TaskRunContext
 from prefect.exceptions import TerminationSignal
-from pydantic import BaseModel
 
 from pinfold import hashes
 from pinfold.artifacts import code
 from pinfold.bundles import transfer
-from pinfold.engine.course import Course
+from pinfold.bundles.bundle import activated
+from pinfold.engine import loader, outputs
+from pinfold.engine.context import RunContext, WorkerFactory
 from pinfold.engine.items import Items, Results
 from pinfold.engine.job import AttemptResult, Job
-from pinfold.engine.session import Session
 from pinfold.engine.tally import RunFailure
 from pinfold.environments import snapshot, wheels
 from pinfold.errors import PinfoldError, ServiceError, UsageError
-from pinfold.items import Item, ItemState
+from pinfold.items import ItemFile
 from pinfold.log import logger
-from pinfold.recording import journal
-from pinfold.recording import tape as tapes
+from pinfold.prefect_api import task_identity
+from pinfold.recording import journal, scope
+from pinfold.recording.divergence import Diverged, Divergence
 from pinfold.recording.reader import segment_names
-from pinfold.recording.tape import CallFailed, Diverged, Divergence
+from pinfold.recording.tape import CallFailed
 from pinfold.records.bundles import Blob
-from pinfold.records.encoding import dumps, now
+from pinfold.records.encoding import now
 from pinfold.records.recording import FLOW, Outcome
-from pinfold.records.runs import Counts, End, Ending, ResultsFile, Start
+from pinfold.records.runs import Counts, End, Ending, Start
 from pinfold.store import runs
-
-FlowFunction = Callable[..., Results]
 
 INTERRUPTED = 130
 _INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
 
-def attempt(job: Job, function: FlowFunction, *, live_calls: int = 0) -> AttemptResult:
-    """Every ending but a crash is recorded. An interruption is then raised again.
+@contextmanager
+def prepare(job: Job, workers: WorkerFactory | None = None) -> Iterator["AttemptRunner"]:
+    """The one way into an attempt, for a command, a deployment, a trial and a replay alike."""
+    with nullcontext() if job.startup_error else activated(job.bundle):
+        yield AttemptRunner(job, workers)
 
-    `live_calls` are those of the tries that Prefect made before this one.
-    """
-    course = Course(Session(job, job.replay or begin(job)), live_calls)
-    try:
-        results = _follow(course, function)
-    except Diverged as diverged:
-        course.session.cancel()
-        complaint = RunFailure(str(diverged), diverged.exit_status)
-        shown = course.session.secrets.clean(diverged.divergence.model_dump())
-        return AttemptResult(_end(course, "failed", complaint), Divergence(**shown))
-    except BaseException as error:
-        course.session.cancel()
-        if isinstance(error, Exception) and not isinstance(error, _INTERRUPTIONS):
-            return AttemptResult(_end(course, "failed", _complaint(course, error)))
-        with suppress(ServiceError):
-            if isinstance(error, _INTERRUPTIONS):
-                _end(course, "interrupted", RunFailure("it was interrupted", INTERRUPTED))
-                logger.info(f"To go on later: pinfold run --resume {job.plan.run_id}")
-            else:
-                _end(course, "failed", _complaint(course, error))
-        raise
-    complaints = filter(None, (tally.complaint for tally in course.tallies))
-    first = next(complaints, None)
-    return AttemptResult(_end(course, "failed" if first else "succeeded", first, results))
+
+class AttemptRunner:
+    """Makes an attempt at a job each time that Prefect tries its flow."""
+
+    def __init__(self, job: Job, workers: WorkerFactory | None) -> None:
+        self.job, self._workers, self._agents = job, workers, loader.AgentLoader(job)
+        self.flow = None if job.startup_error else loader.load_flow(job.bundle, job.plan.flow)
+        self.result: AttemptResult | None = None
+        """Of the latest attempt."""
+        # A missing key or model is found now, while that is a message and not yet a failed run.
+        for name in job.bundle.manifest.flows[job.plan.flow].agents if job.preflight else ():
+            self._agents.load(name)
+
+    def attempt(self) -> AttemptResult:
+        """Every ending but a crash is recorded. An interruption is then raised again."""
+        job = self.job
+        run = RunContext(job, job.replay or begin(job), self._agents)
+        run = run if job.replay else run.with_journal()
+        run.live_calls = self.result.end.live_calls if self.result else 0
+        self.result = self._run_to_end(run)
+        return self.result
+
+    def _run_to_end(self, run: RunContext) -> AttemptResult:
+        try:
+            results = self._call_flow(run)
+        except Diverged as diverged:
+            run.cancel()
+            end = _end(run, "failed", RunFailure(str(diverged), diverged.exit_status))
+            return AttemptResult(end, Divergence(**run.secrets.clean(dict(diverged.divergence))))
+        except BaseException as error:
+            run.cancel()
+            if isinstance(error, Exception) and not isinstance(error, _INTERRUPTIONS):
+                return AttemptResult(_end(run, "failed", _failure(run, error)))
+            with suppress(ServiceError):
+                if isinstance(error, _INTERRUPTIONS):
+                    _end(run, "interrupted", RunFailure("it was interrupted", INTERRUPTED))
+                    logger.info(f"To go on later: pinfold run --resume {run.folder.run_id}")
+                else:
+                    _end(run, "failed", _failure(run, error))
+            raise
+        failure = next(filter(None, (tally.failure for tally in run.tallies)), None)
+        return AttemptResult(_end(run, "failed" if failure else "succeeded", failure, results))
+
+    def _call_flow(self, run: RunContext) -> Results:
+        job, error = self.job, None
+        tape = run.tape(FLOW, "", caller=task_identity.of_caller())
+        with ExitStack() as stack, scope.enter(run=run, tape=tape):
+            if self._workers and job.on_workers:
+                run.workers = stack.enter_context(closing(self._workers(run)))
+            try:
+                results = self._call_function()
+            except Diverged:
+                raise
+            except Exception as raised:
+                # Held until the flow's own calls are on record, so that the failure replays too.
+                error = raised
+        outcome = tape.finish(Outcome(step=FLOW, item="", status="accepted"), run.secrets)
+        run.record(outcome, tape.live_model_calls)
+        if error:
+            raise error
+        if job.replay and (left := run.recordings[0].first_not_replayed(run.attempt)):
+            reason = "the run took this step with this item, and the replay did not"
+            raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
+        if not isinstance(results, Results):
+            raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
+        return results
+
+    def _call_function(self) -> object:
+        job, function = self.job, loader.function_of(self.flow)
+        if job.startup_error:
+            raise job.startup_error
+        assert function
+        params = job.bundle.manifest.flow_params(job.plan.flow)
+        taken = inspect.signature(function).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+        arguments = {name: value for name, value in params.items() if takes_any or name in taken}
+        return function(Items(ItemFile(job.input, job.plan.input.items)), **arguments)
 
 
 def begin(job: Job) -> int:
-    """Store all that the run will need, and then the start record that refers to it."""
+    """Store all that the run will need, and then its start record. Returns the attempt's number."""
     store, folder = job.store, runs.RunFolder(job.store, job.plan.run_id)
     wheel_path = job.scratch / "pinfold.whl"
     wheel_path.write_bytes(wheels.own_wheel())
     wheel = Blob(**hashes.of_file(wheel_path)._asdict())
     # Resumed, a fork, rerun or trial must not write over the results of a real run.
-    elsewhere = {} if job.plan.purpose == "run" else {"output": None}
+    no_output = {} if job.plan.purpose == "run" else {"output": None}
     with transfer.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key):
         if earlier := folder.attempts():
-            _check_it_may_go_on(runs.load(store, folder.run_id))
+            _check_resumable(runs.load(store, folder.run_id))
             folder.delete_work()
-            journal.rescue(folder)
+            journal.upload_leftovers(folder)
         store.upload({wheel: wheel_path})
         if not earlier:
             store.backend.create(folder.input_key, job.input)
@@ -93,14 +145,14 @@ def begin(job: Job) -> int:
                 started_at=now(),
                 started_by=runs.this_process(),
                 prefect_run_id=runtime.flow_run.id,
-                settings=job.settings.model_dump() | elsewhere,
+                settings=job.settings.model_dump() | no_output,
                 environment=snapshot.current(wheel),
             )
         )
     return earlier + 1
 
 
-def _check_it_may_go_on(run: runs.Run) -> None:
+def _check_resumable(run: runs.Run) -> None:
     by, me = run.start.started_by, runs.this_process()
     if (by.host, by.pid) != (me.host, me.pid):
         run.check_stopped()
@@ -108,117 +160,44 @@ def _check_it_may_go_on(run: runs.Run) -> None:
         channel = f" --channel {run.plan.channel}" if run.plan.channel else ""
         raise UsageError(
             f"run {run.id} has been undone, and its recording still has those actions as taken; "
-            f"do its input afresh: pinfold run {run.plan.flow}{channel} --input run:{run.id}"
+            f"run its input again: pinfold run {run.plan.flow}{channel} --input run:{run.id}"
         )
 
 
-def _follow(course: Course, function: FlowFunction) -> Results:
-    session, job = course.session, course.session.job
-    tape = session.tape(FLOW, "", caller=_calling_task(TaskRunContext.get()))
-    params = job.bundle.manifest.flow_params(job.plan.flow)
-    taken = inspect.signature(function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-    arguments = {name: value for name, value in params.items() if takes_any or name in taken}
-    failure: Exception | None = None
-    with course.under_way(), tapes.expected(), session.recording(tape):
-        try:
-            results = function(Items(job.input, job.plan.input.items), **arguments)
-        except Diverged:
-            raise
-        except Exception as error:
-            # Held until the flow's own calls are on record, so that the failure replays too.
-            failure = error
-    course.note(session.done(tape, Outcome(step=FLOW, item="", status="accepted")))
-    if failure:
-        raise failure
-    if job.replay and session.archive and (left := session.archive.first_left(session.attempt)):
-        reason = "the run took this step with this item, and the replay did not"
-        raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
-    if not isinstance(results, Results):
-        raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
-    return results
-
-
-def _calling_task(outer: TaskRunContext | None) -> Callable[[], str | None]:
-    """Tells apart the equal calls of plain tasks that run side by side, in whatever order."""
-
-    def caller() -> str | None:
-        if (context := TaskRunContext.get()) is None or context is outer:
-            return None
-        return hashes.digest([context.task.name, _outline(context.parameters)])
-
-    return caller
-
-
-def _outline(value: object) -> object:
-    """As much of a value as is the same in every process. It uses up no iterator."""
-    match value:
-        case None | bool() | int() | float():
-            return value
-        case str() | Path() | date():
-            return str(value).replace(str(code.active_root()), "")
-        case Item():
-            return value.id
-        case dict():
-            return {str(key): _outline(each) for key, each in value.items()}
-        case list() | tuple():
-            return [_outline(each) for each in value]
-        case set() | frozenset():
-            return sorted(map(_outline, value), key=repr)
-        case BaseModel():
-            return _outline(dict(value))
-    return type(value).__name__
-
-
-def _complaint(course: Course, error: BaseException) -> RunFailure:
+def _failure(run: RunContext, error: BaseException) -> RunFailure:
     status = error.exit_status if isinstance(error, PinfoldError) else PinfoldError.exit_status
     if isinstance(error, CallFailed) and error.failure.kind == "service":
         status = ServiceError.exit_status
     timed_out = isinstance(error, asyncio.CancelledError)
     reason = "the flow timed out or was cancelled" if timed_out else code.describe_error(error)
-    return RunFailure(course.session.secrets.clean(reason), status, cut_short=timed_out)
+    return RunFailure(run.secrets.clean(reason), status, cut_short=timed_out)
 
 
 def _end(
-    course: Course, status: Ending, complaint: RunFailure | None, results: Results | None = None
+    run: RunContext, status: Ending, failure: RunFailure | None, results: Results | None = None
 ) -> End:
-    session, job, folder = course.session, course.session.job, course.session.folder
-    counts, written = (
-        _write_results(job, results._rows()) if results is not None else (Counts(), None)
-    )
+    job, folder = run.job, run.folder
+    counts, file = (Counts(), None) if results is None else outputs.save(results._file, job.results)
     stored: dict[str, Any] = {"earlier": {}, "segments": []}
-    if session.journal:
-        session.journal.close()
-        if written:
-            job.store.backend.create(folder.results_key(session.attempt), job.results)
+    if run.journal:
+        run.journal.close()
+        if file:
+            job.store.backend.create(folder.results_key(run.attempt), job.results)
         stored["segments"] = segment_names(folder)
         stored["earlier"] = {
             name: hashes.sha256(job.store.get(folder.prefix + name)) for name in folder.records()
         }
     end = End(
         run_id=job.plan.run_id,
-        attempt=session.attempt,
+        attempt=run.attempt,
         ended_at=now(),
         status=status,
-        reason=complaint.reason if complaint else None,
-        exit_status=complaint.exit_status if complaint else 0,
-        cut_short=bool(complaint and complaint.cut_short),
         counts=counts,
-        steps=[tally.step for tally in course.tallies],
-        live_calls=course.live_calls,
-        results=written,
-        **stored,
+        steps=[tally.summary for tally in run.tallies],
+        live_calls=run.live_calls,
+        results=file,
+        **(failure._asdict() if failure else {"reason": None, "exit_status": 0}) | stored,
     )
-    if session.journal:
+    if run.journal:
         folder.finish(job.plan, end)
     return end
-
-
-def _write_results(job: Job, rows: Iterator[ItemState]) -> tuple[Counts, ResultsFile]:
-    counts = Counts()
-    with job.results.open("wb") as file:
-        for row in rows:
-            counts = counts.plus(row.status)
-            file.write(dumps(row.result()).encode() + b"\n")
-    md5, sha256, _ = hashes.of_file(job.results)
-    return counts, ResultsFile(md5=md5, sha256=sha256)

@@ -1,4 +1,4 @@
-"""A run's input, read whole and checked before any call, and kept as it was read."""
+"""A run's input: read and checked in full before any call, and kept as a snapshot."""
 
 import json
 import os
@@ -42,12 +42,12 @@ def table_rows(
 
 
 def project_root() -> Path:
-    """Where a scheduled run's relative paths begin. Its working directory is the bundle."""
+    """The base of a scheduled run's relative paths. Its working directory is the bundle."""
     return Path(os.environ.get("PINFOLD_PROJECT") or Path.home())
 
 
 def absolute(place: str, base: Path) -> str:
-    """A path made absolute, so that a message or a record says where it was. Others stay."""
+    """A path made absolute, so that a message or a record says where it was. URLs are kept."""
     if "://" in place or _FUNCTION.fullmatch(place):
         return place
     return str(base / Path(place).expanduser())

@@ -1,83 +1,39 @@
-"""The items that a flow hands from step to step. They live in files, so memory stays flat."""
+"""`pinfold.Items` and `pinfold.Results`: what a flow hands from step to step."""
 
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from pinfold.artifacts import code
-from pinfold.engine.course import Course
-from pinfold.engine.tally import StepTally
-from pinfold.items import Item, ItemState
-from pinfold.recording.tape import CallFailed, Diverged
-from pinfold.recording.tools import as_json
-from pinfold.records.recording import Failure, Outcome
-from pinfold.specs import Policy
+from pinfold.engine.context import RunContext
+from pinfold.engine.field_step import FieldStep
+from pinfold.errors import UsageError
+from pinfold.items import Item, ItemFile
 
 
 class Items:
     """A flow's input. Iterating gives the items accepted so far, in input order."""
 
-    def __init__(self, path: Path, accepted: int) -> None:
-        self._path, self._accepted = path, accepted
+    def __init__(self, file: ItemFile) -> None:
+        self._file = file
 
     def __len__(self) -> int:
-        return self._accepted
+        return len(self._file)
 
     def __iter__(self) -> Iterator[Item]:
-        return (row.item for row in self._rows() if row.status == "accepted")
+        return iter(self._file)
 
-    def with_field(self, name: str, function: Callable[[Item], Any]) -> Self:
+    def with_field(
+        self, name: str, function: Callable[[Item], Any], *, seconds: float | None = 300
+    ) -> Self:
         """The same items with one more field, which agents may then see.
 
-        `function` may be a Prefect task. It must be pure: a replay calls it again.
+        `function` may be a Prefect task. It runs on several items at once, for up to `seconds`
+        each, and must be pure: a replay calls it again.
         """
-        course = Course.current("with_field")
-        session, step = course.session, course.step_name(name)
-        tally = StepTally(step, "field", Policy().max_not_accepted)
-        course.tallies.append(tally)
-
-        def derive(row: ItemState) -> ItemState:
-            if row.status != "accepted":
-                return row
-            tape = session.tape(step, row.id)
-            with session.recording(tape):
-                ending = _derived(function, row.item)
-            done = session.done(tape, Outcome(step=step, item=row.id, **ending))
-            course.note(done)
-            tally.add(done.outcome)
-            if done.outcome.failure:
-                return row.stopped_by(done.outcome)
-            return row.model_copy(update={"fields": row.fields | {name: done.outcome.output}})
-
-        return self._written(course.new_file(), map(derive, self._rows()))
-
-    def _rows(self) -> Iterator[ItemState]:
-        with self._path.open("rb") as file:
-            yield from map(ItemState.model_validate_json, file)
-
-    @classmethod
-    def _written(cls, path: Path, rows: Iterable[ItemState]) -> Self:
-        accepted = 0
-        with path.open("wb") as file:
-            for row in rows:
-                accepted += row.status == "accepted"
-                file.write(row.model_dump_json().encode() + b"\n")
-        return cls(path, accepted)
+        run = RunContext.current("with_field")
+        if seconds is not None and not seconds > 0:
+            raise UsageError("with_field: seconds must be above 0, or None for no time limit")
+        return type(self)(FieldStep(run, name, function, seconds).map(self._file))
 
 
 class Results(Items):
     """Items that have been through an agent and its gate. A flow returns these."""
-
-
-def _derived(function: Callable[[Item], Any], item: Item) -> dict[str, Any]:
-    try:
-        return {"status": "accepted", "output": as_json(function(item))}
-    except Diverged:
-        raise
-    except CallFailed as error:
-        return {"status": "errored", "failure": error.failure}
-    except Exception as error:
-        return {
-            "status": "errored",
-            "failure": Failure(kind="exception", message=code.describe_error(error)),
-        }

@@ -1,4 +1,4 @@
-"""What to execute, and what came of it."""
+"""A job: the bundle, input and settings to execute. And the result of an attempt at it."""
 
 import pickle
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.bundles.bundle import Bundle
-from pinfold.recording.tape import Divergence
+from pinfold.errors import PinfoldError
+from pinfold.recording.divergence import Divergence
 from pinfold.records.runs import End, Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store
@@ -20,6 +21,9 @@ class BorrowedRecording:
     run_id: str
     steps: frozenset[str] | None = None
     """Only in these steps. None is all of them."""
+
+    def covers(self, step: str) -> bool:
+        return self.steps is None or step in self.steps
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Job:
     borrows: BorrowedRecording | None = None
     neighbour: str | None = None
     """The DVC remote, where the bundle has just been pushed there."""
+    preflight: bool = True
+    """Whether a missing key or model is an error before the run starts, not a failed run."""
+    startup_error: PinfoldError | None = None
+    """Why a scheduled run could not start. Its attempt only records that."""
 
     def __getstate__(self) -> dict[str, Any]:
         """For another process: the store's address, without this one's connections."""
@@ -70,5 +78,5 @@ def _store_at(address: bytes) -> Store:
 @dataclass(frozen=True)
 class AttemptResult:
     end: End
-    """Of a replay: what the end record would have been."""
+    """In a replay, what the end record would have been."""
     divergence: Divergence | None = None

@@ -1,4 +1,4 @@
-"""Handing a run's results and metrics to where the user wants them."""
+"""A run's results and metrics: saving them, reading them, and writing them for the user."""
 
 import json
 import os
@@ -6,10 +6,23 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pinfold import files, tables
+from pinfold import files, hashes, tables
 from pinfold.errors import ServiceError, UsageError
-from pinfold.records.runs import End
+from pinfold.items import ItemFile
+from pinfold.records.encoding import dumps
+from pinfold.records.runs import Counts, End, ResultsFile
 from pinfold.store import Address, Store
+
+
+def save(items: ItemFile, path: Path) -> tuple[Counts, ResultsFile]:
+    """Write the results file that the store keeps."""
+    counts = Counts()
+    with path.open("wb") as file:
+        for state in items.states():
+            counts = counts.plus(state.status)
+            file.write(dumps(state.result()).encode() + b"\n")
+    md5, sha256, _ = hashes.of_file(path)
+    return counts, ResultsFile(md5=md5, sha256=sha256)
 
 
 def parse_result(line: bytes) -> dict[str, Any]:
@@ -27,7 +40,7 @@ def check_writable(destination: str, scratch: Path) -> None:
 
 
 def check_not_input(source: str, destination: str) -> None:
-    """Both are URLs, or paths from here."""
+    """Each is a URL, or a path from the working directory."""
     if os.path.realpath(source) == os.path.realpath(destination):
         raise UsageError(f"{destination} is the input too; write the results to another file")
 
@@ -61,6 +74,6 @@ def write_metrics(end: End, path: Path) -> None:
 
 
 def failure_reason(line: Mapping[str, Any]) -> str:
-    """Of a line of a results file that is not accepted."""
+    """Why the item in this line of a results file was not accepted."""
     rules = dict.fromkeys(each["rule"] for each in line["violations"])
     return str(line["error"] or f"rejected by {', '.join(rules)}")

@@ -1,4 +1,4 @@
-"""From what the user asked for to a job: which bundle, which flow, which input."""
+"""Planning a job from what the user asked for: a new run, a resume, a rerun or a replay."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from pinfold.log import logger
 from pinfold.records.encoding import now
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
-from pinfold.store import Store, runs
+from pinfold.store import Store, audit, runs
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def choose_flow(name: str | None, flows: Mapping[str, object]) -> str:
 
 
 def merge_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> RunSettings:
-    """Recorded settings that this version no longer has are dropped."""
+    """The settings with the overrides applied. Any that this version no longer has are dropped."""
     known = {name: value for name, value in settings.items() if name in RunSettings.model_fields}
     given = {name: value for name, value in overrides.items() if value is not None}
     try:
@@ -97,8 +97,8 @@ def new_job(
     moment, snapshot = at or now(), scratch / "input.jsonl"
     taken = inputs.read_input(settings.input, base, store, pinned.bundle, flow, moment, snapshot)
     # The configured file is for the flow's real and present work, unless it is asked for by name.
-    aside = not actions or taken.source.startswith("run:")
-    output = overrides.get("output") if aside else settings.output
+    explicit_only = not actions or taken.source.startswith("run:")
+    output = overrides.get("output") if explicit_only else settings.output
     settings = settings.model_copy(update={"output": output and inputs.fill_time(output, moment)})
     plan = Plan(
         run_id=runs.new_id(),
@@ -111,15 +111,7 @@ def new_job(
         channel=pinned.channel,
         scheduled_for=at,
     )
-    return Job(
-        store,
-        plan,
-        pinned.bundle,
-        snapshot,
-        settings,
-        scratch,
-        neighbour=pinned.neighbour,
-    )
+    return Job(store, plan, pinned.bundle, snapshot, settings, scratch, neighbour=pinned.neighbour)
 
 
 def _warn_of_unused_workers(flow: str, settings: RunSettings) -> None:
@@ -130,7 +122,7 @@ def _warn_of_unused_workers(flow: str, settings: RunSettings) -> None:
 
 
 def stored_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
-    """The job of a stored run, from the store alone. As it stands, it resumes that run."""
+    """The job of a stored run, from the store alone. Unchanged, it resumes that run."""
     store = run.folder.store
     bundle = transfer.materialise(store, run.plan.bundle_id, scratch / "bundle")
     run.download_input(scratch / "input.jsonl")
@@ -142,3 +134,23 @@ def child_job(job: Job, **changes: Any) -> Job:
     """A new run whose parent is the job's, with these parts of its plan changed."""
     fresh = {"run_id": runs.new_id(), "parent": job.plan.run_id, "channel": None}
     return dataclasses.replace(job, plan=job.plan.model_copy(update=fresh | changes))
+
+
+def resume_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
+    run.check_stopped()
+    return stored_job(run, overrides, scratch)
+
+
+def rerun_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, actions: bool) -> Job:
+    job = stored_job(run, overrides, scratch)
+    return child_job(job, purpose="rerun", actions=actions)
+
+
+def replay_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
+    audit.replayable(run)
+    if run.end and run.end.cut_short:
+        raise UsageError(
+            f"run {run.id} was cut short, so it has no ending to replay; finish it first: "
+            f"pinfold run --resume {run.id}"
+        )
+    return dataclasses.replace(stored_job(run, overrides, scratch), replay=run.start.attempt)

@@ -1,4 +1,4 @@
-"""Adding up a run's outcomes, and deciding from them whether it failed."""
+"""Counting a step's outcomes, and deciding from them whether the run failed."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class RunFailure(NamedTuple):
 
 
 class StepTally:
-    """One step's. The run fails where over `tolerance` of its items are not accepted."""
+    """One step's outcomes. The run fails if more than the share `tolerance` are not accepted."""
 
     def __init__(
         self,
@@ -27,26 +27,30 @@ class StepTally:
         rules: Iterable[str] = (),
     ) -> None:
         self.name, self._kind, self._tolerance, self._asked = name, kind, tolerance, asked
-        self._counts, self._usage = Counts(), Usage()
+        self.counts, self._usage = Counts(), Usage()
         self._answered_by, self._catches = Counter[str](), Counter(dict.fromkeys(rules, 0))
         self._outages = 0
-        self._first: dict[bool, Failure] = {}
+        self._first_error: Failure | None = None
+        self._first_stop: Failure | None = None
 
     def add(self, outcome: Outcome) -> None:
-        self._counts = self._counts.plus(outcome.status)
+        self.counts = self.counts.plus(outcome.status)
         self._usage += outcome.usage
         self._answered_by.update(outcome.answered_by)
         self._catches.update(outcome.catches)
         if failure := outcome.failure:
             self._outages += failure.kind in ("service", "timeout")
-            self._first.setdefault(failure.kind == "stopped", failure)
+            if failure.kind == "stopped":
+                self._first_stop = self._first_stop or failure
+            else:
+                self._first_error = self._first_error or failure
 
     @property
-    def step(self) -> StepSummary:
+    def summary(self) -> StepSummary:
         return StepSummary(
             name=self.name,
             kind=self._kind,
-            counts=self._counts,
+            counts=self.counts,
             usage=self._usage,
             asked=self._asked,
             answered_by=dict(self._answered_by),
@@ -54,17 +58,17 @@ class StepTally:
         )
 
     @property
-    def complaint(self) -> RunFailure | None:
-        if stop := self._first.get(True):
+    def failure(self) -> RunFailure | None:
+        if stop := self._first_stop:
             return RunFailure(f"{self.name}: {stop.message}", PinfoldError.exit_status)
-        counts = self._counts
+        counts = self.counts
         failed = counts.rejected + counts.errored
         if not failed or failed / counts.total <= self._tolerance:
             return None
         reason = f"{self.name}: {failed:,} of {counts.total:,} items were not accepted"
         if self._kind == "agent":
             reason += f", and its policy allows {self._tolerance * 100:g}%"
-        if error := self._first.get(False):
+        if error := self._first_error:
             reason += f" (first error: {error.message})"
         outage_alone = (failed - self._outages) / counts.total <= self._tolerance
         return RunFailure(reason, (ServiceError if outage_alone else PinfoldError).exit_status)

@@ -32,7 +32,7 @@ def name_of(requirement: Requirement) -> str:
 
 
 def mismatches(lock: str, *, absent_too: bool) -> list[str]:
-    """Each way in which what is installed is not what the lock says."""
+    """Each way in which the installed packages do not satisfy the lock."""
     found = []
     for wanted in requirements(lock):
         name = name_of(wanted)
@@ -57,7 +57,7 @@ def warn_of_mismatches(root: Path) -> None:
 
 
 def check_satisfied(root: Path) -> None:
-    """Nobody reads a scheduled run's warnings. Pinfold's own extras say when they are missed."""
+    """An error, since nobody reads a scheduled run's warnings. Pinfold's extras may be absent."""
     own = map(Requirement, metadata.requires("pinfold") or ())
     optional = {f"{name_of(each)} is not installed" for each in own if each.marker}
     if found := [each for each in mismatches(read(root), absent_too=True) if each not in optional]:
@@ -69,8 +69,8 @@ def check_satisfied(root: Path) -> None:
 
 def check_worker_matches(recorded: Environment, root: Path) -> None:
     """A run records one environment, so its workers must have that one, where the lock cares."""
-    cared_for = {"pinfold", *map(name_of, requirements(read(root)))}
-    if found := changes_since(recorded, cared_for):
+    locked = {"pinfold", *map(name_of, requirements(read(root)))}
+    if found := changes_since(recorded, locked):
         raise UsageError(
             f"the worker on {platform.node()} differs from the flow's process: {summarise(found)}; "
             "install the same packages on both"

@@ -1,4 +1,4 @@
-"""What is installed around a run: noting it, and comparing it with a record or a lock."""
+"""A snapshot of the installed packages, and how it differs from the one that a run recorded."""
 
 import hashlib
 import json
@@ -35,11 +35,11 @@ def installed() -> dict[str, Distribution]:
             name, _, version = info.stem.partition("-")
             about = metadata.Distribution.at(info)
             version = version if info.suffix == ".dist-info" else about.version
-            found.setdefault(canonicalize_name(name), _described(version, about))
+            found.setdefault(canonicalize_name(name), _distribution(version, about))
     return dict(sorted(found.items()))
 
 
-def _described(version: str, about: metadata.Distribution) -> Distribution:
+def _distribution(version: str, about: metadata.Distribution) -> Distribution:
     origin = json.loads(about.read_text("direct_url.json") or "{}")
     if "url" not in origin:
         return Distribution(version=version)
@@ -70,13 +70,13 @@ def differences(
 
 
 def changes_since(recorded: Environment, only: Collection[str] | None = None) -> list[str]:
-    """Each way in which this environment is not a run's: in all, or in some packages alone."""
+    """How the packages that a run had differ here, or else the packages named in `only`."""
     now = current()
     changed = differences(recorded.distributions, now.distributions)
     found = [
         f"{name} was {old or 'absent'} and is {new or 'absent'}"
         for name, (old, new) in sorted(changed.items(), key=lambda pair: None in pair[1])
-        if only is None or name in only
+        if (old if only is None else name in only)
     ]
     if only is None and recorded.python != now.python:
         found.insert(0, f"Python was {recorded.python} and is {now.python}")

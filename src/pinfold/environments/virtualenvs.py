@@ -28,7 +28,7 @@ class Recipe:
     python: str
     requirements: list[str]
     lost: list[str]
-    """Why each of the remaining distributions cannot be had again."""
+    """Why each of the remaining distributions cannot be installed again."""
 
 
 def recipe(recorded: Environment) -> Recipe:
@@ -50,7 +50,7 @@ def _unobtainable(distribution: Distribution) -> str | None:
     path = Path(unquote(urlsplit(url).path))
     if distribution.editable:
         return f"was an editable install of {path}, whose code was not recorded"
-    return None if path.is_file() else f"came from {path}, which is no archive that is still here"
+    return None if path.is_file() else f"came from {path}, which is gone or is not an archive"
 
 
 def recorded_python(recorded: Environment, store: Store) -> Path:
@@ -90,7 +90,7 @@ def _create(folder: Path, version: str) -> None:
         return _uv("venv", "--python", version, folder)
     except ServiceError:
         series = version.rpartition(".")[0]
-        logger.warning(f"Python {version} is not to be had here, so another {series} is used")
+        logger.warning(f"Python {version} is not installed, so another {series} is used")
         return _uv("venv", "--python", series, folder)
 
 

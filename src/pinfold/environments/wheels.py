@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import threading
 import zipfile
 from functools import cache
 from importlib import metadata
@@ -10,14 +11,21 @@ from pathlib import Path
 
 import pinfold
 
+_building = threading.Lock()
+
 
 def wheel_name(version: str) -> str:
     return f"pinfold-{version}-py3-none-any.whl"
 
 
-@cache
 def own_wheel() -> bytes:
     """The running Pinfold as a wheel, however it was installed. Equal files give equal bytes."""
+    with _building:  # Trials that start together would each build it.
+        return _build()
+
+
+@cache
+def _build() -> bytes:
     package, about = Path(pinfold.__file__).parent, metadata.distribution("pinfold")
     info = f"pinfold-{about.version}.dist-info"
     contents = {
@@ -27,7 +35,7 @@ def own_wheel() -> bytes:
         )
         if "__pycache__" not in path.parts and path.parts[0] != "templates"
     }
-    headers = (about.read_text("METADATA") or "").partition("\n\n")[0]
+    headers = (about.read_text("METADATA") or "").partition("\n\n")[0].rstrip()
     contents[f"{info}/METADATA"] = f"{headers}\n".encode()
     contents[f"{info}/entry_points.txt"] = (about.read_text("entry_points.txt") or "").encode()
     contents[f"{info}/WHEEL"] = (

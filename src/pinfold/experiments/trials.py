@@ -1,4 +1,4 @@
-"""Where experiments run their trials: one Prefect flow, and a process for each version of the code.
+"""Running an experiment's trials: one Prefect flow, and a process for each version of the code.
 
 The experiment's own process imports no bundle's code. So its judge stays fixed whatever varies,
 and a bundle that dies as it is imported takes nothing with it.
@@ -7,30 +7,30 @@ and a bundle that dies as it is imported takes nothing with it.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
 import prefect
-from prefect.context import serialize_context
 
 from pinfold import hashes, tables
 from pinfold.bundles.builder import Inspection
 from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.workspace import Origin
-from pinfold.engine import inputs, outputs
+from pinfold.engine import attempts, inputs, loader, outputs
 from pinfold.engine.job import BorrowedRecording, Job
 from pinfold.errors import PinfoldError
-from pinfold.prefect_api import server
+from pinfold.flows.startup import start_up
+from pinfold.prefect_api import internals, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Failure, Usage
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
+from pinfold.stages import bundle_stage
 from pinfold.store import Store, runs
 
 A = TypeVar("A")
@@ -45,7 +45,7 @@ class Trial:
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Lines of its results file, by item."""
     failures: dict[str, Failure] = field(default_factory=dict)
-    """Of the errored items."""
+    """By item, for those that errored."""
     breakdown: PinfoldError | None = None
     """Why there are no results at all."""
     usage: Usage = field(default_factory=Usage)
@@ -61,29 +61,29 @@ class Trial:
 
 
 class TrialRunner:
-    """Safe to use from several threads."""
+    """Runs the trials of one experiment. Safe to use from several threads."""
 
     def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
         self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
-        self._context = cloudpickle.dumps(serialize_context())
+        with internals.portable_context():
+            self._context = internals.dump_context()
         self._children = ChildPool()
         self._spent: dict[str, Usage] = {}
 
     @property
     def usage(self) -> Usage:
-        """Of all the trials so far. One that was taken up again counts once."""
+        """The usage of all the trials so far. One that was resumed counts once."""
         return sum(self._spent.copy().values(), Usage())
 
     def inspect(self, bundle: Bundle) -> Inspection:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
-        findings: Inspection = self._ask(bundle, "inspect", bundle.root, bundle.manifest.params)
-        return findings
+        return self._call(bundle, _inspect_in_child, dataclasses.replace(bundle))
 
     def prepare(self, bundle: Bundle, source: str, moment: datetime) -> None:
-        """All that a scheduled run does before its first item. Raises what that would."""
+        """Do all that a scheduled run does before its first item. Raises what that would."""
         target = self.scratch / f"prepared-{runs.new_id()}" / "input.jsonl"
         arguments = (self.store.address, dataclasses.replace(bundle), self.flow, source, moment)
-        self._ask(bundle, "prepare", *arguments, target)
+        self._call(bundle, start_up, *arguments, target)
 
     def trial(
         self,
@@ -112,34 +112,26 @@ class TrialRunner:
                 purpose="trial",
                 parent=self.experiment,
             )
-            portable = dataclasses.replace(bundle)
-            job = Job(
-                self.store,
-                plan,
-                portable,
-                scratch / "input.jsonl",
-                settings,
-                scratch,
-                borrows=borrows,
-            )
+            portable, snapshot = dataclasses.replace(bundle), scratch / "input.jsonl"
+            job = Job(self.store, plan, portable, snapshot, settings, scratch, borrows=borrows)
             try:
-                self._ask(bundle, "attempt", job)
+                self._call(bundle, _attempt_in_child, job)
             except PinfoldError as error:
                 return Trial(run_id, breakdown=error)
         trial = _read(runs.load(self.store, run_id), scratch)
         self._spent[run_id] = trial.usage
         return trial
 
-    def _ask(self, bundle: Bundle, *request: object) -> Any:
+    def _call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:
         start = partial(Child, bundle.root, self._context)
-        return self._children.ask(code_digest(bundle.manifest), start, *request)
+        return self._children.call(code_digest(bundle.manifest), start, function, *arguments)
 
     def close(self) -> None:
         self._children.close()
 
 
 def concurrently(function: Callable[[A], T], values: Iterable[A], width: int) -> list[T]:
-    """For trials. An interruption does not wait for them, since closing the bench ends them."""
+    """Map on `width` threads. An interruption does not wait: closing the runner ends trials."""
     pool = ThreadPoolExecutor(width)
     try:
         return list(pool.map(function, values))
@@ -171,11 +163,14 @@ def _read(run: runs.Run, scratch: Path) -> Trial:
     )
 
 
-_work = ContextVar[Callable[[], None]]("work")
+def _attempt_in_child(job: Job) -> None:
+    with attempts.prepare(job) as runner:
+        runner.attempt()
 
 
-def _experiment() -> None:
-    _work.get()()
+def _inspect_in_child(bundle: Bundle) -> Inspection:
+    with loader.importing:
+        return bundle_stage.inspect_code(bundle.root, bundle.manifest.params)
 
 
 def run_experiment(
@@ -187,21 +182,15 @@ def run_experiment(
     work: Callable[[TrialRunner], T],
 ) -> T:
     """Do `work` as one Prefect flow run, whose tasks are those of all its trials."""
-    outcome: list[T] = []
+    # Not the flow's result, which Prefect would search through and might persist.
+    results: list[T] = []
 
-    def carry_out() -> None:
-        bench = TrialRunner(store, experiment, flow, scratch)
-        try:
-            outcome.append(work(bench))
-        finally:
-            bench.close()
+    @prefect.flow(name=f"pinfold-{kind}", flow_run_name=f"{flow}-{experiment}")
+    def run() -> None:
+        with closing(TrialRunner(store, experiment, flow, scratch)) as runner:
+            results.append(work(runner))
 
-    token = _work.set(carry_out)
-    try:
-        with server.connection() as ready:
-            ready()
-            declare = prefect.flow(name=f"pinfold-{kind}", flow_run_name=f"{flow}-{experiment}")
-            declare(_experiment)()
-    finally:
-        _work.reset(token)
-    return outcome[0]
+    with server.connection() as wait_for_server:
+        wait_for_server()
+        run()
+    return results[0]

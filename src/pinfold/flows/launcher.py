@@ -1,105 +1,72 @@
-"""Run, resume, rerun and replay: each makes a job and hands it to the one launcher."""
+"""Executing a job as a Prefect flow run: started by a command, or already begun by a deployment."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from pinfold.bundles.bundle import activated
-from pinfold.engine import planner
+from pinfold import log
+from pinfold.artifacts import code
+from pinfold.engine import attempts, outputs
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.environments import lockfile
-from pinfold.errors import DamageError, PinfoldError, UsageError
-from pinfold.flows import launching
+from pinfold.errors import PinfoldError, ServiceError
+from pinfold.flows import prefect_ui
 from pinfold.log import logger
+from pinfold.prefect_api import internals
 from pinfold.progress import counted
-from pinfold.recording.tape import Divergence, difference
-from pinfold.store import audit, runs
+from pinfold.workers.executor import WorkerExecutor, check_installed
 
-Ready = Callable[[], None]
-"""Waits for the Prefect server."""
+WaitForServer = Callable[[], None]
 
 
-def run_live(job: Job, ready: Ready) -> AttemptResult:
+def run_live(job: Job, wait_for_server: WaitForServer) -> AttemptResult:
     lockfile.warn_of_mismatches(job.bundle.root)
-    with activated(job.bundle):
-        launching.make_ready(job)
-        ready()
-        items = counted(job.plan.input.items, "item")
-        logger.info(f"Running {job.plan.flow} on {items}, as run {job.plan.run_id}")
-        return launching.launch(job)
+    if job.on_workers:
+        check_installed(job.settings)
+    items = counted(job.plan.input.items, "item")
+    title = f"Running {job.plan.flow} on {items}, as run {job.plan.run_id}"
+    return launch(job, wait_for_server, title)
 
 
-def resume_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
-    run.check_stopped()
-    return planner.stored_job(run, overrides, scratch)
+def launch(job: Job, wait_for_server: WaitForServer, title: str) -> AttemptResult:
+    """Start a flow run of the bundle's own flow, with its retries, time limit and hooks."""
+    with attempts.prepare(job, WorkerExecutor) as runner:
+        wait_for_server()
+        logger.info(title)
+        flow: Any = runner.flow
+        if job.replay:  # Its hooks may page someone, and a replay must do nothing.
+            flow = internals.without_side_effects(flow, flow_run_name="replay")
+        try:
+            state = internals.with_function(flow, lambda: _try_once(runner))(return_state=True)
+        except Exception as error:
+            if runner.result is None:
+                cause = code.describe_error(error)
+                raise ServiceError(f"Prefect could not run the flow: {cause}") from error
+    if runner.result:
+        return runner.result
+    failure = state.result(raise_on_failure=False)
+    raise failure if isinstance(failure, PinfoldError) else PinfoldError(state.message)
 
 
-def rerun_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, actions: bool) -> Job:
-    job = planner.stored_job(run, overrides, scratch)
-    return planner.child_job(job, purpose="rerun", actions=actions)
+def run_deployed(job: Job) -> dict[str, Any]:
+    """One try of a deployment's flow run.
+
+    The flow is imported again from the bundle: Prefect has loaded its file under a name of its
+    own, which no later undo could import.
+    """
+    log.to_stderr()
+    with attempts.prepare(job, WorkerExecutor) as runner:
+        try:
+            return _try_once(runner)
+        finally:
+            if job.settings.output and runner.result and runner.result.end.results:
+                outputs.write_results(job.results, job.settings.output, job.store)
 
 
-def replay_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
-    audit.replayable(run)
-    if run.end and run.end.cut_short:
-        raise UsageError(
-            f"run {run.id} was cut short, so it has no ending to replay; finish it first: "
-            f"pinfold run --resume {run.id}"
-        )
-    return dataclasses.replace(
-        planner.stored_job(run, overrides, scratch), replay=run.start.attempt
-    )
-
-
-def replay(job: Job, ready: Ready) -> AttemptResult:
-    run = runs.load(job.store, job.plan.run_id, job.replay)
-    with activated(job.bundle):
-        ready()
-        logger.info(f"Replaying run {run.id}")
-        finish = launching.launch(job)
-    return AttemptResult(finish.end, finish.divergence or _ended_otherwise(run, finish))
-
-
-def reuse_or_run(job: Job, results_md5: str | None, ready: Ready) -> tuple[Job, AttemptResult]:
-    """Replay a run that has done this job already. Only where there is none is it done live."""
-    if not (earlier := _reusable(job, results_md5)):
-        logger.info("No run has this bundle and input yet, so this one is live")
-        return job, run_live(job, ready)
-    job = replay_job(earlier, job.settings.model_dump(), job.scratch / "reused")
-    if (finish := replay(job, ready)).divergence:
-        raise PinfoldError(
-            f"run {earlier.id} no longer replays: {finish.divergence.reason}; "
-            f"see: pinfold replay {earlier.id}"
-        )
-    return job, finish
-
-
-def _ended_otherwise(run: runs.Run, finish: AttemptResult) -> Divergence | None:
-    before, after = run.end, finish.end
-    assert before
-    if after.reason != before.reason and not (before.results and after.results):
-        return Divergence(
-            reason="the flow ended otherwise", difference=difference(before.reason, after.reason)
-        )
-    if before.results != after.results:
-        return Divergence(reason="the results file differs")
-    return None
-
-
-def _reusable(job: Job, results_md5: str | None) -> runs.Run | None:
-    """A successful run of this bundle on this input: the one with those results, or the first."""
-    plan, store = job.plan, job.store
-    markers = store.keys(runs.ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256))
-    found = [runs.load(store, runs.listed_run(key), runs.ended_attempt(key)) for key in markers]
-    for run in found:
-        if run.end is None:
-            raise DamageError(f"the end record of run {run.id} is missing; see: pinfold verify")
-    ranked = [
-        ((run.end.results.md5 != results_md5, run.end.ended_at), run)
-        for run in found
-        if run.status == "succeeded" and run.end and run.end.results
-        # A run that took no action cannot stand in for one that is meant to.
-        if run.plan.purpose == "run" and (run.plan.actions or not plan.actions)
-    ]
-    return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+def _try_once(runner: attempts.AttemptRunner) -> dict[str, Any]:
+    """Raises unless the attempt succeeds, so that Prefect retries and shows the failure."""
+    if not runner.job.replay:
+        prefect_ui.show_versions(runner.job)
+    end = runner.attempt().end
+    if end.status != "succeeded":
+        raise PinfoldError(end.reason)
+    return {"run_id": end.run_id, "status": end.status, "counts": end.counts.model_dump()}

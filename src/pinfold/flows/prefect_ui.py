@@ -12,7 +12,7 @@ from pinfold.engine.job import Job
 from pinfold.log import logger
 
 
-def announce(job: Job) -> None:
+def show_versions(job: Job) -> None:
     context, plan = FlowRunContext.get(), job.plan
     if context is None or context.flow_run is None or context.flow_run.run_count > 1:
         return

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from contextlib import closing
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -16,27 +15,28 @@ from prefect import get_client, runtime
 from prefect.client.schemas import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 
-from pinfold import hashes
+from pinfold import hashes, log
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
 from pinfold.engine import attempts, inputs, outputs, planner
 from pinfold.engine.job import Job
 from pinfold.errors import PinfoldError, UsageError
+from pinfold.flows.startup import start_up
 from pinfold.processes.children import Child
-from pinfold.records.bundles import FROZEN
 from pinfold.records.encoding import Part
 from pinfold.records.runs import Input, Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store, channels, runs
 
 WATCHER = "pinfold.watch"
-_NOTE = f"{FROZEN}/pulled.json"
+JOB_VARIABLE = "PINFOLD_PULLED_JOB"
+"""The path of the job, for the flow: Prefect starts that as another program, with our variables."""
+
+_pulled: Job | None = None
 
 
-class _Pulled(Part):
-    """For the flow, which Prefect starts as another program."""
-
+class _JobFile(Part):
     plan: Plan
     settings: RunSettings
 
@@ -49,6 +49,7 @@ def pull(store: str | None = None) -> dict[str, str]:
     if not (store := os.environ.get("PINFOLD_STORE") or store):
         raise UsageError("this worker has no store; set PINFOLD_STORE, or use: pinfold deploy")
     os.environ["PINFOLD_STORE"] = store
+    log.to_stderr()
     with get_client(sync_client=True) as client:
         flow_run = client.read_flow_run(UUID(runtime.flow_run.id))
         assert flow_run.deployment_id
@@ -57,43 +58,44 @@ def pull(store: str | None = None) -> dict[str, str]:
         return {"directory": str(Path.cwd())}
     scratch = Path(tempfile.mkdtemp(prefix="pinfold-", dir=Path.cwd()))
     try:
-        job = _job(Store(store_address(None)), flow_run, deployment, scratch)
+        job = _plan_job(Store(store_address(None)), flow_run, deployment, scratch)
     except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
-    _stand_in_for_entrypoint(job, deployment.entrypoint or "")
-    (job.bundle.root / _NOTE).write_text(
-        _Pulled(plan=job.plan, settings=job.settings).model_dump_json()
-    )
+    _write_entrypoint_shim(job, deployment.entrypoint or "")
+    file = scratch / "job.json"
+    file.write_text(_JobFile(plan=job.plan, settings=job.settings).model_dump_json())
+    os.environ[JOB_VARIABLE] = str(file)
     return {"directory": str(job.bundle.root)}
 
 
-def job_here() -> Job | None:
-    """The job that the pull step left in the working directory."""
-    return _job_in(Path.cwd()) if Path(_NOTE).exists() else None
+def pulled_job() -> Job | None:
+    """The job that the pull step prepared, if this process is a deployment's flow run."""
+    global _pulled
+    if path := os.environ.pop(JOB_VARIABLE, None):  # Removed, so that no subprocess inherits it.
+        _pulled = read_job(Path(path))
+        atexit.register(shutil.rmtree, _pulled.scratch, ignore_errors=True)
+    return _pulled
 
 
-@cache
-def _job_in(root: Path) -> Job:
-    pulled, scratch = _Pulled.model_validate_json((root / _NOTE).read_bytes()), root.parent
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    store = Store(store_address(None))
-    return Job(
-        store, pulled.plan, Bundle.open(root), scratch / "input.jsonl", pulled.settings, scratch
-    )
+def read_job(path: Path) -> Job:
+    file, scratch = _JobFile.model_validate_json(path.read_bytes()), path.parent
+    store, bundle = Store(store_address(None)), Bundle.open(scratch / "bundle")
+    snapshot = scratch / "input.jsonl"
+    return Job(store, file.plan, bundle, snapshot, file.settings, scratch, preflight=False)
 
 
 def flow_of(entrypoint: str) -> str:
     return entrypoint.replace(":", ".").rpartition(".")[2]
 
 
-def run_for(store: Store, occasion: list[str]) -> tuple[str, runs.Run | None]:
-    """The run id of an occasion, and the run that has pinned its bundle, if one has.
+def run_for(store: Store, slot: list[str]) -> tuple[str, runs.Run | None]:
+    """The run id for a schedule's slot or a flow run, and the earlier run for it, if any.
 
-    The id follows from the occasion, so a retry, or an hour that the clocks repeat, is the same
+    The id follows from the slot, so a retry, or an hour that the clocks repeat, is the same
     run. One that failed before it had an input cannot be resumed, so a new id follows it.
     """
-    run_id, earlier = hashes.digest(occasion)[:16], None
+    run_id, earlier = hashes.digest(slot)[:16], None
     while runs.RunFolder(store, run_id).attempts():
         earlier = runs.load(store, run_id)
         if earlier.plan.input.read:
@@ -102,19 +104,21 @@ def run_for(store: Store, occasion: list[str]) -> tuple[str, runs.Run | None]:
     return run_id, earlier
 
 
-def occasion(deployment: DeploymentResponse, instant: datetime) -> list[str]:
+def schedule_slot(deployment: DeploymentResponse, instant: datetime) -> list[str]:
     flow = flow_of(deployment.entrypoint or "")
     return [flow, deployment.name, instant.astimezone(UTC).isoformat()]
 
 
-def _job(store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratch: Path) -> Job:
+def _plan_job(
+    store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratch: Path
+) -> Job:
     given: dict[str, Any] = (deployment.parameters or {}) | flow_run.parameters
     flow, channel = flow_of(deployment.entrypoint or ""), given.get("channel") or channels.DEFAULT
-    moment = _moment(given.get("scheduled_for"), flow_run, deployment)
+    moment = _scheduled_time(given.get("scheduled_for"), flow_run, deployment)
     creator = flow_run.created_by.type if flow_run.created_by else None
     on_schedule = flow_run.auto_scheduled or creator == "SCHEDULE" or given.get("scheduled_for")
     run_id, earlier = run_for(
-        store, occasion(deployment, moment) if on_schedule else [str(flow_run.id)]
+        store, schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
     )
     output = given.get("output") and inputs.from_project_root(
         inputs.fill_time(given["output"], moment)
@@ -128,14 +132,14 @@ def _job(store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratc
         raise UsageError(f"the deployment {deployment.name} has no parameter `input`; give it one")
     if earlier and earlier.id == run_id:
         if earlier.status == "running":
-            raise UsageError(f"run {run_id} is already at work on this input")
+            raise UsageError(f"run {run_id} is already running on this input")
         return planner.stored_job(earlier, settings.model_dump(), scratch)
 
     retried = earlier and earlier.start.prefect_run_id == str(flow_run.id)
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = transfer.materialise(store, pin.bundle_id, scratch / "bundle")
     source, snapshot = inputs.from_project_root(settings.input), scratch / "input.jsonl"
-    taken, failure = _prepared(store, bundle, flow, source, moment, snapshot)
+    taken, error = _start_up(store, bundle, flow, source, moment, snapshot)
     plan = Plan(
         run_id=run_id,
         flow=flow,
@@ -147,15 +151,20 @@ def _job(store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratc
         channel=channel,
         scheduled_for=moment,
     )
-    job = Job(store, plan, bundle, snapshot, settings, scratch)
-    if failure:
-        _record(job, failure)
-        raise failure
+    job = Job(
+        store, plan, bundle, snapshot, settings, scratch, preflight=False, startup_error=error
+    )
+    if error:
+        with attempts.prepare(job) as runner:
+            runner.attempt()
+        raise error
     return job
 
 
-def _moment(asked: str | None, flow_run: FlowRun, deployment: DeploymentResponse) -> datetime:
-    """In the time zone of the deployment's schedule, so that a date in a path is the team's own."""
+def _scheduled_time(
+    asked: str | None, flow_run: FlowRun, deployment: DeploymentResponse
+) -> datetime:
+    """The run's time in the schedule's time zone, so that a date in a path is the team's own."""
     zones = (getattr(each.schedule, "timezone", None) for each in deployment.schedules)
     zone = ZoneInfo(next(filter(None, zones), "UTC"))
     moment = datetime.fromisoformat(asked) if asked else flow_run.expected_start_time
@@ -163,12 +172,12 @@ def _moment(asked: str | None, flow_run: FlowRun, deployment: DeploymentResponse
     return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
 
 
-def _prepared(
+def _start_up(
     store: Store, bundle: Bundle, flow: str, source: str, moment: datetime, snapshot: Path
 ) -> tuple[Input, PinfoldError | None]:
-    """In a child, so that even a release that kills its process leaves a failed run behind."""
+    """Start up in a child, so that even a release that kills its process leaves a failed run."""
     with closing(Child(bundle.root)) as child:
-        answer = child.ask("prepare", store.address, bundle, flow, source, moment, snapshot)
+        answer = child.submit(start_up, store.address, bundle, flow, source, moment, snapshot)
         try:
             return answer.result(), None
         except PinfoldError as error:
@@ -176,14 +185,7 @@ def _prepared(
             return nothing.model_copy(update={"read": False}), error
 
 
-def _record(job: Job, failure: PinfoldError) -> None:
-    def fail(items: object) -> Any:
-        raise failure
-
-    attempts.attempt(job, fail)
-
-
-def _stand_in_for_entrypoint(job: Job, entrypoint: str) -> None:
+def _write_entrypoint_shim(job: Job, entrypoint: str) -> None:
     """A bundle may keep its flow in another file than the one that was deployed."""
     path, _, name = entrypoint.rpartition(":")
     module, _, attribute = job.bundle.manifest.flows[job.plan.flow].entrypoint.partition(":")

@@ -1,4 +1,4 @@
-"""The first layer: a model's text becomes plain JSON that fits the schema, or it goes no further.
+"""The gate's first stage: parse a model's text as JSON, and validate it against the schema.
 
 No message here quotes a value, since messages reach the results file and rejected values must not.
 """
@@ -14,44 +14,46 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from pinfold.records.recording import Violation
+from pinfold.records.recording import Violation, coded
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)\n\s*```\s*", re.DOTALL)
-_MOST_MESSAGES = 10
+_MAX_MESSAGES = 10
 
 
 class SchemaError(Exception):
     def __init__(self, *messages: str, rule: str = "schema") -> None:
-        self.violations = [Violation(rule=rule, message=message) for message in messages]
+        self.violations = [Violation.of(rule, message) for message in messages]
 
 
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = from_json(text.encode())
     except ValueError:
-        raise SchemaError("the answer is not valid JSON") from None
+        raise SchemaError(coded("invalid_json", "the answer is not valid JSON")) from None
     if not isinstance(value, dict):
-        raise SchemaError("the answer is not a JSON object")
+        raise SchemaError(coded("not_an_object", "the answer is not a JSON object"))
     return value
 
 
-def parse_output(text: str, model: type[BaseModel], most_bytes: int) -> dict[str, Any]:
-    if len(text.encode(errors="replace")) > most_bytes:
-        raise SchemaError(f"the answer is over {most_bytes:,} bytes", rule="limits.output_bytes")
+def parse_output(text: str, model: type[BaseModel], max_bytes: int) -> dict[str, Any]:
+    if len(text.encode(errors="replace")) > max_bytes:
+        message = coded(f"over:{max_bytes}", f"the answer is over {max_bytes:,} bytes")
+        raise SchemaError(message, rule="limits.output_bytes")
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
     json_object(text)
     try:
         parsed = model.model_validate_json(text)
         if not finite(parsed):
-            raise SchemaError("the answer holds a number that is not finite")
+            raise SchemaError(coded("not_finite", "the answer holds a number that is not finite"))
         return json_object(parsed.model_dump_json(by_alias=True))
     except SchemaError:
         raise
     except ValidationError as error:
         raise SchemaError(*explain(error, _schema_names(model))) from None
     except Exception as error:
-        raise SchemaError(f"the schema's own code raised {type(error).__name__}") from None
+        kind = type(error).__name__
+        raise SchemaError(coded(f"raised:{kind}", f"the schema's own code raised {kind}")) from None
 
 
 def field_names(model: type[BaseModel]) -> dict[str, str]:
@@ -86,17 +88,21 @@ def _schema_names(model: type[BaseModel]) -> set[str]:
 
 
 def explain(error: ValidationError, names: Collection[str] = ()) -> list[str]:
-    """A key that is not among `names` is the model's own writing, and is shown as `*`."""
+    """Pydantic's errors as messages. A key not in `names` is the model's own, shown as `*`."""
     messages = []
-    for each in error.errors(include_url=False, include_input=False):
+    for each in error.errors(include_input=False):
         place = [key if isinstance(key, int) or key in names else "*" for key in each["loc"]]
         message = each["msg"]
         if each["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             place, message = place[:-1], "a field that the schema does not have is not allowed"
         elif each["type"] == "union_tag_invalid":
             message = "the tag is none of those allowed"
-        messages.append(f"{'.'.join(map(str, place))}: {message}" if place else message)
-    return list(dict.fromkeys(messages))[:_MOST_MESSAGES]
+        path = ".".join(map(str, place))
+        message = f"{path}: {message}" if place else message
+        # Only Pydantic's own errors have a URL, and `error` is what a project's validator raised.
+        built_in = "url" in each and not isinstance(each.get("ctx", {}).get("error"), Exception)
+        messages.append(coded(f"{each['type']}:{path}", message) if built_in else message)
+    return list(dict.fromkeys(messages))[:_MAX_MESSAGES]
 
 
 def finite(value: object) -> bool:

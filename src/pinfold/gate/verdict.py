@@ -1,4 +1,4 @@
-"""Shape, then facts, then rules. Whatever cannot be decided is a no."""
+"""The gate: the schema, then the checks, then the rules. What cannot be decided is a violation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,15 +6,19 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
+from pinfold import hashes
 from pinfold.artifacts.variables import Shape
 from pinfold.gate import check_options, parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.expressions import Condition, Unanswerable
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Correction, Violation
+from pinfold.records.recording import Correction, Violation, coded
 from pinfold.specs import Policy, Rule
 
-Where = Callable[..., str]
+Locate = Callable[..., str]
+"""From keys in a YAML file to their place in it, for a message."""
+
+_CHECK_FAILED = coded("failed", "the check failed")
 
 
 @dataclass(frozen=True)
@@ -25,33 +29,36 @@ class Verdict:
 
 
 class _Rules:
-    def __init__(self, rules: Mapping[str, Rule], where: Where, *keys: str) -> None:
+    def __init__(self, rules: Mapping[str, Rule], where: Locate, *keys: str) -> None:
         self._rules = rules
         self.conditions = {
             name: Condition(rule.require, where(*keys, name)) for name, rule in rules.items()
         }
 
-    def broken(self, values: Mapping[str, Any]) -> list[Violation]:
+    def violations(self, values: Mapping[str, Any]) -> list[Violation]:
         violations = []
         for name, condition in self.conditions.items():
+            source = condition.source
             try:
                 if condition.holds(values):
                     continue
-                message = self._rules[name].message or f"this must hold: {condition.source}"
+                default = coded(f"false:{source}", f"this must hold: {source}")
+                message = self._rules[name].message or default
             except Unanswerable as error:
-                message = f"this could not be worked out ({error}): {condition.source}"
-            violations.append(Violation(rule=name, message=message))
+                message = f"this rule could not be evaluated ({error}): {source}"
+                message = coded(f"error:{source}", message)
+            violations.append(Violation.of(name, message))
         return violations
 
 
 class Gate:
-    """`outages` are the exceptions that say nothing about an output, and so pass through."""
+    """Judges one agent's outputs. `outages` say nothing about an output, so they are re-raised."""
 
     def __init__(
         self,
         model: type[BaseModel],
         policy: Policy,
-        where: Where,
+        where: Locate,
         outages: tuple[type[Exception], ...] = (),
     ) -> None:
         self._model, self._policy, self._outages = model, policy, outages
@@ -79,36 +86,33 @@ class Gate:
 
     def judge_call(self, tool: str, arguments: JsonValue, given: Draft) -> list[Violation]:
         rules = self._tool_rules.get(tool)
-        return rules.broken(_values(given) | {"arguments": arguments}) if rules else []
+        return rules.violations(_values(given) | {"arguments": arguments}) if rules else []
 
     def judge(
         self, text: str, given: Draft, choices: Mapping[str, Sequence[JsonValue]] | None = None
     ) -> Verdict:
         try:
-            output = self._conform(text)
+            output = self._parse(text)
             violations, corrections = self._run_checks(output, given)
             if corrections and not violations:
                 # The earlier checks passed an output that is no longer the output.
-                output = self._conform(dumps(parsing.as_written(output, self._model)))
+                output = self._parse(dumps(parsing.as_written(output, self._model)))
                 corrections = [
                     each.model_copy(update={"derived": output[each.field]}) for each in corrections
                 ]
                 violations, again = self._run_checks(output, given)
-                violations += [
-                    Violation(rule=each.check, message=f"{each.field} has no settled value")
-                    for each in again
-                ]
+                violations += [Violation.of(each.check, _unstable(each.field)) for each in again]
         except parsing.SchemaError as error:
             return Verdict(violations=error.violations)
         violations += [
-            Violation(rule="choices", message=f"{name} must be one of {dumps(allowed)}")
+            Violation.of("choices", _not_a_choice(name, allowed))
             for name, allowed in (choices or {}).items()
-            if not _chosen(output[name], allowed)
+            if not _is_allowed(output[name], allowed)
         ]
-        violations += self._rules.broken(_values(given) | {"output": output})
+        violations += self._rules.violations(_values(given) | {"output": output})
         return Verdict(violations=violations) if violations else Verdict(output, [], corrections)
 
-    def _conform(self, text: str) -> dict[str, Any]:
+    def _parse(self, text: str) -> dict[str, Any]:
         return parsing.parse_output(text, self._model, self._policy.limits.output_bytes)
 
     def _run_checks(
@@ -118,15 +122,16 @@ class Gate:
         for name, check in self._checks.items():
             draft = given._private(output)
             try:
-                complaint = check(draft)
+                problem = check(draft)
                 dumps(draft._derived).encode()
             except self._outages:
                 raise
             except (Exception, SystemExit) as error:
-                complaint = f"the check raised {type(error).__name__}"
-            if complaint is not None and complaint is not True:
-                message = complaint if isinstance(complaint, str) else ""
-                violations.append(Violation(rule=name, message=message or "the check failed"))
+                kind = type(error).__name__
+                problem = coded(f"raised:{kind}", f"the check raised {kind}")
+            if problem is not None and problem is not True:
+                message = problem if isinstance(problem, str) else ""
+                violations.append(Violation.of(name, message or _CHECK_FAILED))
                 continue
             for key, value in draft._derived.items():
                 corrections.append(
@@ -136,7 +141,15 @@ class Gate:
         return violations, corrections
 
 
-def _chosen(value: JsonValue, allowed: Sequence[JsonValue]) -> bool:
+def _unstable(name: str) -> str:
+    return coded(f"unstable:{name}", f"the checks keep correcting {name}")
+
+
+def _not_a_choice(name: str, allowed: Sequence[JsonValue]) -> str:
+    return coded(f"{name}:{hashes.digest(allowed)}", f"{name} must be one of {dumps(allowed)}")
+
+
+def _is_allowed(value: JsonValue, allowed: Sequence[JsonValue]) -> bool:
     """The choices for a list are those for each of its entries."""
     return all(each in allowed for each in (value if isinstance(value, list) else [value]))
 

@@ -13,7 +13,7 @@ from pinfold.specs import Pointer
 
 Json = dict[str, Any]
 
-_ODD_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 _FINISH = {
     "end_turn": "stop",
     "completed": "stop",
@@ -25,14 +25,14 @@ _FINISH = {
 
 
 class IncompleteReply(Exception):
-    """A success by its status, whose body reports an error or holds no whole reply."""
+    """The status says success, but the body reports an error or is cut off."""
 
 
 def transcript(request: Any) -> list[tuple[str, str]]:
     """Who said what in any recorded model request, for people to read."""
     body = request.get("body", request)
     said = []
-    with suppress(*_ODD_SHAPE):
+    with suppress(*_MALFORMED):
         said.append(("system", _text(body.get("instructions") or body.get("system"))))
         turns = body.get("messages") or body.get("input") or []
         for turn in [turns] if isinstance(turns, str) else turns:
@@ -59,37 +59,37 @@ def _text(content: Any) -> str:
 
 
 def parse_reply(pointer: Pointer, path: str, body: str, *, streamed: bool) -> Reply:
-    """What can be told from a body. Of an API that is not known here, that may be nothing."""
+    """Parse a response body. For an API that is not known here, the reply is empty."""
     events = list(_events(body)) if streamed else []
     for event in events:
         if error := event.get("error") or (event.get("type") == "error" and event):
             raise IncompleteReply(f"the stream reported an error: {error_message(error)}")
-    with suppress(*_ODD_SHAPE):
+    with suppress(*_MALFORMED):
         if path.endswith("/messages"):
-            whole = _joined_message(events) if streamed else _whole(body)
-            return _priced(_message(whole), whole, pointer, "anthropic", "default")
+            whole = _join_message_stream(events) if streamed else _parse_body(body)
+            return _with_usage(_message(whole), whole, pointer, "anthropic", "default")
         if path.endswith("/responses"):
-            whole = _last_response(events) if streamed else _whole(body)
-            return _priced(_response(whole), whole, pointer, "openai", "responses")
+            whole = _last_response(events) if streamed else _parse_body(body)
+            return _with_usage(_response(whole), whole, pointer, "openai", "responses")
         if path.endswith("/chat/completions"):
-            whole = _joined_chat(events) if streamed else _whole(body)
-            return _priced(_chat(whole), whole, pointer, "openai", "chat")
+            whole = _join_chat_stream(events) if streamed else _parse_body(body)
+            return _with_usage(_chat(whole), whole, pointer, "openai", "chat")
         if path.endswith("/embeddings"):
-            return _priced(Reply(), _whole(body), pointer, "openai", "embeddings")
+            return _with_usage(Reply(), _parse_body(body), pointer, "openai", "embeddings")
     return Reply()
 
 
 def error_message(error: Any) -> str:
-    """The sentence in an error's body."""
+    """The provider's own message, from the JSON body of an error."""
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message")):
         error = inner
     return str(error)
 
 
-def _whole(body: str) -> Json:
+def _parse_body(body: str) -> Json:
     try:
         return dict(json.loads(body))
-    except _ODD_SHAPE:
+    except _MALFORMED:
         # Such as a proxy's page. Were it kept as a reply, a resumed run would get it again.
         raise IncompleteReply("the reply is not JSON") from None
 
@@ -100,11 +100,11 @@ def _events(body: str) -> Iterator[Json]:
             yield json.loads(data)
 
 
-def _priced(read: Reply, whole: Json, pointer: Pointer, provider: str, api: str) -> Reply:
+def _with_usage(read: Reply, whole: Json, pointer: Pointer, provider: str, api: str) -> Reply:
     import genai_prices
 
     fields = {"model": whole.get("model"), "finish": _FINISH.get(read.finish or "", read.finish)}
-    with suppress(*_ODD_SHAPE):
+    with suppress(*_MALFORMED):
         # Without the model's name, since one that genai-prices does not know would be refused.
         counts = {"usage": whole["usage"]}
         usage = genai_prices.extract_usage(counts, provider_id=provider, api_flavor=api).usage
@@ -126,7 +126,7 @@ def _chat(whole: Json) -> Reply:
     )
 
 
-def _joined_chat(events: list[Json]) -> Json:
+def _join_chat_stream(events: list[Json]) -> Json:
     whole: Json = {}
     calls: dict[int, Json] = {}
     text, finish = "", None
@@ -164,7 +164,7 @@ def _message(whole: Json) -> Reply:
     )
 
 
-def _joined_message(events: list[Json]) -> Json:
+def _join_message_stream(events: list[Json]) -> Json:
     whole: Json = {}
     for event in events:
         match event["type"]:

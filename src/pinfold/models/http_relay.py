@@ -1,4 +1,4 @@
-"""One HTTP request that a project's own SDK made, sent on to the provider."""
+"""Relaying an HTTP request from a project's own SDK to the provider."""
 
 import base64
 import json
@@ -12,21 +12,22 @@ import httpx2
 
 from pinfold.errors import ServiceError
 from pinfold.models import http_bodies
-from pinfold.models.client import ModelClient, RetryableError
+from pinfold.models.client import ModelClient
+from pinfold.models.retries import RetryableError
 from pinfold.records.recording import Reply
 from pinfold.secrets import Secrets
 from pinfold.specs import Pointer
 
 _CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
-_MAY_PASS = (408, 409, 429)
+_RETRYABLE_STATUSES = (408, 409, 429)
 
 
 async def send(pointer: Pointer, request: httpx2.Request, models: ModelClient) -> Reply:
-    client = models.http(direct=pointer.provider == "local")
-    return await models.retrying(partial(_attempt, client, pointer, request))
+    client = models.http(use_proxy=pointer.provider != "local")
+    return await models.retries.call(partial(_send_once, client, pointer, request))
 
 
-async def _attempt(
+async def _send_once(
     client: httpx2.AsyncClient, pointer: Pointer, request: httpx2.Request, timeout: float
 ) -> Reply:
     name, url = pointer.name, request.url
@@ -63,14 +64,14 @@ def _failure(name: str, response: httpx2.Response, body: str) -> ServiceError:
     with suppress(ValueError):
         said = http_bodies.error_message(json.loads(body))
     message = f"{name} answered HTTP {response.status_code}: {said[:2000]}".removesuffix(": ")
-    may_pass = response.status_code in _MAY_PASS or response.is_server_error
+    retryable = response.status_code in _RETRYABLE_STATUSES or response.is_server_error
     final = "insufficient_quota" in body or response.headers.get("x-should-retry") == "false"
-    if final or not may_pass:
+    if final or not retryable:
         return ServiceError(message)
-    return RetryableError(message, _asked_wait(response.headers))
+    return RetryableError(message, _retry_after(response.headers))
 
 
-def _asked_wait(headers: httpx2.Headers) -> float | None:
+def _retry_after(headers: httpx2.Headers) -> float | None:
     for header, per_second in ("retry-after-ms", 1000), ("retry-after", 1):
         with suppress(KeyError, ValueError):
             if 0 <= (seconds := float(headers[header]) / per_second) < math.inf:

@@ -1,4 +1,4 @@
-"""What can be known of a model pointer without calling its model."""
+"""Model pointers: a model's title, key and identity, found without calling it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pinfold.models import weights
 from pinfold.specs import Pointer
 
 _DATED = re.compile(r"\d{4}-\d{2}-\d{2}|20\d{6}|-\d{3,4}$|-v\d+:\d+$|@")
-_USUAL_KEYS = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
+_DEFAULT_KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
 
 
 def title(pointer: Pointer) -> str:
@@ -20,7 +20,7 @@ def title(pointer: Pointer) -> str:
 
 
 def drift_warning(pointer: Pointer) -> str | None:
-    """Why the same pointer may mean another model tomorrow."""
+    """A warning, if the same pointer may mean another model tomorrow."""
     if pointer.provider == "local":
         if weights.is_pinned(pointer):
             return None
@@ -36,7 +36,7 @@ def drift_warning(pointer: Pointer) -> str | None:
 def api_key(pointer: Pointer, where: str) -> str | None:
     """The key that the pointer names. A key is never sent to an endpoint that did not name it."""
     variable = pointer.api_key_env or (
-        None if pointer.base_url else _USUAL_KEYS.get(pointer.provider)
+        None if pointer.base_url else _DEFAULT_KEY_VARIABLES.get(pointer.provider)
     )
     if variable is None or pointer.provider == "local":
         return None
@@ -82,3 +82,8 @@ def is_priced(pointer: Pointer) -> bool:
     import genai_prices
 
     return cost(pointer, genai_prices.Usage(input_tokens=1, output_tokens=1)) is not None
+
+
+def identity(pointer: Pointer) -> dict[str, Any]:
+    """The fields of a pointer that can change an answer."""
+    return pointer.model_dump(mode="json", exclude_defaults=True, exclude={"api_key_env", "price"})

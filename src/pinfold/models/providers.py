@@ -13,15 +13,15 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.tools import ToolDefinition
 
-from pinfold.agents.conversation import ANSWER_TOOL, History, Setup
 from pinfold.errors import ServiceError, UsageError
-from pinfold.models import pointers
-from pinfold.models.client import RetryableError
+from pinfold.models import http_bodies, pointers
+from pinfold.models.messages import ANSWER_TOOL, History, RequestSetup
+from pinfold.models.retries import RetryableError
 from pinfold.records.recording import Reply, ToolCall
 from pinfold.specs import Pointer
 
 _EXTRAS = ("anthropic", "bedrock", "google")
-_MAY_PASS = (
+_RETRYABLE = (
     exceptions.ModelRateLimitError,
     exceptions.ModelUnavailableError,
     exceptions.ModelServerError,
@@ -58,8 +58,10 @@ def connect(pointer: Pointer, where: str) -> Model:
         # With no key at all, the SDK would send the one in its usual variable to this endpoint.
         given["api_key"] = given["api_key"] or "none"
     options = {name: value for name, value in given.items() if value}
-    for name in options.keys() - inspect.signature(kind).parameters.keys():
-        raise UsageError(f"{where}: the provider {pointer.provider} takes no {name}; remove it")
+    if extra := options.keys() - inspect.signature(kind).parameters.keys():
+        raise UsageError(
+            f"{where}: the provider {pointer.provider} takes no {min(extra)}; remove it"
+        )
     api = "openai-chat" if pointer.provider == "openai" and pointer.base_url else pointer.provider
     try:
         provider = kind(**options)
@@ -96,8 +98,8 @@ def _local(pointer: Pointer) -> Model:
     return OpenAIChatModel(pointer.name, provider=provider, profile=profile)
 
 
-async def request(model: Model, setup: Setup, history: History, timeout: float) -> Reply:
-    sent = _messages(setup, history)
+async def request(model: Model, setup: RequestSetup, history: History, timeout: float) -> Reply:
+    sent = _native_messages(setup, history)
     return await exchange(model, setup.pointer, sent, _parameters(setup), {}, timeout)
 
 
@@ -123,21 +125,19 @@ async def exchange(
                 raise RetryableError(f"{pointer.name}: the stream broke off")
         else:
             response = await direct.model_request(model, sent, **arguments)
-    except _MAY_PASS as error:
-        raise RetryableError(_described(pointer, error), error.retry_after) from None
+    except _RETRYABLE as error:
+        raise RetryableError(_error_message(pointer, error), error.retry_after) from None
     except (exceptions.AgentRunError, exceptions.UserError) as error:
-        raise ServiceError(_described(pointer, error)) from None
+        raise ServiceError(_error_message(pointer, error)) from None
     except Exception as error:
-        # What an SDK raises on a body that it cannot read, such as a proxy's, is anyone's guess.
+        # What an SDK raises on a body that it cannot read, such as a proxy's, has no common type.
         raise ServiceError(f"{pointer.name}: {type(error).__name__}: {error}") from None
-    return _reply(pointer, response)
+    return _to_reply(pointer, response)
 
 
-def _described(pointer: Pointer, error: Exception) -> str:
+def _error_message(pointer: Pointer, error: Exception) -> str:
     if isinstance(error, exceptions.ModelHTTPError):
-        body: Any = error.body
-        while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
-            body = inner
+        body = http_bodies.error_message(error.body)
         return f"{pointer.name} answered HTTP {error.status_code}: {body}".removesuffix(": None")
     if isinstance(error, exceptions.ModelRequestTimeout | exceptions.ModelTimeoutError):
         return f"{pointer.name} did not answer in time"
@@ -146,7 +146,7 @@ def _described(pointer: Pointer, error: Exception) -> str:
     return f"{pointer.name}: {error}"
 
 
-def _parameters(setup: Setup) -> ModelRequestParameters:
+def _parameters(setup: RequestSetup) -> ModelRequestParameters:
     mode = setup.pointer.output_mode or "auto"
     schema = {key: value for key, value in setup.output.items() if key != "description"}
     description = setup.output.get("description")
@@ -173,11 +173,11 @@ def _parameters(setup: Setup) -> ModelRequestParameters:
     )
 
 
-def _messages(setup: Setup, history: History) -> list[messages.ModelMessage]:
+def _native_messages(setup: RequestSetup, history: History) -> list[messages.ModelMessage]:
     sent: list[messages.ModelMessage] = []
     for turn in history:
         if isinstance(turn, Reply):
-            sent.append(restored(turn))
+            sent.append(native_response(turn))
         elif turn["role"] == "assistant":
             sent.append(messages.ModelResponse([messages.TextPart(turn["text"])]))
         else:
@@ -194,13 +194,13 @@ def _messages(setup: Setup, history: History) -> list[messages.ModelMessage]:
     return sent
 
 
-def restored(reply: Reply) -> messages.ModelResponse:
+def native_response(reply: Reply) -> messages.ModelResponse:
     native = cast(dict[str, Any], reply.native)["message"]
     [response] = messages.ModelMessagesTypeAdapter.validate_json(json.dumps([native]))
     return cast(messages.ModelResponse, response)
 
 
-def _reply(pointer: Pointer, response: messages.ModelResponse) -> Reply:
+def _to_reply(pointer: Pointer, response: messages.ModelResponse) -> Reply:
     [native] = messages.ModelMessagesTypeAdapter.dump_python(
         [response], mode="json", exclude_none=True
     )

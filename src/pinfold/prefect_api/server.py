@@ -1,8 +1,6 @@
 """The Prefect server that a run reports to: the configured one, or else a temporary one."""
 
-import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -10,14 +8,10 @@ import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import SettingsContext, get_settings_context
-from prefect.settings import (
-    PREFECT_API_URL,
-    get_current_settings,
-    temporary_settings,
-)
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from pinfold.errors import ServiceError
-from pinfold.prefect_api import temporary_server
+from pinfold.prefect_api import internals, temporary_server
 
 _START_SECONDS = 180
 
@@ -28,7 +22,7 @@ def configured_url() -> str | None:
 
 @contextmanager
 def client_without_retries(seconds: float = 60) -> Iterator[SyncPrefectClient]:
-    """It makes one try. `temporary_settings` would read every source of settings anew."""
+    """A client that tries once. `temporary_settings` would read every source of settings anew."""
     settings = get_current_settings()
     once = settings.model_copy(
         update={"client": settings.client.model_copy(update={"max_retries": 0})}
@@ -48,10 +42,8 @@ def connection_problem() -> str | None:
             # Not the health check, which answers even where the login is wrong.
             client.read_flows(limit=1)
         except httpx.HTTPError as error:
-            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (
-                401,
-                403,
-            ):
+            status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 0
+            if status in (401, 403):
                 return (
                     f"the Prefect server at {place} refuses the login; check "
                     "PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
@@ -66,7 +58,7 @@ def connection_problem() -> str | None:
 @contextmanager
 def connection(*, any_will_do: bool = False) -> Iterator[Callable[[], None]]:
     """Yields a function that waits until the server answers, so a build can go on meanwhile."""
-    quieten()
+    hide_logs()
     if configured_url():
         problem = connection_problem()
         if problem and not any_will_do:
@@ -81,7 +73,7 @@ def connection(*, any_will_do: bool = False) -> Iterator[Callable[[], None]]:
         try:
             yield lambda: _wait_for(url, home / temporary_server.LOG)
         finally:
-            _send_what_is_queued()
+            internals.flush_events_and_logs(seconds=10)
 
 
 def _wait_for(url: str, log: object) -> None:
@@ -92,22 +84,7 @@ def _wait_for(url: str, log: object) -> None:
         raise ServiceError(f"Prefect's temporary server did not start; see {log}") from None
 
 
-def _send_what_is_queued() -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    deadline = time.monotonic() + 10
-    for worker in (EventsWorker, APILogWorker):
-        worker.drain_all(timeout=max(deadline - time.monotonic(), 0.1), at_exit=False)
-
-
-def quieten() -> None:
-    """Prefect's logs still reach its server. On the terminal, Pinfold's summary stands for them."""
-    import prefect.main  # noqa: F401  (It sets logging up, which must come first.)
-
-    if os.environ.get("PINFOLD_DEBUG"):
-        return
-    loggers = [logging.root, *map(logging.getLogger, list(logging.root.manager.loggerDict))]
-    for handler in (handler for logger in loggers for handler in logger.handlers):
-        if handler.name in ("console", "debug"):
-            handler.setLevel(logging.CRITICAL + 1)
+def hide_logs() -> None:
+    """Pinfold's summary stands for Prefect's log lines, unless PINFOLD_DEBUG is set."""
+    if not os.environ.get("PINFOLD_DEBUG"):
+        internals.hide_logs()

@@ -20,7 +20,7 @@ from typing import IO
 
 LOG = "pinfold/server.log"
 _LINGER_SECONDS = 1.0
-"""Time to write down the last task runs, which the server does behind its clients' backs."""
+"""Time to store the last task runs, which the server does in the background."""
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def _stop_when_unused(folder: Path) -> None:
                 _locked(folder / "door.lock", fcntl.LOCK_EX),
                 _locked(folder / "users.lock", fcntl.LOCK_EX | fcntl.LOCK_NB),
             ):
-                # The door stays shut until this process is gone, so nobody joins a dying server.
+                # door.lock is held until this process is gone, so nobody joins a dying server.
                 (folder / "server.lock").write_text("")
                 os.kill(os.getpid(), signal.SIGTERM)
                 time.sleep(5)
@@ -100,11 +100,10 @@ def _serve(home: Path, descriptor: int) -> None:
     threading.Thread(target=_stop_when_unused, args=[(home / LOG).parent], daemon=True).start()
 
     import uvicorn
-    from prefect.server.api.server import create_app
 
-    config = uvicorn.Config(
-        create_app(ephemeral=True, final=True), log_level="error", lifespan="on"
-    )
+    from pinfold.prefect_api import internals
+
+    config = uvicorn.Config(internals.temporary_server_app(), log_level="error", lifespan="on")
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 

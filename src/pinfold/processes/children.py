@@ -1,4 +1,4 @@
-"""Child processes for a project's code, and the rights that they are given."""
+"""Calling functions in child processes that hold a bundle's code, with a worker's credentials."""
 
 import itertools
 import os
@@ -9,16 +9,21 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pinfold.errors import PinfoldError
 
-_WORKER_RIGHTS = "PINFOLD_WORKER_"
+T = TypeVar("T")
+
+_WORKER_PREFIX = "PINFOLD_WORKER_"
 _KEPT_IDLE = 3
 SECONDS_TO_STOP = 15
+
+on_disconnect = ExitStack()
+"""In a child: callbacks for when its parent closes the connection, or dies."""
 
 
 def worker_environment() -> dict[str, str]:
@@ -28,9 +33,9 @@ def worker_environment() -> dict[str, str]:
     credentials, so that a releaser's rights are not handed on.
     """
     narrow = {
-        name.removeprefix(_WORKER_RIGHTS): value
+        name.removeprefix(_WORKER_PREFIX): value
         for name, value in os.environ.items()
-        if name.startswith(f"{_WORKER_RIGHTS}AWS_")
+        if name.startswith(f"{_WORKER_PREFIX}AWS_")
     }
     wide = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
     return {
@@ -43,9 +48,9 @@ class ChildDied(PinfoldError):
 
 
 class Child:
-    """A child that serves requests side by side, and ends when its connection does."""
+    """A child process that runs calls concurrently, and ends when its connection does."""
 
-    def __init__(self, home: Path | None = None, context: bytes | None = None) -> None:
+    def __init__(self, bundle_root: Path | None = None, context: bytes | None = None) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
@@ -61,7 +66,7 @@ class Child:
         self._death: PinfoldError | None = None
         self._answered_at = time.monotonic()
         with suppress(OSError):
-            self._connection.send((home, context))
+            self._connection.send((bundle_root, context))
         threading.Thread(target=self._listen, daemon=True).start()
 
     @property
@@ -71,15 +76,16 @@ class Child:
     def idle_for(self, seconds: float) -> bool:
         return not self._waiting and time.monotonic() - self._answered_at >= seconds
 
-    def ask(self, *request: object) -> Future[Any]:
-        future = Future[Any]()
+    def submit(self, function: Callable[..., T], *arguments: object) -> Future[T]:
+        """`function` must be importable, and its arguments and result picklable."""
+        future = Future[T]()
         with self._lock:
             if self._death:
                 future.set_exception(self._death)
                 return future
             self._waiting[number := next(self._numbers)] = future
             with suppress(OSError):  # The listener reports a child that has died.
-                self._connection.send((number, *request))
+                self._connection.send((number, function, *arguments))
         return future
 
     def _listen(self) -> None:
@@ -109,20 +115,22 @@ class Child:
 
 
 class ChildPool:
-    """A child for each name, started when it is first asked. Safe to use from several threads."""
+    """A child for each name, started when it is first called. Safe to use from several threads."""
 
     def __init__(self) -> None:
         self._by_last_use: dict[str, Child] = {}
         self._closed = False
         self._lock = threading.Lock()
 
-    def ask(self, name: str, start: Callable[[], Child], *request: object) -> Any:
+    def call(
+        self, name: str, start: Callable[[], Child], function: Callable[..., T], *arguments: object
+    ) -> T:
         with self._lock:
-            if self._closed:  # An interrupted caller's threads may still have work in hand.
-                raise PinfoldError("the work has been called off")
+            if self._closed:  # An interrupted caller's threads may still be submitting work.
+                raise PinfoldError("the work was cancelled")
             child = self._by_last_use.pop(name, None)
             child = self._by_last_use[name] = child if child and child.alive else start()
-            future = child.ask(*request)
+            future = child.submit(function, *arguments)
             self._close_idle(list(self._by_last_use)[:-_KEPT_IDLE], 0)
         return future.result()
 

@@ -28,7 +28,7 @@ def run(
     store: Address | None = None,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """A Pinfold command's JSON answer, from a process of its own."""
+    """Run `pinfold ARGUMENTS --json` with these options, and return its JSON."""
     flags = [
         f"--{name.replace('_', '-')}" + ("" if each is True else f"={each}")
         for name, value in options.items()
@@ -45,14 +45,14 @@ def run(
         process_group=0,
     ) as process:
         try:
-            said, _ = process.communicate()
+            stdout, _ = process.communicate()
         except BaseException:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=SECONDS_TO_STOP)
             process.kill()
             raise
-    answer: dict[str, Any] = json.loads(said or "{}")
+    answer: dict[str, Any] = json.loads(stdout or "{}")
     if process.returncode:
         raise CommandFailed(arguments[0], process.returncode, answer)
     return answer

@@ -1,1 +1,1 @@
-"""All that a run gets from outside passes through here, to be written down or served again."""
+"""Recording what a run gets from outside, and serving it again in a replay or a resume."""

@@ -7,19 +7,19 @@ from pydantic import JsonValue
 _TURNS = ("messages", "input")
 
 
-class _Asked(NamedTuple):
+class _Request(NamedTuple):
     key: str
     turns: list[Any]
     fields: dict[str, Any]
 
 
 class DeltaEncoder:
-    """For the model requests of one item in one step. Calls are still matched on the whole."""
+    """Shortens one item's model requests for storage. They are still matched in full."""
 
     def __init__(self) -> None:
-        self._asked: list[_Asked] = []
+        self._earlier: list[_Request] = []
 
-    def abridge(self, key: str, request: Any) -> JsonValue:
+    def encode(self, key: str, request: Any) -> JsonValue:
         whole: JsonValue = request
         fields = request.get("body", request) if isinstance(request, dict) else None
         if not isinstance(fields, dict) or "after" in fields:
@@ -28,8 +28,10 @@ class DeltaEncoder:
         if name is None:
             return whole
         turns = fields[name]
-        before = next((each for each in reversed(self._asked) if _begins(turns, each.turns)), None)
-        self._asked.append(_Asked(key, turns, fields))
+        before = next(
+            (each for each in reversed(self._earlier) if _extends(turns, each.turns)), None
+        )
+        self._earlier.append(_Request(key, turns, fields))
         if before is None:
             return whole
         changed = {k: value for k, value in fields.items() if before.fields.get(k) != value}
@@ -37,5 +39,5 @@ class DeltaEncoder:
         return {"after": before.key, **changed, **dropped, name: turns[len(before.turns) :]}
 
 
-def _begins(turns: list[Any], start: list[Any]) -> bool:
+def _extends(turns: list[Any], start: list[Any]) -> bool:
     return 0 < len(start) < len(turns) and turns[: len(start)] == start

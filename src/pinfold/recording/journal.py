@@ -20,20 +20,20 @@ _SEGMENT_BYTES = 4 << 20
 
 
 def spooled(run_id: str, start: str = "") -> list[Path]:
-    """What this machine has recorded of a run and not yet sent."""
+    """The local files of a run's recording that have not been uploaded."""
     return sorted(cache.folder("journals").glob(f"{run_id}.{start}*.jsonl"))
 
 
-def stem(attempt: int, batch: str = "") -> str:
-    """How the names of an attempt's segments begin, or of one batch of it."""
+def segment_prefix(attempt: int, batch: str = "") -> str:
+    """The common start of the segment names of an attempt, or of one batch of it."""
     return f"{attempt:04d}-{batch}"
 
 
-def rescue(folder: RunFolder, start: str = "") -> None:
+def upload_leftovers(folder: RunFolder, start: str = "") -> None:
     """Upload what a killed process on this machine had recorded and not yet sent."""
     for file in spooled(folder.run_id, start):
         with suppress(FileNotFoundError):
-            _ship(folder, file)
+            _upload(folder, file)
 
 
 def erase(run_id: str) -> None:
@@ -41,7 +41,7 @@ def erase(run_id: str) -> None:
         file.unlink(missing_ok=True)
 
 
-def _ship(folder: RunFolder, file: Path) -> None:
+def _upload(folder: RunFolder, file: Path) -> None:
     written = file.read_bytes()
     whole_lines = written[: written.rfind(b"\n") + 1]
     header = encode(Record()) + b"\n"
@@ -52,18 +52,18 @@ def _ship(folder: RunFolder, file: Path) -> None:
 
 class Journal:
     def __init__(self, folder: RunFolder, attempt: int, batch: str = "") -> None:
-        self.name = stem(attempt, batch) + secrets.token_hex(4)
+        self.name = segment_prefix(attempt, batch) + secrets.token_hex(4)
         self._folder = folder
         self._spool = cache.folder("journals")
         self._number = 0
         self._written = 0
-        self._causes = self._causes_shipped = 0
+        self._answers = self._answers_uploaded = 0
         self._full: list[Path] = []
         self._writing = threading.Lock()
-        self._shipping = threading.RLock()
+        self._uploading = threading.RLock()
         self._closed = threading.Event()
-        self._shipped_at = time.monotonic()
-        threading.Thread(target=self._keep_shipping, daemon=True).start()
+        self._uploaded_at = time.monotonic()
+        threading.Thread(target=self._upload_periodically, daemon=True).start()
 
     def append(self, entry: Call | Outcome) -> None:
         line = entry.model_dump_json().encode() + b"\n"
@@ -71,33 +71,33 @@ class Journal:
             if self._closed.is_set():
                 raise ServiceError(f"run {self._folder.run_id} has ended")
             self._write(line)
-            self._causes += isinstance(entry, Call) and entry.kind != "action"
+            self._answers += isinstance(entry, Call) and entry.kind != "action"
             if self._written >= _SEGMENT_BYTES:
-                self._turn_page()
+                self._rotate()
 
-    def secure(self) -> None:
+    def flush_answers(self) -> None:
         """Get the answers that led to an effect into the store, before the effect takes place.
 
         Else they could be lost with this machine, and be asked for again and come out otherwise.
         """
-        causes = self._causes
-        with self._shipping:
-            if self._causes_shipped < causes:
+        answers = self._answers
+        with self._uploading:
+            if self._answers_uploaded < answers:
                 self.flush()
 
     def flush(self) -> None:
-        with self._shipping:
+        with self._uploading:
             with self._writing:
-                silent = time.monotonic() - self._shipped_at > HEARTBEAT_SECONDS
+                silent = time.monotonic() - self._uploaded_at > HEARTBEAT_SECONDS
                 if self._written or (silent and not self._full and not self._closed.is_set()):
                     self._write(b"")
-                    self._turn_page()
-                causes = self._causes
+                    self._rotate()
+                answers = self._answers
             while self._full:
-                _ship(self._folder, self._full[0])
+                _upload(self._folder, self._full[0])
                 del self._full[0]
-                self._shipped_at = time.monotonic()
-            self._causes_shipped = causes
+                self._uploaded_at = time.monotonic()
+            self._answers_uploaded = answers
 
     def close(self) -> None:
         with self._writing:
@@ -116,18 +116,18 @@ class Journal:
         except OSError as error:
             if self._page().exists():
                 # Half a line may be there, so nothing more can follow it in this file.
-                self._turn_page()
+                self._rotate()
             raise ServiceError(
                 f"cannot write the recording to {self._spool}: {error.strerror}"
             ) from error
         self._written += len(line)
 
-    def _turn_page(self) -> None:
+    def _rotate(self) -> None:
         self._full.append(self._page())
         self._number += 1
         self._written = 0
 
-    def _keep_shipping(self) -> None:
+    def _upload_periodically(self) -> None:
         while not self._closed.wait(UPLOAD_SECONDS):
             # The files wait on disk for a store that is down; `close` reports it if it stays so.
             with suppress(ServiceError, OSError):

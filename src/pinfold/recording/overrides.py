@@ -1,51 +1,29 @@
-"""A tape for a varied bundle. What stands in for a real answer is recorded like one."""
+"""A tape hook for experiments: stand-in tool results and hidden documents, recorded as if real."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from pydantic import JsonValue
-
-from pinfold.recording.tape import Tape
-from pinfold.records.recording import Call, CallKind
+from pinfold.recording.tape import LiveCall
+from pinfold.records.recording import Call
 from pinfold.records.variation import Variation
 
 
-def reaches(variation: Variation, call: Call) -> bool:
-    """Whether another run's answer to this call would hide the variation."""
+def may_borrow(variation: Variation, call: Call) -> bool:
+    """Whether another run's response may serve this call without hiding the variation."""
     if call.kind == "retrieval":
-        return call.name in variation.hidden
-    return call.kind == "tool" and call.name in {**variation.results, **variation.tools}
+        return call.name not in variation.hidden
+    if call.kind == "tool":
+        return call.name not in {**variation.results, **variation.tools}
+    return call.kind != "action"
 
 
-class VariedTape(Tape):
-    def __init__(self, variation: Variation, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._variation = variation
-
-    def call(
-        self, kind: CallKind, name: str, request: JsonValue, produce: Callable[[], object]
-    ) -> JsonValue:
-        if kind == "tool" and name in self._variation.results:
-            return super().call(kind, name, request, lambda: self._variation.results[name])
-        return super().call(kind, name, request, produce)
-
-    async def acall(
-        self,
-        kind: CallKind,
-        name: str,
-        request: JsonValue,
-        produce: Callable[[], Awaitable[object]],
-        *,
-        patient: bool = False,
-    ) -> JsonValue:
-        async def varied() -> object:
-            if kind == "tool" and name in self._variation.results:
-                return self._variation.results[name]
-            if kind != "retrieval" or name not in self._variation.hidden:
-                return await produce()
-            if (hidden := self._variation.hidden[name]) is None:
-                return []
-            found: Any = await produce()
-            return [hit for hit in found if hit["id"] not in hidden]
-
-        return await super().acall(kind, name, request, varied, patient=patient)
+@contextmanager
+def hook(variation: Variation, call: LiveCall) -> Iterator[None]:
+    hidden = variation.hidden.get(call.name, []) if call.kind == "retrieval" else []
+    if call.kind == "tool" and call.name in variation.results:
+        call.response = variation.results[call.name]
+    elif hidden is None:
+        call.response = []
+    yield
+    if hidden:
+        call.response = [hit for hit in call.response if hit["id"] not in hidden]

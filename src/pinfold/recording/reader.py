@@ -20,7 +20,7 @@ CREATE TABLE outcomes (step, item, attempt, line, UNIQUE (step, item) ON CONFLIC
 
 
 class Recording:
-    """Where attempts disagree about an item, the later one stands."""
+    """A run's calls and outcomes. Where attempts disagree about an item, the later one wins."""
 
     def __init__(self, folder: RunFolder, segments: Iterable[str]) -> None:
         # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
@@ -34,7 +34,7 @@ class Recording:
 
     @classmethod
     def so_far(cls, folder: RunFolder, start: str = "") -> "Recording":
-        """The segments that are there now, or those of them whose names begin so."""
+        """The segments that are in the store now, whose names begin with `start`."""
         return cls(folder, segment_names(folder, start))
 
     @classmethod
@@ -66,7 +66,7 @@ class Recording:
         return None
 
     def outcomes(self, step: str | None = None) -> Iterator[Outcome]:
-        """In the order they were reached: step by step, and by input order within a step."""
+        """The outcomes step by step, and in input order within a step."""
         last = 0
         query = """SELECT rowid, line FROM outcomes WHERE rowid > ? AND coalesce(?, step) = step
                    ORDER BY rowid LIMIT 200"""
@@ -75,18 +75,18 @@ class Recording:
             yield from (Outcome.model_validate_json(line) for _, line in rows)
 
     def usage(self) -> Usage:
-        """Of every reply that was paid for, whether or not it led anywhere."""
+        """The usage of every reply that was paid for, whether or not it led to an outcome."""
         with self._lock:
             rows = self._database.execute("SELECT line FROM calls")
             calls = (Call.model_validate_json(line) for (line,) in rows)
             replies = (each.response for each in calls if each.kind == "model" and not each.failure)
             return sum((Usage.of(Reply.model_validate(each)) for each in replies), Usage())
 
-    def tick_off(self, outcome: Outcome) -> None:
-        """For a replay, which must reach every outcome that the run did."""
+    def mark_replayed(self, outcome: Outcome) -> None:
         self._rows("DELETE FROM outcomes WHERE step = ? AND item = ?", outcome.step, outcome.item)
 
-    def first_left(self, attempt: int) -> Outcome | None:
+    def first_not_replayed(self, attempt: int) -> Outcome | None:
+        """A replay must reach every outcome that the run did."""
         query = "SELECT line FROM outcomes WHERE attempt = ? ORDER BY rowid LIMIT 1"
         return next(
             (Outcome.model_validate_json(row[0]) for row in self._rows(query, attempt)), None
@@ -97,24 +97,27 @@ class Recording:
         query = "SELECT step FROM {} WHERE item = ? GROUP BY step ORDER BY min(rowid)"
         steps = [self._rows(query.format(table), item) for table in ("outcomes", "calls")]
         return [
-            (step, outcome, self.behind(outcome) if outcome else self.calls(step, item))
+            (step, outcome, self.calls_of(outcome) if outcome else self.calls(step, item))
             for (step,) in dict.fromkeys(steps[0] + steps[1])
             for outcome in [self.outcome(step, item)]
         ]
 
-    def behind(self, outcome: Outcome) -> list[Call]:
+    def calls_of(self, outcome: Outcome) -> list[Call]:
         """Exactly the calls that led to an outcome, failures included."""
         by_id = {call.id: call for call in self.calls(outcome.step, outcome.item)}
         return [by_id[call_id] for call_id in outcome.calls if call_id in by_id]
 
-    def reusable(self, step: str, item: str) -> list[Call]:
-        """Every call that need not be paid for again. Of two equal requests the last one wins."""
+    def reusable(self, step: str, item: str) -> tuple[list[Call], Outcome | None]:
+        """The calls that need not be made again, and the outcome. Of equal calls, the last wins."""
         calls, outcome = self.calls(step, item), self.outcome(step, item)
         if outcome and outcome.status != "errored" and step != FLOW:
             # It may have been acted on, so even a failure that it got past stays as it was.
-            return self.behind(outcome)
-        settled = set(outcome.calls) if outcome else set()
-        return sorted((each for each in calls if not each.failure), key=lambda c: c.id in settled)
+            return self.calls_of(outcome), outcome
+        used = set(outcome.calls) if outcome else set()
+        answered = (each for each in calls if not each.failure)
+        return sorted(answered, key=lambda each: each.id in used), outcome
+
+    behind = calls_of
 
     def calls(self, step: str, item: str) -> list[Call]:
         query = "SELECT line FROM calls WHERE step = ? AND item = ? ORDER BY rowid"

@@ -1,33 +1,41 @@
-"""The calls of one item in one step: served where the recording has them, else made and kept."""
+"""The tape of one item in one step: it serves recorded calls, and makes and records the others."""
 
 import asyncio
-import contextvars
-import difflib
-import json
 import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
 from pinfold import hashes
 from pinfold.artifacts import code
-from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.errors import ServiceError
+from pinfold.recording import scope
 from pinfold.recording.deltas import DeltaEncoder
-from pinfold.records.encoding import Part
-from pinfold.records.recording import Call, CallKind, Failure
+from pinfold.recording.divergence import Diverged, Divergence, difference
+from pinfold.recording.wording import RecordedWording
+from pinfold.records.recording import (
+    TIMED_OUT,
+    Call,
+    CallKind,
+    Failure,
+    Outcome,
+    Refusal,
+    Violation,
+)
 from pinfold.secrets import Secrets
 from pinfold.threads import in_thread
 
-T = TypeVar("T")
+GRACE_SECONDS = 5
+"""How long project code may outlast the time limit, so that a call's own time-out comes first."""
 
-_current = contextvars.ContextVar["Tape | None"]("tape")
-_flows_under_way: list[None] = []
+_REFUSED_CHARACTERS = 20_000
+_UNANSWERED = object()
 
 
 class CallFailed(Exception):
@@ -41,65 +49,35 @@ class CallFailed(Exception):
         return CallFailed, (self.failure,)
 
 
-class Divergence(Part):
-    """The first place where a replay did not do what the run did."""
+@dataclass
+class LiveCall:
+    """A call that the recording lacks, as hooks see it."""
 
-    step: str | None = None
-    item: str | None = None
-    reason: str
-    difference: str = ""
+    step: str
+    item: str
+    kind: CallKind
+    name: str
+    request: JsonValue
+    response: Any = _UNANSWERED
 
 
-class Diverged(PinfoldError):
-    def __init__(self, divergence: Divergence) -> None:
-        super().__init__(divergence.reason)
-        self.divergence = divergence
+Hook = Callable[[LiveCall], AbstractContextManager[None]]
+"""Wraps a live call. It may set `response` first, in place of the call, or change it afterwards."""
 
 
 @dataclass(frozen=True)
-class Live:
-    """What a tape needs in order to make a call that the recording lacks."""
+class Recorder:
+    """What a tape needs in order to make live calls."""
 
-    keep: Callable[[Call], None]
+    write: Callable[[Call], None]
     secrets: Secrets
+    hooks: Sequence[Hook] = ()
     borrowed: bool = False
-    """The served calls are another run's, so they must be kept in this one too."""
-
-
-def current() -> "Tape | None":
-    """None outside a run, and inside a call that is being recorded as a whole."""
-    try:
-        return _current.get()
-    except LookupError:
-        if _flows_under_way:
-            raise UsageError(
-                "this thread is no part of the run, so its call could not be recorded; start it "
-                "as a Prefect task, or through contextvars.copy_context().run"
-            ) from None
-        return None
-
-
-@contextmanager
-def expected() -> Iterator[None]:
-    """While a flow runs, a call with no tape is a mistake: a replay would make it live."""
-    _flows_under_way.append(None)
-    try:
-        yield
-    finally:
-        _flows_under_way.pop()
-
-
-@contextmanager
-def playing(tape: "Tape | None") -> Iterator[None]:
-    token = _current.set(tape)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    """The served calls are another run's, so they must be written to this one too."""
 
 
 class Tape:
-    """With `live` None this is a replay, and any request that was not recorded diverges.
+    """With no recorder this is a replay, and any request that was not recorded diverges.
 
     The time limit is applied to each call, since all waiting happens there. A time-out is thereby
     just one more recorded failure, and replays with no clock.
@@ -110,34 +88,39 @@ class Tape:
         step: str,
         item: str,
         recorded: Sequence[Call],
-        live: Live | None,
+        recorder: Recorder | None,
+        outcome: Outcome | None = None,
         *,
         seconds: float | None = None,
         caller: Callable[[], str | None] = lambda: None,
     ) -> None:
-        self.step, self.item = step, item
+        self.step, self.item, self.recorded_outcome = step, item, outcome
         self.calls: list[Call] = []
+        self.refusals: list[Refusal] = []
         self.live_model_calls = 0
         self._recorded = {(call.key, call.occurrence): call for call in recorded}
-        self._live = live
+        self._recorder, self._caller = recorder, caller
+        self._wording = RecordedWording(
+            [each for line in filter(None, [outcome, *recorded]) for each in line.refusals],
+            by_rule=not (recorder and recorder.borrowed),
+        )
+        self._unsaid: list[Refusal] = []
         self._seconds, self._began = seconds, time.monotonic()
-        self._caller = caller
         self._occurrences = Counter[str]()
-        self._abridger, self._lock = DeltaEncoder(), threading.Lock()
-        self._divergence: Divergence | None = None
-        self._fault: Exception | None = None
+        self._deltas, self._lock = DeltaEncoder(), threading.Lock()
+        self._error: Exception | None = None
 
     def call(
         self, kind: CallKind, name: str, request: JsonValue, produce: Callable[[], object]
     ) -> JsonValue:
-        call, served = self._look_up(kind, name, request)
-        if not served:
-            with self._making(call) as answer:
-                if (left := self._time_left()) is None:
-                    answer(produce())
-                else:
-                    answer(in_thread(produce).result(left))
-        return self._result(call)
+        """The recorded response to this request, or else what `produce` gives."""
+        call = self._look_up(kind, name, request)
+        if not call.id:
+            with self._recording(call) as live, self._hooks(live):
+                if live.response is _UNANSWERED:
+                    left = self._time_left()
+                    live.response = produce() if left is None else in_thread(produce).result(left)
+        return self._response(call)
 
     async def acall(
         self,
@@ -145,40 +128,66 @@ class Tape:
         name: str,
         request: JsonValue,
         produce: Callable[[], Awaitable[object]],
-        *,
-        patient: bool = False,
     ) -> JsonValue:
-        """A `patient` call is not cut short by the time limit: an action must get its receipt."""
-        call, served = self._look_up(kind, name, request)
-        if not served:
-            with self._making(call) as answer:
-                async with asyncio.timeout(None if patient else self._time_left()):
-                    answer(await produce())
-        return self._result(call)
+        """Like `call`. An action is not cut short by the time limit: it must get its receipt."""
+        call = self._look_up(kind, name, request)
+        if not call.id:
+            with self._recording(call) as live, self._hooks(live):
+                if live.response is _UNANSWERED:
+                    async with asyncio.timeout(None if kind == "action" else self._time_left()):
+                        live.response = await produce()
+        return self._response(call)
+
+    def refuse(self, text: str, violations: list[Violation]) -> list[Violation]:
+        """Note that the gate refused `text`. Returns the violations in their recorded wording."""
+        refusal = Refusal(text=text[:_REFUSED_CHARACTERS], violations=violations)
+        with self._lock:
+            self.refusals.append(refusal := self._wording.restore_refusal(refusal))
+            self._unsaid.append(refusal)
+        return refusal.violations
+
+    def timed_out(self, where: str) -> CallFailed:
+        """The error for project code that has outlasted the time limit between calls."""
+        message = f"the limit of {self._seconds:g} seconds ran out in {where}"
+        return CallFailed(Failure(kind="timeout", message=message, code=TIMED_OUT))
 
     def close(self) -> None:
         """Raise what the project's code may have caught, and find what a replay left unused."""
-        if self._fault:
-            raise self._fault
-        if self._live is None and self._divergence is None and (unused := self._unused()):
-            self._divergence = self._diverge(
-                f"the recorded {_title(unused[0])} was never asked for", unused[0].request, None
-            )
-        if self._divergence:
-            raise Diverged(self._divergence)
+        if self._recorder is None and (unused := self._unused()):
+            reason = f"the recorded {_title(unused[0])} was never asked for"
+            self._diverge(reason, unused[0].request, None)
+        if self._error:
+            raise self._error
 
-    def _look_up(self, kind: CallKind, name: str, request: JsonValue) -> tuple[Call, bool]:
+    def finish(self, outcome: Outcome, secrets: Secrets) -> Outcome:
+        """The outcome as it is stored. In a replay, it must be the recorded one."""
+        self.close()
+        notes = {"calls": [call.id for call in self.calls], "refusals": self.refusals}
+        outcome = outcome.model_copy(update=notes)
+        outcome = Outcome.model_validate(secrets.clean(outcome.model_dump()))
+        if recorded := self.recorded_outcome:
+            outcome = self._wording.restore_outcome(outcome, recorded)
+        if self._recorder is None and not recorded:
+            raise self._diverge("the run had no such step", None, outcome.result)
+        if self._recorder is None and recorded and recorded.result != outcome.result:
+            raise self._diverge("the outcome differs", recorded.result, outcome.result)
+        return outcome
+
+    def _look_up(self, kind: CallKind, name: str, request: JsonValue) -> Call:
+        """The recorded call, or else a new one that has no id yet."""
         key = hashes.digest([kind, name, request, self._caller()])
+        refusals: list[Refusal] = []
         with self._lock:
             occurrence = self._occurrences[key]
             self._occurrences[key] += 1
             if kind == "model":
-                request = self._abridger.abridge(key, request)
+                request = self._deltas.encode(key, request)
+                refusals, self._unsaid = self._unsaid, []
         if call := self._recorded.get((key, occurrence)):
             self.calls.append(call)
-            if self._live and self._live.borrowed:
-                self._keep(self._live, call)
-            return call, True
+            if self._recorder and self._recorder.borrowed:
+                self._write(call)
+            return call
         call = Call.model_construct(
             id="",
             step=self.step,
@@ -189,51 +198,56 @@ class Tape:
             occurrence=occurrence,
             request=request,
             seconds=0,
+            refusals=refusals,
         )
-        if self._live is None:
+        if self._recorder is None:
             expected = next((each for each in self._unused() if each.kind == kind), None)
-            self._divergence = self._divergence or self._diverge(
-                f"the {_title(call)} " + ("differs" if expected else "is not in the recording"),
-                expected.request if expected else None,
-                request,
-            )
-            raise Diverged(self._divergence)
-        return call, False
+            reason = f"the {_title(call)} " + ("differs" if expected else "is not in the recording")
+            raise self._diverge(reason, expected.request if expected else None, request)
+        return call
 
     @contextmanager
-    def _making(self, call: Call) -> Iterator[Callable[[object], None]]:
-        """Record the block's answer or its failure. What it calls in turn is not recorded."""
-        assert self._live
-        clean, began = self._live.secrets.clean, time.monotonic()
+    def _hooks(self, live: LiveCall) -> Iterator[None]:
+        assert self._recorder
+        with ExitStack() as stack:
+            for hook in self._recorder.hooks:
+                if live.response is _UNANSWERED:
+                    stack.enter_context(hook(live))
+            yield
+
+    @contextmanager
+    def _recording(self, call: Call) -> Iterator[LiveCall]:
+        """Record the block's response or its failure. What it calls in turn is not recorded."""
+        assert self._recorder
+        clean, began = self._recorder.secrets.clean, time.monotonic()
+        live = LiveCall(self.step, self.item, call.kind, call.name, call.request)
         fields: dict[str, Any] = {"response": None, "failure": None}
-
-        def answer(value: object) -> None:
-            fields["response"] = clean(to_jsonable_python(value, inf_nan_mode="null"))
-
         try:
-            with playing(None):
-                yield answer
+            with scope.enter(tape=None):
+                yield live
+            fields["response"] = clean(to_jsonable_python(live.response, inf_nan_mode="null"))
         except (Exception, SystemExit) as error:
             fields["failure"] = clean(self._failure(call, error).model_dump())
         fields["id"] = hashes.digest([self.step, self.item, call.key, call.occurrence, fields])
         fields["request"] = clean(call.request)
+        fields["refusals"] = clean([each.model_dump() for each in call.refusals])
         fields["seconds"] = round(time.monotonic() - began, 4)
         made = Call.model_validate(dict(call) | fields)
-        self._keep(self._live, made)
+        self._write(made)
         self._recorded[call.key, call.occurrence] = made
         self.calls.append(made)
-        self.live_model_calls += call.kind == "model" and not (
-            made.failure and made.failure.kind == "stopped"
-        )
+        stopped = made.failure and made.failure.kind == "stopped"
+        self.live_model_calls += call.kind == "model" and not stopped
 
-    def _keep(self, live: Live, call: Call) -> None:
+    def _write(self, call: Call) -> None:
+        assert self._recorder
         try:
-            live.keep(call)
+            self._recorder.write(call)
         except Exception as error:
-            self._fault = error
+            self._error = error
             raise
 
-    def _result(self, asked: Call) -> JsonValue:
+    def _response(self, asked: Call) -> JsonValue:
         call = self._recorded[asked.key, asked.occurrence]
         if call.failure:
             raise CallFailed(call.failure)
@@ -245,13 +259,10 @@ class Tape:
         if isinstance(error, ServiceError):
             return Failure(kind="service", message=str(error))
         if isinstance(error, TimeoutError) and self._seconds and self._elapsed() >= self._seconds:
-            return Failure(
-                kind="timeout",
-                message=f"the limit of {self._seconds:g} seconds ran out during the {_title(call)}",
-            )
-        return Failure(
-            kind="exception", message=f"{call.name} failed: {code.describe_error(error)}"
-        )
+            message = f"the limit of {self._seconds:g} seconds ran out during the {_title(call)}"
+            return Failure(kind="timeout", message=message)
+        message = f"{call.name} failed: {code.describe_error(error)}"
+        return Failure(kind="exception", message=message)
 
     def _elapsed(self) -> float:
         # The event loop's timers may fire a tick early.
@@ -268,20 +279,12 @@ class Tape:
         used = {call.id for call in self.calls}
         return [call for call in self._recorded.values() if call.id not in used]
 
-    def _diverge(self, reason: str, recorded: JsonValue, replayed: JsonValue) -> Divergence:
-        return Divergence(
-            step=self.step, item=self.item, reason=reason, difference=difference(recorded, replayed)
-        )
-
-
-def difference(recorded: JsonValue, replayed: JsonValue) -> str:
-    def lines(value: JsonValue) -> list[str]:
-        text = "" if value is None else json.dumps(value, indent=1, ensure_ascii=False)
-        return text.replace("\\n", "\n").splitlines()
-
-    return "\n".join(
-        difflib.unified_diff(lines(recorded), lines(replayed), "recorded", "replayed", lineterm="")
-    )
+    def _diverge(self, reason: str, recorded: JsonValue, replayed: JsonValue) -> Exception:
+        """Only the first divergence is kept: the later ones follow from it."""
+        diff = difference(recorded, replayed)
+        divergence = Divergence(step=self.step, item=self.item, reason=reason, difference=diff)
+        self._error = self._error or Diverged(divergence)
+        return self._error
 
 
 def _title(call: Call) -> str:

@@ -1,42 +1,51 @@
 """How a project's own code reads from outside: tools, the time, and random numbers."""
 
-import asyncio
 import copy
 import functools
 import inspect
 import random as _random
 import typing
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from pydantic import JsonValue, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from pinfold import threads
 from pinfold.errors import UsageError
-from pinfold.recording import tape as tapes
+from pinfold.recording import scope
+from pinfold.recording.tape import Tape
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Overseer(Protocol):
+@runtime_checkable
+class ToolGuard(Protocol):
     """Holds the tools that an agent's own function calls to the agent's policy."""
 
     def admit(self, tool: str, arguments: JsonValue) -> dict[str, Any]:
         """Raises unless the call may go ahead. Its `result` belongs in what is returned."""
 
 
-overseer = ContextVar[Overseer | None]("overseer", default=None)
+def current_tape() -> Tape | None:
+    """None outside a run, and inside a call that is being recorded as a whole."""
+    if scope.is_stray_thread():  # A replay would make its call live.
+        raise UsageError(
+            "this thread is no part of the run, so its call could not be recorded; start it "
+            "as a Prefect task, or through contextvars.copy_context().run"
+        )
+    return tape if isinstance(tape := scope.current().tape, Tape) else None
 
 
-class Function:
+class JsonFunction:
     """A project's function that is called with JSON arguments, by a spec or by a model."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(
+        self, function: Callable[..., Any], stand_in: Callable[..., Any] | None = None
+    ) -> None:
+        self.function = stand_in or function
         self.name: str = function.__name__
         self.signature = inspect.signature(function)
 
@@ -73,21 +82,21 @@ class Function:
         return self._binder.validate_python(arguments)
 
 
-class Tool(Function):
-    async def invoke(self, tape: tapes.Tape, arguments: Mapping[str, Any]) -> JsonValue:
+class Tool(JsonFunction):
+    async def invoke(self, tape: Tape, arguments: Mapping[str, Any]) -> JsonValue:
         async def produce() -> object:
             if inspect.iscoroutinefunction(self.function):
                 return await self.function(**arguments)
-            return await asyncio.wrap_future(threads.in_thread(lambda: self.function(**arguments)))
+            return await threads.to_thread(lambda: self.function(**arguments))
 
         return await tape.acall("tool", self.name, as_json(arguments), produce)
 
-    def named(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def arguments_by_name(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments
 
-    def typed(self, result: JsonValue) -> Any:
+    def parse_result(self, result: JsonValue) -> Any:
         return self._returns.validate_python(result)
 
     @functools.cached_property
@@ -110,35 +119,36 @@ def tool(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def recorded(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if (tape := tapes.current()) is None:
+        if (tape := current_tape()) is None:
             return function(*args, **kwargs)
-        request = as_json(described.named(*args, **kwargs))
+        request = as_json(described.arguments_by_name(*args, **kwargs))
         entry = _admitted(described.name, request)
         entry["result"] = tape.call(
             "tool", described.name, request, lambda: function(*args, **kwargs)
         )
-        return described.typed(copy.deepcopy(entry["result"]))
+        return described.parse_result(copy.deepcopy(entry["result"]))
 
     @functools.wraps(function)
     async def awaited(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if (tape := tapes.current()) is None:
+        if (tape := current_tape()) is None:
             return await function(*args, **kwargs)  # type: ignore[misc]
-        arguments = described.named(*args, **kwargs)
+        arguments = described.arguments_by_name(*args, **kwargs)
         entry = _admitted(described.name, as_json(arguments))
         entry["result"] = await described.invoke(tape, arguments)
-        return described.typed(copy.deepcopy(entry["result"]))
+        return described.parse_result(copy.deepcopy(entry["result"]))
 
     wrapper = awaited if inspect.iscoroutinefunction(function) else recorded
     return typing.cast(Callable[P, T], wrapper)
 
 
 def _admitted(name: str, arguments: JsonValue) -> dict[str, Any]:
-    return watching.admit(name, arguments) if (watching := overseer.get()) else {}
+    guard = scope.current().agent
+    return guard.admit(name, arguments) if guard and isinstance(guard, ToolGuard) else {}
 
 
 def now() -> datetime:
     """The time in UTC. A replay gets the time that the run got."""
-    if (tape := tapes.current()) is None:
+    if (tape := current_tape()) is None:
         return datetime.now(UTC)
     return datetime.fromisoformat(str(tape.call("now", "now", None, lambda: datetime.now(UTC))))
 
@@ -146,6 +156,6 @@ def now() -> datetime:
 def random() -> float:
     """A number from 0 up to 1. A replay gets the number that the run got."""
     draw = _random.SystemRandom().random
-    if (tape := tapes.current()) is None:
+    if (tape := current_tape()) is None:
         return draw()
     return typing.cast(float, tape.call("random", "random", None, draw))

@@ -1,4 +1,4 @@
-"""What is stored about actions."""
+"""The stored requests of actions, and the entries of their ledger."""
 
 from datetime import datetime
 from typing import Literal
@@ -36,7 +36,7 @@ class LedgerEntry(Record):
     began: datetime
     """When the effect was first intended, which is the order that `undo` reverses."""
     by: Process | None
-    """Who is at work on an `intended` or `undoing` entry. None once they have given up."""
+    """Who is working on an `intended` or `undoing` entry. None once they have given up."""
     during: tuple[str, int] | None
     """The run and attempt that they work for, whose heartbeat shows that they live."""
     journal: str | None = None

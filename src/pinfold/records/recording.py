@@ -1,8 +1,8 @@
-"""The lines of a recording: calls to the outside, and what each step made of each item."""
+"""The lines of a recording: calls to the outside, and each item's outcome in each step."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from pinfold.records.encoding import Part
 
@@ -12,11 +12,48 @@ CallKind = Literal["model", "tool", "retrieval", "action", "now", "random"]
 FLOW = "(flow)"
 """The step of calls that the flow's own code makes, outside any agent."""
 
+VERBATIM = "verbatim"
+"""The code of a message that the project wrote, which a replay compares word for word."""
+TIMED_OUT = "timed_out"
+"""The code of a time-out in project code, between its recorded calls."""
+
+Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]
+
+
+class CodedMessage(str):
+    """A message of Pinfold's own, with a code for all that it says. Never change a code."""
+
+    code: str
+
+
+def coded(code: str, message: str) -> str:
+    text = CodedMessage(message)
+    text.code = code
+    return text
+
+
+class Violation(Part):
+    rule: str
+    message: str
+    code: Code = None
+
+    @classmethod
+    def of(cls, rule: str, message: str) -> Self:
+        return cls(rule=rule, message=message, code=getattr(message, "code", VERBATIM))
+
+
+class Refusal(Part):
+    """Something that the model wrote and the gate turned down."""
+
+    text: str
+    violations: list[Violation]
+
 
 class Failure(Part):
     kind: Literal["service", "timeout", "exception", "stopped"]
     """`stopped` is Pinfold's own refusal: a budget, an action's cap, an action in doubt."""
     message: str
+    code: Code = None
 
 
 class Call(Part):
@@ -34,6 +71,8 @@ class Call(Part):
     response: JsonValue = None
     failure: Failure | None = None
     seconds: float
+    refusals: Annotated[list[Refusal], Field(exclude_if=lambda refusals: not refusals)] = []
+    """Those that this model request asks to repair, for a resume that finds no outcome."""
 
 
 class ToolCall(Part):
@@ -50,7 +89,7 @@ class Reply(Part):
     tool_calls: list[ToolCall] = []
     finish: str | None = None
     model: str | None = None
-    """The model that answered, by the provider's word."""
+    """The model that answered, as the provider names it."""
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = None
@@ -89,18 +128,6 @@ class Usage(Part):
         )
 
 
-class Violation(Part):
-    rule: str
-    message: str
-
-
-class Refusal(Part):
-    """Something that the model wrote and the gate turned down."""
-
-    text: str
-    violations: list[Violation]
-
-
 class Correction(Part):
     """A derived value that a check put in the place of the model's claim."""
 
@@ -124,6 +151,13 @@ class Outcome(Part):
     """The ids of the calls that led here. Replay serves these and no others."""
     usage: Usage = Usage()
     answered_by: list[str] = []
+
+    @property
+    def result(self) -> dict[str, JsonValue]:
+        """The part that reaches later steps and the results file, and that a replay compares."""
+        codes: Any = {"violations": {"__all__": {"code"}}, "failure": {"code"}}
+        fields = {"status", "output", "violations", "failure"}
+        return self.model_dump(mode="json", include=fields, exclude=codes)
 
     @property
     def catches(self) -> list[str]:

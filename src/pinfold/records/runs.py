@@ -38,7 +38,7 @@ class Input(Part):
 
 
 class Plan(Part):
-    """What a run is. Every attempt at it has the same."""
+    """What a run executes. It is the same in every attempt."""
 
     run_id: str
     flow: str

@@ -46,4 +46,4 @@ def _steps_so_far(archive: Recording) -> list[StepSummary]:
             # The recording does not tell the kinds of step apart, and the page does not show them.
             tallies[outcome.step] = StepTally(outcome.step, "agent", tolerance=1)
         tallies[outcome.step].add(outcome)
-    return [tally.step for name, tally in tallies.items() if name != FLOW]
+    return [tally.summary for name, tally in tallies.items() if name != FLOW]

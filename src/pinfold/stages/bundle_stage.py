@@ -1,4 +1,4 @@
-"""The `index` and `bundle` stages. Each runs in a process of its own, started by DVC."""
+"""The `bundle` stage: check a copy of the project, and freeze it as a bundle."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,18 +23,18 @@ def build_bundle(project: Project) -> Manifest:
 
 def _inspect(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
     code.activate(root)
-    findings, pointing = inspect_code(root, params), Catalog.read(root).pointers
-    for name, pointer in pointing.items():
+    findings, by_name = inspect_code(root, params), Catalog.read(root).pointers
+    for name, pointer in by_name.items():
         if warning := pointers.drift_warning(pointer):
-            logger.warning(f"{pointing.documents[name].where('name')}: {warning}")
+            logger.warning(f"{by_name.documents[name].where('name')}: {warning}")
     return findings
 
 
 def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
-    """Check the artifacts in `root` against the code that this process has adopted."""
+    """Check the artifacts in `root` against the code that this process has activated."""
     catalog = Catalog.read(root)
-    agents = {name: Agent(root, catalog, name, {}) for name in catalog.agents}
-    schemas = validation.freeze_schemas(agents)
+    schemas = validation.freeze_schemas(Agent(root, catalog, name, {}) for name in catalog.agents)
+    agents = {name: Agent(root, catalog, name, {}, schemas=schemas) for name in catalog.agents}
     flows = find_flows(root, catalog, params)
     for name, agent in agents.items():
         users = [flow for flow, found in flows.items() if name in found.agents]

@@ -18,7 +18,7 @@ FLOWS = "flows"
 
 
 def find_flows(root: Path, catalog: Catalog, params: Mapping[str, JsonValue]) -> dict[str, Flow]:
-    from pinfold.flows.decorator import function_of
+    from pinfold.engine.loader import function_of  # It imports Prefect.
 
     flows: dict[str, Flow] = {}
     for file in sorted((root / FLOWS).rglob("*.py")):

@@ -1,4 +1,4 @@
-"""What passes between a flow and its workers: an order of ids, and a batch in the store."""
+"""What passes between a flow and its workers: a batch in the store, and a reference to it."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from pinfold.store.runs import RunFolder
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchReference:
     store: Address | str
     """For another machine only the URL, since that has credentials of its own."""
     run_id: str
@@ -21,10 +21,10 @@ class Order:
 
 
 class Batch(Record):
-    """To delete it is to withdraw it: a worker that finds it gone stops."""
+    """Items for one worker. Deleting it cancels it: a worker that finds it gone stops."""
 
     agent: str
     step: str
     items: list[Item]
     workers: int
-    """How many batches are under way at once. Each has that share of the run's limits."""
+    """How many batches run at once. Each has that share of the run's limits."""

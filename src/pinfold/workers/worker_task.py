@@ -1,4 +1,4 @@
-"""The task that a worker runs. It hands the order to a process of that attempt's own.
+"""The Prefect task that a worker runs. It passes the batch to a child process for that attempt.
 
 A Dask worker serves many runs, and two versions of a project's code cannot share a process.
 """
@@ -6,36 +6,30 @@ A Dask worker serves many runs, and two versions of a project's code cannot shar
 import atexit
 import threading
 from functools import partial
-from typing import TYPE_CHECKING
 
-import cloudpickle
-from prefect.context import serialize_context
-
-from pinfold.prefect_api import server
+from pinfold.engine.executor import ItemResult
+from pinfold.prefect_api import internals, server
 from pinfold.processes.children import Child, ChildDied, ChildPool
-from pinfold.workers.batches import Order
+from pinfold.workers import worker_process
+from pinfold.workers.batches import BatchReference
 
-if TYPE_CHECKING:
-    from pinfold.engine.session import Done
-
-_LINGER_SECONDS = 60
+_IDLE_SECONDS = 60
 
 _children = ChildPool()
 atexit.register(_children.close)
 
 
-def hand_over(order: Order) -> "list[Done]":
-    if not isinstance(order.store, str):
-        server.quieten()  # This worker shares the flow's terminal.
-    attempt, context = f"{order.run_id}-{order.attempt}", cloudpickle.dumps(serialize_context())
-    ask = partial(_children.ask, attempt, Child, "batch", order, context)
+def run_batch(reference: BatchReference) -> list[ItemResult]:
+    if not isinstance(reference.store, str):
+        server.hide_logs()  # This worker shares the flow's terminal.
+    attempt, context = f"{reference.run_id}-{reference.attempt}", internals.dump_context()
+    call = partial(_children.call, attempt, Child, worker_process.run_batch, reference, context)
     try:
-        done: list[Done] = ask()
+        return call()
     except ChildDied:
-        # As when memory runs out. Dask sees no dead worker, so it would not hand the batch on.
-        done = ask()
+        # As when memory runs out. Dask sees no dead worker, so it would not reassign the batch.
+        return call()
     finally:
-        later = threading.Timer(_LINGER_SECONDS, _children.close_idle, [_LINGER_SECONDS])
+        later = threading.Timer(_IDLE_SECONDS, _children.close_idle, [_IDLE_SECONDS])
         later.daemon = True
         later.start()
-    return done

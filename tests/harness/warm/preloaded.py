@@ -30,9 +30,10 @@ for name in [
     "pinfold.cli.run_views",
     "pinfold.models.providers",
     "pinfold.stages.bundle_stage",
-    "pinfold.flows.launcher",
-    "pinfold.engine.steps",
-    "pinfold.workers.worker_process",
+    "pinfold.flows.replays",
+    "pinfold.engine.action_step",
+    "pinfold.flows.decorator",
+    "pinfold.experiments.trials",
 ]:
     importlib.import_module(name)
 

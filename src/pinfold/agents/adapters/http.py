@@ -1,4 +1,4 @@
-"""HTTP clients that put the requests of a project's own SDKs on the record."""
+"""HTTP clients that record the requests of a project's own SDKs as model calls."""
 
 import base64
 import json
@@ -8,17 +8,15 @@ from typing import Any
 
 import httpx2
 
-from pinfold import hashes
+from pinfold import hashes, threads
 from pinfold.agents.adapters import functions
 from pinfold.agents.invocation import Rejected
-from pinfold.artifacts import code
 from pinfold.errors import PinfoldError
 from pinfold.models import http_relay
-from pinfold.recording import tools
 from pinfold.recording.tape import CallFailed
 from pinfold.records.recording import Reply
 
-_STOPS = (CallFailed, PinfoldError, Rejected)
+_FATAL = (CallFailed, PinfoldError, Rejected)
 
 
 def http_client() -> httpx2.Client:
@@ -37,12 +35,12 @@ def async_http_client() -> httpx2.AsyncClient:
 class _Transport(httpx2.BaseTransport):
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         request.read()
-        if _outside_pinfold():
+        if not functions.inside_pinfold():
             return self._plain.send(request, stream=True)
         try:
             return _response(_ask(request).result())
-        except _STOPS as error:
-            return _refusal(error)
+        except _FATAL as error:
+            return _error_response(error)
 
     @cached_property
     def _plain(self) -> httpx2.Client:
@@ -56,12 +54,12 @@ class _Transport(httpx2.BaseTransport):
 class _AsyncTransport(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         await request.aread()
-        if _outside_pinfold():
+        if not functions.inside_pinfold():
             return await self._plain.send(request, stream=True)
         try:
-            return _response(await functions.awaited(_ask(request)))
-        except _STOPS as error:
-            return _refusal(error)
+            return _response(await threads.result_of(_ask(request)))
+        except _FATAL as error:
+            return _error_response(error)
 
     @cached_property
     def _plain(self) -> httpx2.AsyncClient:
@@ -72,18 +70,13 @@ class _AsyncTransport(httpx2.AsyncBaseTransport):
             await self._plain.aclose()
 
 
-def _outside_pinfold() -> bool:
-    """Inside, a request that belongs to no item is refused, or a replay would make it live."""
-    return code.active_root() is None and tools.overseer.get() is None
-
-
 def _ask(request: httpx2.Request) -> Future[Reply]:
-    host = functions.current("Pinfold's HTTP client")
-    body, pointer = _body(request), host.case.agent.pointer
+    adapter = functions.current("Pinfold's HTTP client")
+    body, pointer = _body(request), adapter.invocation.agent.pointer
     if isinstance(body, dict) and (name := body.get("model", pointer.name)) != pointer.name:
         pointer = pointer.model_copy(update={"name": str(name), "price": None})
     asked = {"method": request.method, "path": request.url.path, "body": body}
-    return host.ask(asked, partial(http_relay.send, pointer, request))
+    return adapter.call_model(asked, partial(http_relay.send, pointer, request))
 
 
 def _body(request: httpx2.Request) -> Any:
@@ -102,7 +95,7 @@ def _response(reply: Reply) -> httpx2.Response:
     return httpx2.Response(native["status"], headers=headers, stream=httpx2.ByteStream(content))
 
 
-def _refusal(error: Exception) -> httpx2.Response:
-    """Not an exception, which an SDK would take for a bad connection, and sleep, and try again."""
+def _error_response(error: Exception) -> httpx2.Response:
+    """A response, since an SDK would take an exception for a bad connection, and retry."""
     body = {"error": {"type": "pinfold", "message": str(error)}}
     return httpx2.Response(424, headers={"x-should-retry": "false"}, json=body)

@@ -1,4 +1,4 @@
-"""The capability that puts a project's own Pydantic AI agent on the record and under its policy."""
+"""The capability that records a project's own Pydantic AI agent, and applies its policy."""
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import asynccontextmanager
@@ -21,20 +21,19 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
-from pinfold import hashes
-from pinfold.agents import conversation
+from pinfold import hashes, threads
 from pinfold.agents.adapters import functions
 from pinfold.agents.invocation import Rejected
-from pinfold.artifacts import code
 from pinfold.errors import UsageError
-from pinfold.models import providers
+from pinfold.models import pointers, providers
 from pinfold.models.client import ModelClient
+from pinfold.models.messages import Message
 from pinfold.recording import tools
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Reply
 from pinfold.specs import Pointer
 
-History = list[messages.ModelMessage]
+_Messages = list[messages.ModelMessage]
 
 _NAME = "pinfold.capability"
 _MEDIA = (messages.BinaryContent, messages.FileUrl)
@@ -45,15 +44,11 @@ def capability() -> AbstractCapability[Any]:
 
     An agent with no model gets the model pointer's. Outside Pinfold the capability does nothing.
     """
-    return _Pinfold()
-
-
-def _inside_pinfold() -> bool:
-    return code.active_root() is not None or tools.overseer.get() is not None
+    return _Capability()
 
 
 @dataclass
-class _Pinfold(AbstractCapability[Any]):
+class _Capability(AbstractCapability[Any]):
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
 
@@ -61,17 +56,18 @@ class _Pinfold(AbstractCapability[Any]):
         return _select
 
     def _model_is_default(self) -> bool:
+        """Our only use of a private API of Pydantic AI: another capability's model wins."""
         return True
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        return _RecordedModel(model) if _inside_pinfold() else None
+        return _RecordedModel(model) if functions.inside_pinfold() else None
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
-        return _RecordedTools(toolset) if _inside_pinfold() else None
+        return _RecordedTools(toolset) if functions.inside_pinfold() else None
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         # Compaction calls the model from outside every wrapper, so it cannot be recorded.
-        for other in ctx.capabilities.values() if _inside_pinfold() else ():
+        for other in ctx.capabilities.values() if functions.inside_pinfold() else ():
             compacts = type(other).compact_history is not AbstractCapability.compact_history
             if compacts and not other.is_bundled_default():
                 _refuse(f"compaction; take {type(other).__name__} off the agent")
@@ -83,12 +79,12 @@ def _refuse(what: str) -> NoReturn:
 
 def _select(ctx: ModelSelectionContext[Any]) -> Model:
     if ctx.model is None:
-        return _Pointed(functions.current(_NAME).case.agent.pointer)
-    chosen = isinstance(ctx.model, _Pointed | _Shared)
-    return ctx.model if chosen or not _inside_pinfold() else _Shared(ctx.model)
+        return _PointerModel(functions.current(_NAME).invocation.agent.pointer)
+    chosen = isinstance(ctx.model, _PointerModel | _KeptOpenModel)
+    return ctx.model if chosen or not functions.inside_pinfold() else _KeptOpenModel(ctx.model)
 
 
-class _Shared(WrapperModel):
+class _KeptOpenModel(WrapperModel):
     """A model that stays open: its connections belong to Pinfold's event loop, not to a run's."""
 
     async def __aenter__(self) -> Self:
@@ -98,7 +94,7 @@ class _Shared(WrapperModel):
         pass
 
 
-class _Pointed(Model):
+class _PointerModel(Model):
     """Stands for the pointer's model, alike in a run and in a replay, which has no key for it."""
 
     def __init__(self, pointer: Pointer) -> None:
@@ -113,18 +109,18 @@ class _Pointed(Model):
     def system(self) -> str:
         return self.pointer.provider
 
-    def prepare_messages(self, messages: History, *_: Any, **__: Any) -> History:
+    def prepare_messages(self, messages: _Messages, *_: Any, **__: Any) -> _Messages:
         """That is left to the real model."""
         return messages
 
     async def request(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse("a request that goes round it")
+        _refuse("a request that bypasses it")
 
 
 class _RecordedModel(WrapperModel):
     async def request(
         self,
-        messages: History,
+        messages: _Messages,
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> messages.ModelResponse:
@@ -133,7 +129,7 @@ class _RecordedModel(WrapperModel):
     @asynccontextmanager
     async def request_stream(
         self,
-        messages: History,
+        messages: _Messages,
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
@@ -151,37 +147,37 @@ class _RecordedModel(WrapperModel):
 
     async def _ask(
         self,
-        history: History,
+        history: _Messages,
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
         *,
         stream: bool,
     ) -> messages.ModelResponse:
-        host, own = functions.current(_NAME), self.wrapped
+        adapter, own = functions.current(_NAME), self.wrapped
         for tool in parameters.function_tools:
-            host.check_allowed(tool.name)
+            adapter.check_allowed(tool.name)
         for native in parameters.native_tools:
-            host.check_allowed(native.kind)
-        pointer = own.pointer if isinstance(own, _Pointed) else _pointer_for(own)
+            adapter.check_allowed(native.kind)
+        pointer = own.pointer if isinstance(own, _PointerModel) else _pointer_for(own)
         merged = pointer.settings | _plain({**(own.settings or {}), **(settings or {})})
         # Headers may hold a key, and none of these changes what is asked.
-        unsaid = {"extra_headers", "timeout", "request_timeout", "max_retries"}
-        said = {key: value for key, value in merged.items() if key not in unsaid}
+        ignored = {"extra_headers", "timeout", "request_timeout", "max_retries"}
+        kept = {key: value for key, value in merged.items() if key not in ignored}
         request = {
-            "model": conversation.identity(pointer.model_copy(update={"settings": said})),
-            **_projection(history, parameters),
+            "model": pointers.identity(pointer.model_copy(update={"settings": kept})),
+            **_stable_request(history, parameters),
         }
 
         async def live(models: ModelClient) -> Reply:
             model, sent = own, history
-            if isinstance(own, _Pointed):
+            if isinstance(own, _PointerModel):
                 model = models.connected(pointer)
                 sent = model.prepare_messages(history, parameters)
             asked = pointer.model_copy(update={"stream": stream or pointer.stream})
             attempt = partial(providers.exchange, model, asked, sent, parameters, settings or {})
-            return await models.retrying(attempt)
+            return await models.retries.call(attempt)
 
-        return providers.restored(await functions.awaited(host.ask(request, live)))
+        return providers.native_response(await threads.result_of(adapter.call_model(request, live)))
 
 
 def _pointer_for(model: Model) -> Pointer:
@@ -192,7 +188,7 @@ def _plain(value: object) -> Any:
     return to_jsonable_python(value, bytes_mode="base64", fallback=lambda each: type(each).__name__)
 
 
-def _projection(history: History, parameters: ModelRequestParameters) -> dict[str, Any]:
+def _stable_request(history: _Messages, parameters: ModelRequestParameters) -> dict[str, Any]:
     """What the model reads, without the times and generated ids that differ between equal runs."""
     output = parameters.output_object
     return {
@@ -207,12 +203,12 @@ def _projection(history: History, parameters: ModelRequestParameters) -> dict[st
     }
 
 
-def _turns(history: History) -> Iterator[conversation.Message]:
+def _turns(history: _Messages) -> Iterator[Message]:
     for message in history:
         for part in message.parts:
             content = getattr(part, "args" if part.part_kind.endswith("call") else "content", "")
             text = content if isinstance(content, str) else dumps(_plain(content))
-            turn: conversation.Message = {"role": "user", "text": text}
+            turn: Message = {"role": "user", "text": text}
             if message.kind == "response":
                 turn["role"] = "assistant"
             elif isinstance(part, messages.SystemPromptPart):
@@ -228,11 +224,11 @@ class _RecordedTools(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        host, arguments = functions.current(_NAME), tools.as_json(tool_args)
+        adapter, arguments = functions.current(_NAME), tools.as_json(tool_args)
         try:
-            entry = host.admit(name, arguments)
+            entry = adapter.admit(name, arguments)
         except Rejected as refusal:
-            if host.stop:
+            if adapter.error:
                 raise
             raise ToolFailed(str(refusal)) from None
         run = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
@@ -248,7 +244,9 @@ class _RecordedTools(WrapperToolset[Any]):
             except ToolFailed as error:
                 return {"$failed": error.message}
 
-        entry["result"] = result = await host.case.tape.acall("tool", name, arguments, produce)
+        entry["result"] = result = await adapter.invocation.tape.acall(
+            "tool", name, arguments, produce
+        )
         match result:
             case {"$retry": message}:
                 raise ModelRetry(cast(str, message))

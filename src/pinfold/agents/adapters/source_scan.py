@@ -12,14 +12,14 @@ _KINDS = {"pinfold.prompt": "prompt", "pinfold.index": "index"}
 class Use(NamedTuple):
     kind: str
     name: str | None
-    """None where the code works it out as it runs."""
+    """None where the code computes it."""
     variables: list[str] | None
     """The keywords given to a prompt, or None where they cannot be told."""
     where: str
 
 
 def find_uses(root: Path, reference: str) -> Iterator[Use]:
-    """Those in the function's module, and in all of the project's modules that it leads to."""
+    """The uses in the function's module, and in the project's modules that it imports."""
     modules = [reference.partition(":")[0]]
     for module in modules:
         for path, tree in _parsed(root, module):

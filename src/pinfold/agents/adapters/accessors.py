@@ -1,0 +1,65 @@
+"""`pinfold.prompt`, `pinfold.index` and `pinfold.model`: a function agent's view of its bundle."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from pinfold.agents.adapters.functions import current
+from pinfold.artifacts.catalog import path_of
+from pinfold.errors import UsageError, suggest
+from pinfold.models import pointers
+
+
+def prompt(name: str, /, **variables: Any) -> str:
+    """The running bundle's `artifacts/prompts/NAME.md`, rendered for the current item.
+
+    It has the variables of any prompt, such as `item` and `params`, and those given here.
+    """
+    invocation = current("pinfold.prompt").invocation
+    if name not in (prompts := invocation.agent.templates.prompts):
+        raise UsageError(f"there is no {path_of('prompt', name)}; {suggest(name, prompts)}")
+    return invocation.agent.templates.prompt(name, invocation.variables | variables)
+
+
+@dataclass(frozen=True)
+class IndexHandle:
+    name: str
+
+    def search(self, query: str, k: int = 5) -> list[dict[str, Any]]:
+        """Up to `k` hits, best first. They are recorded, and the gate sees them in `retrieved`."""
+        return current("pinfold.index").search(self.name, query, k)
+
+
+def index(name: str) -> IndexHandle:
+    """The running bundle's index `artifacts/indexes/NAME.yaml`."""
+    return IndexHandle(name)
+
+
+@dataclass(frozen=True)
+class ModelAccess:
+    name: str
+    base_url: str | None
+    api_key: str = field(repr=False)
+    settings: dict[str, Any]
+
+
+def model() -> ModelAccess:
+    """The agent's model pointer, as an SDK needs it. A replay gets a stand-in for the key."""
+    invocation = current("pinfold.model").invocation
+    pointer, live = invocation.agent.pointer, invocation.run.models is not None
+    base_url, key = pointer.base_url, None
+    if pointer.provider != "local":
+        key = (
+            pointers.api_key(pointer, invocation.agent.pointer_where("api_key_env"))
+            if live
+            else None
+        )
+    elif live:
+        from pinfold.models.local import llama_server
+
+        endpoint = llama_server.serve(pointer)
+        base_url, key = endpoint.base_url, endpoint.api_key
+    else:
+        base_url = "http://127.0.0.1/v1"
+    # With no key at all, an SDK would send the one in its usual variable to this endpoint.
+    return ModelAccess(pointer.name, base_url, key or "none", copy.deepcopy(pointer.settings))

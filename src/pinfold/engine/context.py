@@ -1,0 +1,143 @@
+"""The run context: all the state of one attempt in one process."""
+
+import copy
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, Self
+from weakref import WeakSet
+
+from pinfold.actions.runner import ActionRunner
+from pinfold.agents import tracing
+from pinfold.agents.budgets import Spending
+from pinfold.engine.executor import Executor, LocalExecutor
+from pinfold.engine.job import Job
+from pinfold.engine.loader import AgentLoader
+from pinfold.engine.tally import StepTally
+from pinfold.errors import ServiceError, UsageError
+from pinfold.models.client import client_for
+from pinfold.processes import children
+from pinfold.recording import journal, overrides, scope
+from pinfold.recording.reader import Recording
+from pinfold.recording.tape import Hook, Recorder, Tape
+from pinfold.records.recording import Outcome
+from pinfold.secrets import Secrets
+from pinfold.store import Store, runs
+
+
+class RunContext:
+    """As constructed it can only replay. `with_journal` gives the copy that runs live."""
+
+    def __init__(
+        self, job: Job, attempt: int, agents: AgentLoader, spending: Spending | None = None
+    ) -> None:
+        store, run_id, catalog = job.store, job.plan.run_id, job.bundle.catalog
+        self.job, self.attempt, self.agents = job, attempt, agents
+        self.folder, self.variation = runs.RunFolder(store, run_id), agents.variation
+        self.secrets = Secrets.of(catalog.pointers.values())
+        self.spending = spending or Spending()
+        self.models = None if job.replay else client_for(job.settings)
+        self.actions = ActionRunner(store, run_id, attempt, self.secrets, enabled=job.plan.actions)
+        self.journal: journal.Journal | None = None
+        self.executor = LocalExecutor(job.settings.concurrency)
+        self.workers: Executor | None = None
+        """Where agent steps run, if not on `executor`."""
+        self.tracer: tracing.Tracer | None = None
+        if not job.replay and (provider := tracing.provider()):
+            self.tracer = tracing.Tracer(provider, run_id, job.bundle.id, catalog.pointers)
+        self.recordings: list[Recording] = []
+        """What this run has recorded before, oldest first."""
+        if job.replay:
+            self.recordings = [Recording.of(runs.load(store, run_id, attempt))]
+        elif attempt > 1:
+            self.recordings = [Recording.so_far(self.folder)]
+            if catalog.has_budget:
+                self.spending.carry_over(self.recordings[0].usage())
+        self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
+        self.tallies: list[StepTally] = []
+        self.live_calls = 0
+        self._step_uses, self._file_numbers = Counter[str](), itertools.count(1)
+
+    @classmethod
+    def current(cls, what: str) -> Self:
+        """The context of the flow that is calling `what`, a public function."""
+        if isinstance(run := scope.current().run, cls):
+            return run
+        raise UsageError(f"{what} works only inside a @pinfold.flow; start one with: pinfold run")
+
+    def with_journal(self, batch: str = "", workers: int = 1) -> Self:
+        """A worker takes one for each `batch`, with one share in `workers` of the run's limits."""
+        assert self.models
+        run = copy.copy(self)
+        if batch:
+            # A worker that died may have got some way through this batch.
+            journal.upload_leftovers(
+                self.folder, own := journal.segment_prefix(self.attempt, batch)
+            )
+            run.recordings = [*self.recordings, Recording.so_far(self.folder, own)]
+            run.models = self.models.share(workers)
+            run.executor = LocalExecutor(self.job.settings.concurrency // workers)
+        run.journal = journal.Journal(self.folder, self.attempt, batch)
+        run.actions = self.actions.with_journal(run.journal, on_a_worker=bool(batch))
+        _live.add(run)
+        return run
+
+    def tape(self, step: str, item: str, **options: Any) -> Tape:
+        """A tape with every recorded call that may serve this item in this step."""
+        if self.journal is None:
+            outcome = self.recordings[0].outcome(step, item, self.attempt)
+            calls = self.recordings[0].calls_of(outcome) if outcome else []
+            return Tape(step, item, calls, None, outcome, **options)
+        calls, outcome = [], None
+        if self._borrowed and self.job.borrows and self.job.borrows.covers(step):
+            calls, outcome = self._borrowed.reusable(step, item)
+            calls = [call for call in calls if overrides.may_borrow(self.variation, call)]
+        for recording in self.recordings:
+            more, later = recording.reusable(step, item)
+            calls, outcome = calls + more, later or outcome
+        hooks: list[Hook] = [partial(overrides.hook, self.variation)]
+        hooks += [self.tracer.hook] if self.tracer else []
+        recorder = Recorder(self.journal.append, self.secrets, hooks, bool(self._borrowed))
+        return Tape(step, item, calls, recorder, outcome, **options)
+
+    def record(self, outcome: Outcome, live_calls: int) -> None:
+        """Only the flow writes outcomes, so of a task that ran twice, the one it used is kept."""
+        self.live_calls += live_calls
+        if self.journal:
+            self.journal.append(outcome)
+        else:
+            self.recordings[0].mark_replayed(outcome)
+
+    def step_label(self, name: str) -> str:
+        """`classify`, and `classify#2` where the flow uses it again."""
+        self._step_uses[name] += 1
+        return name if self._step_uses[name] == 1 else f"{name}#{self._step_uses[name]}"
+
+    def new_file(self) -> Path:
+        return self.job.scratch / f"step-{self.attempt}-{next(self._file_numbers)}.jsonl"
+
+    def cancel(self) -> None:
+        self.executor.close()
+        self.actions.stop()
+
+
+WorkerFactory = Callable[[RunContext], Executor]
+
+_live = WeakSet[RunContext]()
+
+
+@children.on_disconnect.callback
+def _cancel_all() -> None:
+    for run in list(_live):
+        run.cancel()
+        if run.journal:
+            with suppress(ServiceError, OSError):
+                run.journal.flush()
+
+
+@lru_cache(maxsize=8)
+def _recording_of(store: Store, run_id: str) -> Recording:
+    return Recording.of(runs.load(store, run_id))

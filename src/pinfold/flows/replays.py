@@ -1,0 +1,100 @@
+"""Replaying a stored run, and reusing one in place of a live run."""
+
+import os
+import sys
+import zipfile
+
+from pinfold import hashes
+from pinfold.bundles import transfer
+from pinfold.engine import planner
+from pinfold.engine.job import AttemptResult, Job
+from pinfold.environments import wheels
+from pinfold.errors import DamageError, PinfoldError, UsageError
+from pinfold.flows import launcher
+from pinfold.log import logger
+from pinfold.processes import commands
+from pinfold.recording.divergence import Divergence, difference
+from pinfold.records.runs import End
+from pinfold.store import runs
+
+
+def replay(job: Job, wait_for_server: launcher.WaitForServer) -> AttemptResult:
+    run = runs.load(job.store, job.plan.run_id, job.replay)
+    assert run.end
+    recorded = AttemptResult(run.end.model_copy(update={"live_calls": 0}))
+    try:
+        result = launcher.launch(job, wait_for_server, f"Replaying run {run.id}")
+    except UsageError:
+        if _replays_on_its_own_wheel(run, job):
+            return recorded
+        raise
+    divergence = result.divergence or _compare_endings(run.end, result.end)
+    if divergence and _replays_on_its_own_wheel(run, job):
+        return recorded
+    return AttemptResult(result.end, divergence)
+
+
+def _compare_endings(before: End, after: End) -> Divergence | None:
+    if after.reason != before.reason and not (before.results and after.results):
+        changed = difference(before.reason, after.reason)
+        return Divergence(reason="the flow ended differently", difference=changed)
+    if before.results != after.results:
+        return Divergence(reason="the results file differs")
+    return None
+
+
+def _replays_on_its_own_wheel(run: runs.Run, job: Job) -> bool:
+    """Try the Pinfold that made the run, whose rules may differ. It needs only the store."""
+    wheel = run.start.environment.pinfold
+    if wheel is None or run.start.attempt != run.folder.attempts():
+        return False
+    unpacked_here = any(wheel.sha256 in entry for entry in sys.path)
+    if unpacked_here or wheel.sha256 == hashes.sha256(wheels.own_wheel()):
+        return False
+    logger.info("It does not replay on this Pinfold, so trying the one that made it")
+    transfer.fetch(job.store, wheel, file := job.scratch / "recorded.whl")
+    with zipfile.ZipFile(file) as archive:
+        archive.extractall(folder := job.scratch / wheel.sha256)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    env, options = os.environ | {"PYTHONPATH": path}, {"concurrency": job.settings.concurrency}
+    try:
+        commands.run("replay", run.id, options=options, store=job.store.address, env=env)
+    except commands.CommandFailed:
+        return False
+    if run.end and run.end.results:  # That replay has produced bytes with this very hash.
+        run.download_results(job.results)
+    return True
+
+
+def reuse_or_run(
+    job: Job, results_md5: str | None, wait_for_server: launcher.WaitForServer
+) -> tuple[Job, AttemptResult]:
+    """Replay a run that has done this job already. Only where there is none is it done live."""
+    if not (earlier := _find_reusable(job, results_md5)):
+        logger.info("No run has this bundle and input yet, so this one is live")
+        return job, launcher.run_live(job, wait_for_server)
+    job = planner.replay_job(earlier, job.settings.model_dump(), job.scratch / "reused")
+    if (result := replay(job, wait_for_server)).divergence:
+        raise PinfoldError(
+            f"run {earlier.id} no longer replays: {result.divergence.reason}; "
+            f"see: pinfold replay {earlier.id}"
+        )
+    return job, result
+
+
+def _find_reusable(job: Job, results_md5: str | None) -> runs.Run | None:
+    """A successful run of this bundle on this input: the one with those results, or the first."""
+    plan, store = job.plan, job.store
+    markers = store.keys(runs.ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256))
+    found = [runs.load(store, runs.listed_run(key), runs.ended_attempt(key)) for key in markers]
+    for run in found:
+        if run.end is None:
+            raise DamageError(f"the end record of run {run.id} is missing; see: pinfold verify")
+    ranked = [
+        ((run.end.results.md5 != results_md5, run.end.ended_at), run)
+        for run in found
+        if run.status == "succeeded" and run.end and run.end.results
+        # A run that took no action cannot stand in for one that is meant to.
+        if run.plan.purpose == "run" and (run.plan.actions or not plan.actions)
+    ]
+    return min(ranked, key=lambda pair: pair[0])[1] if ranked else None

@@ -1,0 +1,111 @@
+"""Every use of Prefect's private or undocumented API. pyproject.toml bounds the version for it."""
+
+import functools
+import logging
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import prefect
+from prefect.context import FlowRunContext, SyncClientContext, hydrated_context, serialize_context
+from prefect.utilities.callables import parameter_schema
+
+from pinfold import log
+
+_HOOKS = ("completion", "failure", "cancellation", "crashed", "running")
+
+
+def with_function(flow: prefect.Flow[..., Any], function: Callable[[], Any]) -> Any:
+    """A copy of the flow that calls `function` in place of its own."""
+    bound = flow.with_options()
+    bound.fn = functools.wraps(flow.fn)(lambda *_, **__: function())
+    return bound
+
+
+def without_side_effects(flow: prefect.Flow[..., Any], **options: Any) -> Any:
+    """A copy of the flow with no retry, time limit or hook. `with_options` cannot remove those."""
+    plain = flow.with_options(retries=0, **options)
+    plain.timeout_seconds = None
+    for event in _HOOKS:
+        setattr(plain, f"on_{event}_hooks", [])
+    return plain
+
+
+def _stand_in() -> None:
+    """Stands for the project's flow in another process, which could not unpickle that."""
+
+
+@contextmanager
+def portable_context(**changes: Any) -> Iterator[None]:
+    """The current flow run's context, in a form that can be sent to another process."""
+    context = FlowRunContext.get()
+    assert context
+    flow = prefect.Flow(_stand_in, name=context.flow.name if context.flow else None)
+    with context.model_copy(update={"flow": flow, **changes}):
+        yield
+
+
+def dump_context() -> bytes:
+    return bytes(cloudpickle.dumps(serialize_context()))
+
+
+@contextmanager
+def restored_context(dumped: bytes) -> Iterator[None]:
+    # Without a client context, each task would make a Prefect client of its own.
+    with hydrated_context(pickle.loads(dumped)), SyncClientContext.get_or_create():
+        yield
+
+
+def hide_logs() -> None:
+    """Take Prefect's own log lines off the terminal. They still reach its server.
+
+    Its handler leaves the root logger, so a project's `logging` calls work as in plain Python.
+    """
+    import prefect.main  # It sets logging up, which must come first.
+
+    for name in ["", *logging.root.manager.loggerDict]:
+        logger = logging.getLogger(name)
+        for handler in [each for each in logger.handlers if each.name in ("console", "debug")]:
+            logger.removeHandler(handler)
+            if name:
+                logger.addHandler(logging.NullHandler())
+    if (logger := logging.getLogger("prefect")).propagate:
+        # What a project says through `get_run_logger` is shown too.
+        own, shown = Path(prefect.__file__).parent, log.StderrHandler()
+        shown.addFilter(lambda record: not Path(record.pathname).is_relative_to(own))
+        logger.addHandler(shown)
+        logger.propagate = False
+
+
+def flush_events_and_logs(seconds: float) -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    deadline = time.monotonic() + seconds
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=max(deadline - time.monotonic(), 0.1), at_exit=False)
+
+
+def openapi_schema(function: Callable[..., Any]) -> dict[str, Any]:
+    return parameter_schema(function).model_dump_for_openapi()
+
+
+async def schedule_dates(
+    schedule: Any, start: datetime, end: datetime, most: int
+) -> list[datetime]:
+    """The times of a client-side schedule, as the server computes them."""
+    from prefect.server.schemas import schedules
+
+    own = getattr(schedules, type(schedule).__name__)(**schedule.model_dump())
+    return list(await own.get_dates(n=most, start=start, end=end))
+
+
+def temporary_server_app() -> Any:
+    from prefect.server.api.server import create_app
+
+    return create_app(ephemeral=True, final=True)

@@ -1,0 +1,34 @@
+"""A divergence: the first place where a replay does not do what the run did."""
+
+import difflib
+import json
+
+from pydantic import JsonValue
+
+from pinfold.errors import PinfoldError
+from pinfold.records.encoding import Part
+
+
+class Divergence(Part):
+    step: str | None = None
+    item: str | None = None
+    reason: str
+    difference: str = ""
+
+
+class Diverged(PinfoldError):
+    def __init__(self, divergence: Divergence) -> None:
+        super().__init__(divergence.reason)
+        self.divergence = divergence
+
+
+def difference(recorded: JsonValue, replayed: JsonValue) -> str:
+    """A unified diff of two JSON values."""
+
+    def lines(value: JsonValue) -> list[str]:
+        text = "" if value is None else json.dumps(value, indent=1, ensure_ascii=False)
+        return text.replace("\\n", "\n").splitlines()
+
+    return "\n".join(
+        difflib.unified_diff(lines(recorded), lines(replayed), "recorded", "replayed", lineterm="")
+    )
