@@ -1,0 +1,4 @@
+function: tasks.label:label
+policy: label
+sees: [text]
+output: tasks.schemas:Label

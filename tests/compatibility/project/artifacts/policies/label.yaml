@@ -1,0 +1,3 @@
+max_not_accepted: 0.8
+rules:
+  known-topic: output.topic != "other"
