@@ -19,11 +19,18 @@ pytest.register_assert_rewrite("harness.faults")
 STRICT = bool(os.environ.get("PINFOLD_TESTS_STRICT"))
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cold", action="store_true", help="start each command afresh, with a random hash seed"
+    )
+
+
 def pytest_configure(config):
     heap.tune()
     log.to_stderr()
     if not hasattr(config, "workerinput"):
-        services.isolate(Path(tempfile.mkdtemp(prefix="pinfold-tests-")))
+        home = Path(tempfile.mkdtemp(prefix="pinfold-tests-"))
+        services.isolate(home, warm=not config.getoption("cold"))
 
 
 def pytest_unconfigure(config):

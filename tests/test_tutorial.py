@@ -10,6 +10,7 @@ from harness.projects import REPOSITORY, Project
 DATA = REPOSITORY / "src/pinfold/templates/minimal/data"
 
 
+@pytest.mark.cold
 @pytest.mark.usefixtures("prefect_server")
 def test_the_tutorial_leads_from_init_to_the_culprit_and_back(endpoint, tmp_path):
     with (DATA / "cases.csv").open(newline="") as file:

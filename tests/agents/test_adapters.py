@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import inspect
 import json
 import re
 import sys
@@ -15,7 +16,7 @@ import anthropic
 import openai
 import pytest
 from pydantic_ai import Agent, ModelRetry, NativeOutput, UsageLimits
-from pydantic_ai.capabilities import NativeCompaction
+from pydantic_ai.capabilities import AbstractCapability, CombinedCapability, NativeCompaction
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -467,3 +468,8 @@ def test_what_cannot_be_recorded_or_allowed_is_refused_before_any_request(
     outcome = hosted(lambda item: typed(tools=[account]).run_sync("Hi", **options).output).ask()
     assert said in outcome.failure.message
     assert endpoint.requests == []
+
+
+def test_pydantic_ai_still_has_the_private_method_that_the_capability_overrides():
+    assert "_model_is_default" in vars(AbstractCapability)
+    assert "_model_is_default" in inspect.getsource(CombinedCapability.get_model)

@@ -30,14 +30,6 @@ class StoredRelease(Project):
         endpoint.script = support_desk.script
         self.env = support_desk.variables(self.store_folder, root / "world.log", endpoint)
         self.env |= {"PINFOLD_CACHE": root / "cache"} | (variables or {})
-        if "PYTHONPATH" in self.env:
-            # The harness's warm process has imported the usual Pinfold, so keep it out of this.
-            self.write("cold/sitecustomize.py", "")
-            self.env["PYTHONPATH"] = f"{root / 'cold'}{os.pathsep}{self.env['PYTHONPATH']}"
-
-    def start(self, *arguments, env=None, program="pinfold"):
-        program = shutil.which(program) if "PYTHONPATH" in self.env else program
-        return super().start(*arguments, env=env, program=program)
 
     def expected_results(self, run):
         """None for a run that wrote none."""

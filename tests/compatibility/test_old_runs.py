@@ -7,14 +7,15 @@ import pytest
 
 from compatibility.stored_release import FIXTURES, StoredRelease
 from compatibility.support_desk import is_for_label
+from harness import other_pinfold
 
-pytestmark = pytest.mark.usefixtures("prefect_server")
+pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.cold]
 
 
-@pytest.fixture(params=["installed"])
-def command_variables(request):
-    """The environment of every command. Add a parameter to run these tests in another."""
-    return {}
+@pytest.fixture
+def command_variables(request, tmp_path):
+    """Another Pinfold cannot be a warm fork, so it is `make test-cold` that rewords the gate."""
+    return other_pinfold.reworded(tmp_path / "later") if request.config.getoption("cold") else {}
 
 
 @pytest.fixture(params=sorted(each.name for each in FIXTURES.glob("release-*")))
@@ -86,10 +87,26 @@ def test_every_ended_run_replays_to_its_recorded_bytes(old, endpoint):
     assert len(ended) > len(old.runs)
     for run in ended:
         out = old.root / f"{run}.jsonl"
-        assert old.json("replay", run, "--out", out)["identical"]
+        replay = old.pinfold("replay", run, "--out", out, "--json")
+        assert replay.json["identical"]
+        assert "the one that made it" not in replay.stderr, "it needed the stored wheel"
         assert (out.read_bytes() if out.exists() else None) == old.expected_results(run)
     assert endpoint.requests == []
     assert old.world_log() == []
+
+
+def test_a_run_that_a_later_gate_would_judge_differently_replays_on_its_own_wheel(old, endpoint):
+    run, strict = old.runs["second"], "    json_object(text)\n"
+    later = other_pinfold.edited(
+        old.root / "strict", "gate/parsing.py", strict, "    json_object('')\n"
+    )
+
+    replay = old.pinfold("replay", run, "--out", "again.jsonl", "--json", env=later)
+
+    assert "the one that made it" in replay.stderr
+    assert (replay.json["identical"], replay.json["live_calls"]) == (True, 0)
+    assert (old.root / "again.jsonl").read_bytes() == old.expected_results(run)
+    assert (endpoint.requests, old.world_log()) == ([], [])
 
 
 def test_the_crashed_run_resumes_and_pays_only_for_what_it_had_not_recorded(old, endpoint):
@@ -116,16 +133,20 @@ def test_the_crashed_run_resumes_and_pays_only_for_what_it_had_not_recorded(old,
     assert old.json("verify", run)["problems"] == []
 
 
-def test_a_fork_asks_only_what_its_change_reaches(old, endpoint):
+def test_a_fork_asks_only_what_its_change_reaches(old, endpoint, command_variables):
     change = "prompt:reply#tone=Be formal."
     fork = old.json("fork", old.runs["first"], "--set", change, "--out", "forked.jsonl")
 
     assert fork["parent"] == old.runs["first"]
     expected = old.expected_results(old.runs["first"])
     assert without_messages(old.read("forked.jsonl")) == without_messages(expected)
-    # The first agent's calls, its repairs among them, come from the recording.
-    assert [each.said for each in endpoint.requests if is_for_label(each)] == []
-    assert {"Be formal." in each.system for each in endpoint.requests} == {True}
+    # The first agent's calls come from the recording, but for a repair that has been reworded.
+    again = [each for each in endpoint.requests if is_for_label(each)]
+    assert [each.said for each in again if "Reworded" not in str(each.said)] == []
+    assert bool(again) == bool(command_variables)
+    assert {"Be formal." in each.system for each in endpoint.requests if each not in again} == {
+        True
+    }
     assert [line for line in old.world_log() if not line.startswith("read ")] == []
     assert old.json("replay", fork["run_id"])["identical"]
 

@@ -40,6 +40,7 @@ def test_the_recorded_run_has_every_kind_of_ending(recorded):
     assert min(Counter(line["status"] for line in lines[7:]).values()) >= 10
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("concurrency", [1, 32])
 def test_any_conversation_replays_to_the_same_bytes_with_nothing_live(recorded, concurrency):
     out = f"replayed-{concurrency}.jsonl"
@@ -120,6 +121,25 @@ def test_a_replay_that_strays_says_where_and_how_and_never_goes_live(project, en
     assert "paged someone" not in project.pinfold("replay", "latest").stderr
 
 
+@pytest.mark.cold
+def test_a_flow_that_depends_on_the_hash_seed_diverges(project):
+    shuffled = 'items.with_field("text", lambda _: "".join(set("abcdefghijklmnop")))'
+    project.edit("flows/classify.py", ".map(items)", f".map({shuffled})")
+    project.freeze().pinfold("run")
+    assert project.json("replay", "latest", status=1)["divergence"]["step"] == "text"
+
+
+def test_the_note_on_the_environment_names_only_packages_that_the_run_had(project, tmp_path):
+    without = project.json("run")["run_id"]
+    stamper = {"PYTHONPATH": _install(tmp_path, "1.0")}
+    project.pinfold("run", env=stamper)
+
+    replay = project.pinfold("replay", without, "--json", env=stamper)
+    assert (replay.json["environment_changes"], "differs" in replay.stderr) == ([], False)
+    changes = project.json("replay", "latest")["environment_changes"]
+    assert changes == ["stamper was 1.0 and is absent"]
+
+
 def test_a_run_replays_with_its_old_code_and_a_failed_flow_fails_alike(project, endpoint):
     first = project.json("run", "--out", "first.jsonl")
     project.edit(
@@ -194,6 +214,7 @@ def test_a_run_that_needed_an_older_package_replays_in_its_recorded_environment(
     options = ["--env", "recorded", "--out", "again.jsonl", "--json"]
     rebuilt = project.pinfold("replay", "latest", *options, env=today)
     assert rebuilt.json["identical"]
+    assert "another build" not in rebuilt.stderr
     assert project.read("again.jsonl") == project.read("live.jsonl")
     assert "homemade 0.3 was an editable install of /home/someone/homemade" in rebuilt.stderr
 

@@ -18,7 +18,7 @@ import certifi
 import filelock
 import psutil
 
-from harness.warm.forks import Fork
+from harness.warm.forks import HASH_SEEDS, Fork
 
 _HERE = Path(__file__).parent
 _IDLE_SERVICES = ("CANCELLATION_CLEANUP", "FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS", "TRIGGERS")
@@ -41,7 +41,16 @@ OFFLINE = {
     "PYDANTIC_AI_NO_BANNER": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
-_PERSONAL = ("AWS_", "PREFECT_", "PINFOLD_STORE", "OPENAI_", "ANTHROPIC_", "GOOGLE_API", "DVC_")
+_PERSONAL = (
+    "AWS_",
+    "PREFECT_",
+    "PINFOLD_STORE",
+    "OPENAI_",
+    "ANTHROPIC_",
+    "GOOGLE_API",
+    "DVC_",
+    "PYTHONHASHSEED",
+)
 
 
 def free_port():
@@ -123,15 +132,17 @@ def start(command, cwd, variables, stdout, stderr):
             case ["dvc" | "pinfold" as module, *arguments] | ["python", "-m", module, *arguments]:
                 _warm_up()
                 descriptors = dict(enumerate(each.fileno() for each in (stdin, stdout, stderr)))
-                return Fork(module, arguments, cwd, variables, descriptors)
+                with suppress(ConnectionRefusedError):
+                    return Fork(module, arguments, cwd, variables, descriptors)
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         return subprocess.Popen(command, cwd=cwd, env=variables, **streams)
 
 
 def _warm_up():
-    for program in "dvc", "pinfold":
+    for program, seed in HASH_SEEDS.items():
         command = [sys.executable, "-P", str(_HERE / "warming.py"), program]
-        _start_once(f"warm-{program}", command, (home() / f"{program}.sock").exists)
+        is_up = (home() / f"{program}.sock").exists
+        _start_once(f"warm-{program}", command, is_up, PYTHONHASHSEED=str(seed))
 
 
 def kill(pid):

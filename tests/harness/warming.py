@@ -73,7 +73,7 @@ def _serve(program):
     listener.bind(draft := f"{os.environ['PINFOLD_TESTS_HOME']}/{program}.draft")
     listener.listen(64)
     Path(draft).rename(Path(draft).with_suffix(".sock"))
-    for name in IMPORTS[program]:
+    for name in IMPORTS[program.removesuffix("-again")]:
         importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -5,12 +5,19 @@ import os
 import socket
 import sys
 
+HASH_SEEDS = {"dvc": 1, "pinfold": 2, "pinfold-again": 3}
+"""The warm processes. A command that repeats a run gets another order of sets, as a user's does."""
+
 
 class Fork:
     """Runs `python -m module`. `descriptors` maps each of the fork's own to one of this process."""
 
     def __init__(self, module, arguments, cwd, variables, descriptors):
-        server = "dvc" if module == "dvc" else "pinfold"
+        paths = variables["PYTHONPATH"].split(os.pathsep)
+        if any(os.path.isdir(f"{path}/pinfold") for path in paths):  # noqa: PTH112
+            raise ConnectionRefusedError("the warm process has imported another Pinfold")
+        repeats = {"replay", "rerun", "fork", "--resume", "--reuse"} & set(arguments)
+        server = "dvc" if module == "dvc" else "pinfold-again" if repeats else "pinfold"
         request = [sys.prefix, module, arguments, str(cwd), dict(variables), list(descriptors)]
         with socket.socket(socket.AF_UNIX) as line:
             line.connect(f"{os.environ['PINFOLD_TESTS_HOME']}/{server}.sock")
