@@ -36,6 +36,14 @@ def _inside_project(path: str) -> str:
     return PurePosixPath(path).as_posix()
 
 
+def _text_codec(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("must be a text encoding, such as cp1251 or shift_jis") from None
+    return name
+
+
 NAME = r"\w[\w-]*"
 Name = Annotated[str, _matching(NAME, "a name of letters, digits, - and _, with no file ending")]
 Reference = Annotated[
@@ -49,6 +57,10 @@ Scheduler = Annotated[
     str, _matching(r"(tcp|tls)://[^\s/@]+:\d+", "an address such as tcp://127.0.0.1:8786")
 ]
 ProjectPath = Annotated[str, AfterValidator(_inside_project)]
+# Left out of a dump when it is not set, so that digests and stored settings stay as they were.
+Encoding = Annotated[
+    Annotated[str, AfterValidator(_text_codec)] | None, Field(exclude_if=lambda name: name is None)
+]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -137,6 +149,8 @@ class IndexSpec(Spec):
 
     source: ProjectPath
     """A table, or a folder of Markdown or text files."""
+    encoding: Encoding = None
+    """The encoding of the source's text, where it is none of the usual ones."""
     text: str = "text"
     """The table's column to search. Its other columns come back with each document."""
     search: Literal["lexical", "dense", "hybrid"] = "lexical"
@@ -300,6 +314,8 @@ class RunSettings(Spec):
     """How a run is carried out. Recorded with it, and no part of its bundle."""
 
     input: str | None = None
+    encoding: Encoding = None
+    """The encoding of a text table, where it is none of the usual ones."""
     output: str | None = None
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
     """Items in progress at once."""
@@ -344,6 +360,8 @@ class Suite(Spec):
 
     cases: str
     """A table. The flow gets every column but those in `withheld`."""
+    encoding: Encoding = None
+    """The encoding of a text table, where it is none of the usual ones."""
     withheld: list[str] = ["expected"]
     """Columns for the judge alone. So is any whose name begins with `expected`."""
     expect: dict[Name, str | Expectation] = {}

@@ -98,3 +98,18 @@ def test_a_source_saved_during_a_build_leaves_an_index_that_shows_as_stale(
     index = index_of({}, source="t.csv")
     assert [document["text"] for document in index.documents()] == ["old"]
     assert index.fingerprint == before != fingerprint(IndexSpec(source="t.csv"), tmp_path)
+
+
+def test_an_index_from_an_earlier_version_is_not_stale(index_of: IndexOf) -> None:
+    released = "0a29268e598c19462945ebf90842083132bd6d41dad2741e72c8f6d816519870"
+    assert index_of({"t.csv": "text\nhi\n"}).fingerprint == released
+
+
+@pytest.mark.parametrize(("source", "file"), [("t.csv", "t.csv"), ("d", "d/a.md")])
+def test_a_source_is_read_in_the_encoding_that_the_spec_names(
+    index_of: IndexOf, tmp_path: Path, source: str, file: str
+) -> None:
+    (tmp_path / "d").mkdir()
+    (tmp_path / file).write_bytes("text\n東京".encode("shift_jis"))
+    [document] = index_of({}, source=source, encoding="shift_jis").documents()
+    assert str(document["text"]).endswith("東京")

@@ -92,7 +92,7 @@ def _fingerprint(spec: IndexSpec, files: Mapping[str, Path]) -> str:
 
 
 def _rows(spec: IndexSpec, table: Path) -> Iterator[Document]:
-    for row in tables.read(table, name=spec.source, needs=[spec.text]):
+    for row in tables.read(table, name=spec.source, needs=[spec.text], encoding=spec.encoding):
         text = row.fields[spec.text]
         if not isinstance(text, str | None):
             raise UsageError(
@@ -109,7 +109,7 @@ def _pages(spec: IndexSpec, files: Mapping[str, Path]) -> Iterator[Document]:
         page = str(PurePosixPath(name).relative_to(spec.source).with_suffix(""))
         if owners.setdefault(page, name) != name:
             raise UsageError(f'{owners[page]} and {name} both have the id "{page}"; rename one')
-        text = yaml_reader.read_text(path, name)
+        text = yaml_reader.read_text(path, name, spec.encoding)
         yield Document(page, text, {"title": _title(text) or path.stem})
 
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import IO, TextIO
+from typing import TextIO
 
 from pinfold.errors import UsageError
 from pinfold.tables import grid, limits
 from pinfold.tables.rows import Record
-from pinfold.tables.text import decoded, lines
+from pinfold.tables.text import lines
 
 _SEPARATORS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
@@ -27,13 +27,11 @@ class _Dialect:
 
 
 def records(
-    file: IO[bytes], name: str, needs: Collection[str], *, usual: str = ","
+    text: TextIO, name: str, needs: Collection[str], *, usual: str = ","
 ) -> Iterator[Record]:
     # The module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW))
-    with decoded(file, name) as text:
-        dialect = _dialect(text, name, needs, usual)
-        yield from grid.records(_parse(text, name, dialect), name, needs)
+    return grid.records(_parse(text, name, _dialect(text, name, needs, usual)), name, needs)
 
 
 def _dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:

@@ -4,47 +4,45 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import IO, TextIO
+from typing import TextIO
 
 from pydantic import JsonValue
 
 from pinfold.errors import UsageError
 from pinfold.tables import limits
 from pinfold.tables.rows import Record
-from pinfold.tables.text import decoded, lines
+from pinfold.tables.text import lines
 from pinfold.tables.values import json_fields
 
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"\s*")
 
 
-def line_records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
-    with decoded(file, name) as text:
-        cursor = _Cursor(text, name)
-        if cursor.take("["):
-            yield from _elements(cursor)
-            return
-        for number, line in enumerate(lines(text, name), 1):
-            if line.strip():
-                yield number, _line(line.strip(), f"{name}:{number}")
+def line_records(text: TextIO, name: str, needs: Collection[str]) -> Iterator[Record]:
+    cursor = _Cursor(text, name)
+    if cursor.take("["):
+        yield from _elements(cursor)
+        return
+    for number, line in enumerate(lines(text, name), 1):
+        if line.strip():
+            yield number, _line(line.strip(), f"{name}:{number}")
 
 
-def list_records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
-    with decoded(file, name) as text:
-        cursor = _Cursor(text, name)
-        if cursor.take("["):
-            yield from _elements(cursor)
-        elif cursor.peek():
-            # Spark, BigQuery and mongoexport all call their JSON Lines ".json".
-            first = cursor.record()
-            if not cursor.peek():
-                raise UsageError(
-                    f"{name}:{first[0]}: this is one object, not a list of rows; "
-                    'save the rows alone, as [{"text": "…"}, …]'
-                )
-            yield first
-            while cursor.peek():
-                yield cursor.record()
+def list_records(text: TextIO, name: str, needs: Collection[str]) -> Iterator[Record]:
+    cursor = _Cursor(text, name)
+    if cursor.take("["):
+        yield from _elements(cursor)
+    elif cursor.peek():
+        # Spark, BigQuery and mongoexport all call their JSON Lines ".json".
+        first = cursor.record()
+        if not cursor.peek():
+            raise UsageError(
+                f"{name}:{first[0]}: this is one object, not a list of rows; "
+                'save the rows alone, as [{"text": "…"}, …]'
+            )
+        yield first
+        while cursor.peek():
+            yield cursor.record()
 
 
 def _line(line: str, where: str) -> dict[str, JsonValue]:

@@ -9,7 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
 from pinfold.errors import UsageError
-from pinfold.tables.text import decoded
+from pinfold.tables.text import open_text
 from pinfold.yaml_reader.composing import MAX_YAML, Composer, Keys, Node, Refusal, syntax_fault
 from pinfold.yaml_reader.explaining import MAPPING, explain, locate
 
@@ -19,23 +19,22 @@ MAX_BYTES = 16_000_000
 M = TypeVar("M", bound=BaseModel)
 
 
-def read_text(path: Path, name: str) -> str:
+def read_text(path: Path, name: str, encoding: str | None = None) -> str:
     """A file as clean text. `name` is what messages call it."""
     try:
         with path.open("rb") as file:
-            return decode(file.read(MAX_BYTES + 1), name)
+            return decode(file.read(MAX_BYTES + 1), name, encoding)
     except FileNotFoundError:
         raise UsageError(f"{name}: no such file; create it, or check the path") from None
     except OSError as error:
         raise UsageError(f"{name}: cannot be read ({error.strerror}); check the path") from None
 
 
-def decode(data: bytes, name: str) -> str:
+def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     """The same text, whichever editor saved it: no byte-order mark, and line feeds."""
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name}: has over {MAX_BYTES:,} bytes; split or shorten it")
-    with decoded(io.BytesIO(data), name) as text:
-        return text.read().lstrip("\ufeff")
+    return open_text(io.BytesIO(data), name, encoding).read().lstrip("\ufeff")
 
 
 def load(path: Path, name: str) -> "Document":
