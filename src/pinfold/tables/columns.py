@@ -1,4 +1,4 @@
-"""Column names, matched however they were typed."""
+"""Normalising and matching column names."""
 
 import re
 import unicodedata
@@ -12,15 +12,15 @@ from pinfold.errors import UsageError, suggest
 
 @lru_cache(maxsize=4096)
 def column_name(header: str) -> str:
-    """The name that a header goes by: "Customer ID" is `customer_id`."""
+    """Normalise a header: "Customer ID" is `customer_id`."""
     visible = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFC", header))
     return re.sub(r"[\s-]+", "_", visible.strip().casefold())
 
 
-def respelt(
+def match_columns(
     fields: dict[str, JsonValue], needs: Collection[str], where: str
 ) -> dict[str, JsonValue]:
-    """The fields, with the id and each needed column under the name that the caller uses."""
+    """Rename the id and each needed column to the caller's spelling."""
     wanted = dict.fromkeys(["id", *needs])
     spellings: dict[str, list[str]] = {}
     for want in wanted:
@@ -35,13 +35,13 @@ def respelt(
         if found:
             spellings.setdefault(found[0], [found[0]] if found[0] in wanted else []).append(want)
         elif want in needs:
-            raise missing(want, fields, where)
+            raise missing_column(want, fields, where)
     if not spellings:
         return fields
     return {new: value for key, value in fields.items() for new in spellings.get(key, [key])}
 
 
-def missing(need: str, found: Collection[str], where: str) -> UsageError:
+def missing_column(need: str, found: Collection[str], where: str) -> UsageError:
     shown = [name[:40] for name in found][:20]
     listing = ", ".join(shown) + (", …" if len(found) > len(shown) else "")
     advice = suggest(need, found)

@@ -1,4 +1,4 @@
-"""CSV and TSV, in whichever dialect they were saved."""
+"""Reading CSV and TSV, and detecting their dialect."""
 
 import csv
 import re
@@ -11,7 +11,7 @@ from typing import TextIO
 
 from pinfold.errors import UsageError
 from pinfold.tables import grid, limits
-from pinfold.tables.rows import Record
+from pinfold.tables.rows import RawRow
 from pinfold.tables.text import lines
 
 _SEPARATORS = ",;\t|"
@@ -26,23 +26,25 @@ class _Dialect:
     quoted: bool = True
 
 
-def records(
+def read_rows(
     text: TextIO, name: str, needs: Collection[str], *, usual: str = ","
-) -> Iterator[Record]:
+) -> Iterator[RawRow]:
     # The module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW))
-    return grid.records(_parse(text, name, _dialect(text, name, needs, usual)), name, needs)
+    return grid.read_rows(
+        _parse(text, name, _detect_dialect(text, name, needs, usual)), name, needs
+    )
 
 
-def _dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:
+def _detect_dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:
     """The dialect that makes most sense of the header.
 
     `csv.Sniffer` goes by how often characters occur, which prose in the cells defeats.
     """
     hint = _EXCEL_HINT.fullmatch(text.readline(16))
     separators = hint[1] if hint else dict.fromkeys(usual + _SEPARATORS)
-    tops = {separator: _top(text, name, separator) for separator in separators}
-    separator = max(tops, key=lambda separator: _fit(tops[separator], needs))
+    tops = {separator: _first_rows(text, name, separator) for separator in separators}
+    separator = max(tops, key=lambda separator: _score(tops[separator], needs))
     top = tops[separator]
     header = top[grid.find_header(top, needs)].cells if top else []
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
@@ -52,30 +54,30 @@ def _dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Di
     return dialect
 
 
-def _top(text: TextIO, name: str, separator: str) -> list[grid.Line]:
-    top: list[grid.Line] = []
-    # A fault is reported later, once the dialect is known to be the right one.
+def _first_rows(text: TextIO, name: str, separator: str) -> list[grid.GridRow]:
+    top: list[grid.GridRow] = []
+    # An error is reported later, once the dialect is known to be the right one.
     with suppress(UsageError):
         for line in islice(_parse(text, name, _Dialect(separator)), limits.HEADER_ROWS):
             top.append(line)
     return top
 
 
-def _fit(top: list[grid.Line], needs: Collection[str]) -> tuple[int, ...]:
-    """How well a separator explains the top of the file, weightiest evidence first."""
+def _score(top: list[grid.GridRow], needs: Collection[str]) -> tuple[int, ...]:
+    """How well a separator fits the first rows, as a sort key."""
     if not top:
         return ()
     header, *body = top[grid.find_header(top, needs) :]
     widths = [len(line.cells) for line in body]
-    confirmed = bool(needs) and header.names(needs)
-    # Any file reads as one column under a separator that it lacks, which would hide its faults.
+    confirmed = bool(needs) and header.has_columns(needs)
+    # Any file reads as one column under a separator that it lacks, which would hide its errors.
     splits_body = not confirmed and len(set(widths)) == 1 and widths[0] > 1
     even = widths.count(len(header.cells))
     return confirmed, len(header.cells) > 1, splits_body, even, header.filled
 
 
 def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
-    """Spreadsheets quote the cells of a TSV file; databases and scripts mostly do not."""
+    """Whether a TSV file is unquoted. Spreadsheets quote cells; most scripts do not."""
 
     def widths(quoted: bool) -> Counter[int]:
         parsed = _parse(text, name, replace(dialect, quoted=quoted))
@@ -94,7 +96,7 @@ def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
     return False
 
 
-def _parse(text: TextIO, name: str, dialect: _Dialect) -> Iterator[grid.Line]:
+def _parse(text: TextIO, name: str, dialect: _Dialect) -> Iterator[grid.GridRow]:
     source = (
         "" if index == 0 and _EXCEL_HINT.fullmatch(line) else line
         for index, line in enumerate(lines(text, name))
@@ -110,13 +112,13 @@ def _parse(text: TextIO, name: str, dialect: _Dialect) -> Iterator[grid.Line]:
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield grid.Line(number, cells)
+                yield grid.GridRow(number, cells)
             number = reader.line_num + 1
     except csv.Error as error:
-        fault = (
+        problem = (
             f"a cell has over {limits.MAX_ROW:,} characters; shorten it, or close its quote"
             if "field limit" in str(error)
             else "a quoted cell is never closed, or goes on after its closing quote; "
             'put quotes around the whole cell, and write "" for each quote inside it'
         )
-        raise UsageError(f"{name}:{number}: {fault}") from None
+        raise UsageError(f"{name}:{number}: {problem}") from None

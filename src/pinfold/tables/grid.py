@@ -1,4 +1,4 @@
-"""Cells under a header: what text tables and sheets have in common."""
+"""Finding the header in a grid of cells, and reading the rows below it. For CSV and Excel."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from pinfold.errors import UsageError
 from pinfold.tables import limits
-from pinfold.tables.columns import column_name, missing
-from pinfold.tables.rows import Record
+from pinfold.tables.columns import column_name, missing_column
+from pinfold.tables.rows import RawRow
 
 
-class Line(NamedTuple):
-    """A row that is not empty."""
+class GridRow(NamedTuple):
+    """A non-empty row of cells, and its line number."""
 
     number: int
     cells: list[str]
@@ -21,14 +21,13 @@ class Line(NamedTuple):
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
-    def names(self, needs: Collection[str]) -> bool:
-        """Whether it could be the header of a table with these columns."""
+    def has_columns(self, needs: Collection[str]) -> bool:
         return set(map(column_name, needs)) <= {column_name(cell[:1000]) for cell in self.cells}
 
 
-def records(
-    lines: Iterator[Line], name: str, needs: Collection[str], *, sparse: bool = False
-) -> Iterator[Record]:
+def read_rows(
+    lines: Iterator[GridRow], name: str, needs: Collection[str], *, sparse: bool = False
+) -> Iterator[RawRow]:
     """The rows below the header. In a `sparse` grid a row may stop at its last filled cell."""
     top = list(islice(lines, limits.HEADER_ROWS))
     if not top:
@@ -42,7 +41,7 @@ def records(
         if sparse:
             cells = cells + [""] * (width - len(cells))
         elif len(cells) < width or any(cell.strip() for cell in cells[len(header.cells) :]):
-            raise _ragged(len(cells), width, header, f"{name}:{line}")
+            raise _wrong_width(len(cells), width, header, f"{name}:{line}")
         if width > 1 and cells == header.cells:
             raise UsageError(f"{name}:{line}: the header is repeated here; remove this row")
         if len(cells) > len(named):
@@ -50,47 +49,47 @@ def records(
         yield line, {column: cells[index] for column, index in columns.items()}
 
 
-def find_header(top: Sequence[Line], needs: Collection[str]) -> int:
+def find_header(top: Sequence[GridRow], needs: Collection[str]) -> int:
     """Which of the first rows is the header. Those above it are titles and notes."""
     # Only narrower rows are passed over, or a cell that reads "text" could pass for a header.
     widest = 0
     for index, line in enumerate(top):
-        if needs and line.filled > widest and line.names(needs):
+        if needs and line.filled > widest and line.has_columns(needs):
             return index
         widest = max(widest, line.filled)
-    return _below_titles(top)
+    return _skip_titles(top)
 
 
-def _below_titles(top: Sequence[Line]) -> int:
-    """With no names to go by: the first row that is wider than all above, if set apart."""
+def _skip_titles(top: Sequence[GridRow]) -> int:
+    """Find the header by layout alone: the first row that is set apart and wider than all above."""
     widest = 0
     for index, (above, line) in enumerate(pairwise(top), 1):
         widest = max(widest, above.filled)
-        if above.names(["id"]):
+        if above.has_columns(["id"]):
             break
         if line.filled <= widest:
             continue
         gap = line.number > above.number + 1 + sum(cell.count("\n") for cell in above.cells)
         # One cell above two may be a table of one column whose text has a comma in it.
         padded = len(above.cells) == len(line.cells) and bool(above.cells[0])
-        titled = widest == 1 and (padded or line.names(["id"]) or top[0].cells[0][:1] == "#")
-        if titled or (gap and (widest == 1 or line.names(["id"]))):
+        titled = widest == 1 and (padded or line.has_columns(["id"]) or top[0].cells[0][:1] == "#")
+        if titled or (gap and (widest == 1 or line.has_columns(["id"]))):
             return index
     return 0
 
 
-def _columns(header: Line, needs: Collection[str], where: str) -> dict[str, int]:
+def _columns(header: GridRow, needs: Collection[str], where: str) -> dict[str, int]:
     names = [column_name(cell) for cell in header.cells]
     for need in needs:
         if column_name(need) not in names:
-            raise missing(need, [name for name in names if name], where)
+            raise missing_column(need, [name for name in names if name], where)
     for name, count in Counter(names).items():
         if name and count > 1:
             raise UsageError(f'{where}: {count} columns are called "{name}"; keep the name for one')
     return {name: index for index, name in enumerate(names) if name}
 
 
-def _ragged(count: int, width: int, header: Line, where: str) -> UsageError:
+def _wrong_width(count: int, width: int, header: GridRow, where: str) -> UsageError:
     fix = 'put "quotes" around a cell that holds a separator or a line break'
     if count < width:
         fix = f"add the missing cells or remove the row, and {fix}"

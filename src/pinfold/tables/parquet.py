@@ -1,4 +1,4 @@
-"""Parquet, read and written a batch at a time."""
+"""Reading and writing Parquet, a batch at a time."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,8 +10,8 @@ from typing import IO, Any
 from pydantic import JsonValue
 
 from pinfold.errors import UsageError, require
-from pinfold.tables.packing import check_expansion, size
-from pinfold.tables.rows import Record
+from pinfold.tables.limits import check_expansion, file_size
+from pinfold.tables.rows import RawRow
 from pinfold.tables.values import json_fields
 
 _BATCH = 1024
@@ -19,16 +19,16 @@ _ROW_GROUP = 10_000
 _TYPES = {bool: "bool", int: "int64", float: "float64", str: "string"}
 
 
-def library() -> tuple[ModuleType, ModuleType]:
+def import_pyarrow() -> tuple[ModuleType, ModuleType]:
     return (
         require("pyarrow", extra="parquet", purpose="A Parquet file"),
         require("pyarrow.parquet", extra="parquet", purpose="A Parquet file"),
     )
 
 
-def records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
-    arrow, parquet = library()
-    if not (packed := size(file)):
+def read_rows(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[RawRow]:
+    arrow, parquet = import_pyarrow()
+    if not (packed := file_size(file)):
         return
     try:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -59,7 +59,7 @@ def _rows(arrow: ModuleType, batch: Any) -> Any:
 
 
 def write(path: Path, columns: Mapping[str, type], rows: Iterable[dict[str, JsonValue]]) -> None:
-    arrow, parquet = library()
+    arrow, parquet = import_pyarrow()
     schema = arrow.schema((column, _TYPES[kind]) for column, kind in columns.items())
     rest = iter(rows)
     with parquet.ParquetWriter(path, schema) as writer:

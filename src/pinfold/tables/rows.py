@@ -1,4 +1,4 @@
-"""Rows, and the ids that tell them apart."""
+"""Table rows and their unique ids."""
 
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from pydantic import JsonValue
 
 from pinfold.errors import UsageError
-from pinfold.tables.columns import respelt
+from pinfold.tables.columns import match_columns
 
-Record = tuple[int, dict[str, JsonValue]]
-"""What the reader of a format gives: a line, and the fields that begin on it."""
+RawRow = tuple[int, dict[str, JsonValue]]
+"""A line number and the fields that begin on that line, before the row has an id."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of a table."""
+
     id: str
     """The `id` column as text, or the row's number from 1 where there is no such column."""
     fields: dict[str, JsonValue]
@@ -23,8 +25,8 @@ class Row:
     """Its line or row in the file, for messages."""
 
 
-def identified(records: Iterable[Record], name: str, needs: Collection[str]) -> Iterator[Row]:
-    """The records as rows, each with the needed columns and an id of its own."""
+def assign_ids(records: Iterable[RawRow], name: str, needs: Collection[str]) -> Iterator[Row]:
+    """Give each row a unique id, and check that it has the needed columns."""
     # A nameless database spills to disk, so memory stays flat however many ids there are.
     # A generator may be advanced from several threads, though never from two at once.
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:
@@ -32,7 +34,7 @@ def identified(records: Iterable[Record], name: str, needs: Collection[str]) -> 
         has_ids = None
         for number, (line, found) in enumerate(records, 1):
             where = f"{name}:{line}"
-            fields = respelt(found, needs, where)
+            fields = match_columns(found, needs, where)
             if has_ids is None:
                 has_ids = "id" in fields
             if has_ids != ("id" in fields):
@@ -42,7 +44,7 @@ def identified(records: Iterable[Record], name: str, needs: Collection[str]) -> 
                 )
             row = Row(_id(fields["id"], where) if has_ids else str(number), fields, line)
             if has_ids:
-                _claim(seen, row, where)
+                _check_unique(seen, row, where)
             yield row
 
 
@@ -57,7 +59,7 @@ def _id(value: JsonValue, where: str) -> str:
     return text
 
 
-def _claim(seen: sqlite3.Connection, row: Row, where: str) -> None:
+def _check_unique(seen: sqlite3.Connection, row: Row, where: str) -> None:
     try:
         seen.execute("INSERT INTO ids VALUES (?, ?)", (row.id, row.line))
     except sqlite3.IntegrityError:

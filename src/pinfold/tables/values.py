@@ -1,4 +1,4 @@
-"""Python values as JSON values, which is all that a recording can hold."""
+"""Converting Python values to JSON values, which are all that a recording can hold."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from pinfold.errors import UsageError
 from pinfold.tables import limits
 
 
-class _Unfit(Exception):
-    """Why a value cannot be JSON, worded to follow the name of its column."""
+class _NotJson(Exception):
+    """A value has no JSON form. The message is worded to follow its column's name."""
 
 
 def json_fields(record: object, where: str) -> dict[str, JsonValue]:
@@ -26,19 +26,19 @@ def json_fields(record: object, where: str) -> dict[str, JsonValue]:
     fields = {}
     for key, value in record.items():
         try:
-            fields[_key(key)] = _json(value, depth=1)
-        except _Unfit as unfit:
+            fields[_key(key)] = _to_json(value, depth=1)
+        except _NotJson as error:
             column = str(key).encode(errors="backslashreplace").decode()
-            raise UsageError(f'{where}: "{column}" {unfit}') from None
+            raise UsageError(f'{where}: "{column}" {error}') from None
     return fields
 
 
-def _json(value: object, depth: int) -> JsonValue:
+def _to_json(value: object, depth: int) -> JsonValue:
     if depth > limits.MAX_DEPTH:
-        raise _Unfit(f"is nested over {limits.MAX_DEPTH} levels deep; flatten it")
+        raise _NotJson(f"is nested over {limits.MAX_DEPTH} levels deep; flatten it")
     match value:
         case Enum():
-            return _json(value.value, depth)
+            return _to_json(value.value, depth)
         case str():
             return _text(value)
         case None | bool() | int():
@@ -46,11 +46,11 @@ def _json(value: object, depth: int) -> JsonValue:
         case float() if math.isfinite(value):
             return float(value)
         case float():
-            raise _Unfit("holds NaN or an infinite number; use null for a missing value")
+            raise _NotJson("holds NaN or an infinite number; use null for a missing value")
         case Mapping():
-            return {_key(key): _json(item, depth + 1) for key, item in value.items()}
+            return {_key(key): _to_json(item, depth + 1) for key, item in value.items()}
         case list() | tuple():
-            return [_json(item, depth + 1) for item in value]
+            return [_to_json(item, depth + 1) for item in value]
         case date() | time():
             return value.isoformat()
         case timedelta():
@@ -58,10 +58,10 @@ def _json(value: object, depth: int) -> JsonValue:
         case Decimal() | UUID() | PurePath():
             return str(value)
         case BaseModel():
-            return _json(value.model_dump(mode="json"), depth)
+            return _to_json(value.model_dump(mode="json"), depth)
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers, without importing NumPy
-        return _json(value.tolist(), depth + 1)
-    raise _Unfit(
+        return _to_json(value.tolist(), depth + 1)
+    raise _NotJson(
         f"holds a value of type {type(value).__name__}, which JSON cannot; "
         "turn it into text or a list, or leave it out"
     )
@@ -69,17 +69,17 @@ def _json(value: object, depth: int) -> JsonValue:
 
 def _key(key: object) -> str:
     if not isinstance(key, str):
-        raise _Unfit("has a name or key that is not text; make it text")
+        raise _NotJson("has a name or key that is not text; make it text")
     return _text(key)
 
 
 def _text(text: str) -> str:
     if len(text) > limits.MAX_ROW:
-        raise _Unfit(f"has over {limits.MAX_ROW:,} characters; shorten it")
+        raise _NotJson(f"has over {limits.MAX_ROW:,} characters; shorten it")
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise _Unfit(
+        raise _NotJson(
             "holds half of a character (a lone surrogate), as when text is cut inside an emoji; "
             "remove it"
         ) from None

@@ -1,4 +1,4 @@
-"""Text and YAML that people edit by hand, with every mistake named by its line."""
+"""Reading hand-edited YAML and text files, with a line number in every error."""
 
 from pinfold.yaml_reader.documents import Document, decode, load, parse, read_text
 

@@ -1,26 +1,24 @@
-"""Reading a text or YAML file, whichever editor saved it."""
+"""Reading text and YAML files, and validating YAML against a Pydantic model."""
 
 import io
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, JsonValue, ValidationError
-from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.reader import ReaderError
 
 from pinfold.errors import UsageError
 from pinfold.tables.text import open_text
-from pinfold.yaml_reader.composing import MAX_YAML, Composer, Keys, Node, Refusal, syntax_fault
-from pinfold.yaml_reader.explaining import MAPPING, explain, locate
+from pinfold.yaml_reader.parser import Keys, Node, parse_tree
+from pinfold.yaml_reader.schema_errors import MAPPING, explain, locate
 
 MAX_BYTES = 16_000_000
-"""Bytes in a text file."""
+"""The most bytes in a text file."""
 
 M = TypeVar("M", bound=BaseModel)
 
 
 def read_text(path: Path, name: str, encoding: str | None = None) -> str:
-    """A file as clean text. `name` is what messages call it."""
+    """Read and decode a file. `name` is what messages call it."""
     try:
         with path.open("rb") as file:
             return decode(file.read(MAX_BYTES + 1), name, encoding)
@@ -31,7 +29,7 @@ def read_text(path: Path, name: str, encoding: str | None = None) -> str:
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> str:
-    """The same text, whichever editor saved it: no byte-order mark, and line feeds."""
+    """Decode bytes as text, with no byte-order mark, and a line feed for every line end."""
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name}: has over {MAX_BYTES:,} bytes; split or shorten it")
     return open_text(io.BytesIO(data), name, encoding).read().lstrip("\ufeff")
@@ -42,26 +40,14 @@ def load(path: Path, name: str) -> "Document":
 
 
 def parse(text: str, name: str) -> "Document":
-    """YAML 1.2, restricted to what JSON can hold."""
-    if len(text) > MAX_YAML:
-        raise UsageError(f"{name}: has over {MAX_YAML:,} characters; split or shorten it")
-    try:
-        return Document(name, Composer(text).document())
-    except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        fault = f"remove the invisible character U+{error.character:04X}"
-    except MarkedYAMLError as error:
-        line, fault = syntax_fault(error, text.split("\n"))
-    except Refusal as refusal:
-        line, fault = refusal.args
-    # The parser's own error quotes the line, which may hold a secret, so it is not chained.
-    raise UsageError(f"{name}:{line}: {fault}")
+    """Parse YAML 1.2, restricted to what JSON can hold."""
+    return Document(name, parse_tree(text, name))
 
 
 class Document:
     """A YAML file's values, and the line that each came from."""
 
-    def __init__(self, name: str, root: "Node") -> None:
+    def __init__(self, name: str, root: Node) -> None:
         self.name = name
         self.data: JsonValue = root.plain()
         self._root = root
@@ -71,7 +57,7 @@ class Document:
         return f"{self.name}:{self._root.nearest(keys)[0].line}"
 
     def validate(self, model: type[M], *keys: str | int) -> M:
-        """The data under these keys as a model, or one error with a line for each mistake."""
+        """The data under these keys as a model. One error lists every schema error by line."""
         node, found = self._root.nearest(keys)
         if node.value is None or (not found and isinstance(node.value, dict | list)):
             node = Node(node.line, {})
@@ -82,14 +68,14 @@ class Document:
             try:
                 return model.model_validate(node.plain(as_typed))
             except ValidationError as error:
-                mistakes = [locate(model, details) for details in error.errors()]
+                errors = [locate(model, details) for details in error.errors()]
             # Only the model knows that `3.10` was meant as text, and it says so by refusing.
-            wants_text = {m.keys for m in mistakes if m.kind in ("string_type", "literal_error")}
+            wants_text = {e.keys for e in errors if e.kind in ("string_type", "literal_error")}
             if wants_text <= as_typed:
                 break
             as_typed |= wants_text
         report = sorted(
-            ((self._root.nearest(keys + at)[0].line, text) for at, text in explain(mistakes, keys)),
+            ((self._root.nearest(keys + at)[0].line, text) for at, text in explain(errors, keys)),
             key=lambda entry: entry[0],
         )
         raise UsageError("\n".join(f"{self.name}:{n}: {text}" for n, text in dict.fromkeys(report)))

@@ -1,25 +1,29 @@
-"""One way in for every table, whatever its format."""
+"""Reading a table in any supported format, gzipped or not."""
 
+import gzip
+import tempfile
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from pinfold.errors import UsageError
-from pinfold.tables import delimited, objects, parquet, workbook
-from pinfold.tables.packing import unpacked
-from pinfold.tables.rows import Record, Row, identified
+from pinfold.tables import delimited, excel, json_rows, parquet
+from pinfold.tables.limits import check_expansion, file_size
+from pinfold.tables.rows import RawRow, Row, assign_ids
 from pinfold.tables.text import open_text
 from pinfold.tables.values import json_fields
 
-_TEXT_READERS: dict[str, Callable[[TextIO, str, Collection[str]], Iterator[Record]]] = {
-    ".csv": delimited.records,
-    ".tsv": partial(delimited.records, usual="\t"),
-    ".jsonl": objects.line_records,
-    ".ndjson": objects.line_records,
-    ".json": objects.list_records,
+_TEXT_READERS: dict[str, Callable[[TextIO, str, Collection[str]], Iterator[RawRow]]] = {
+    ".csv": delimited.read_rows,
+    ".tsv": partial(delimited.read_rows, usual="\t"),
+    ".jsonl": json_rows.read_jsonl,
+    ".ndjson": json_rows.read_jsonl,
+    ".json": json_rows.read_json,
 }
-_BINARY_READERS = {".parquet": parquet.records, ".xlsx": workbook.records}
+_BINARY_READERS = {".parquet": parquet.read_rows, ".xlsx": excel.read_rows}
 _ENDINGS = (*_TEXT_READERS, *_BINARY_READERS)
 
 
@@ -48,24 +52,47 @@ def read(
             )
         if not file.seekable():
             raise UsageError(f"{name}: is a pipe; save its content to a file first")
-        with unpacked(file, name) as content:
+        with _decompress(file, name) as content:
             if ending in _TEXT_READERS:
                 with open_text(content, name, encoding) as text:
-                    yield from identified(_TEXT_READERS[ending](text, name, needs), name, needs)
+                    yield from assign_ids(_TEXT_READERS[ending](text, name, needs), name, needs)
             else:
-                yield from identified(_BINARY_READERS[ending](content, name, needs), name, needs)
+                yield from assign_ids(_BINARY_READERS[ending](content, name, needs), name, needs)
 
 
 def from_records(
     records: Iterable[Mapping[str, Any]], *, name: str, needs: Collection[str] = ()
 ) -> Iterator[Row]:
-    """The rows that Python code yields, under the same rules as those of a file."""
+    """Turn Python mappings into rows, with the same checks as for a file."""
     numbered = (
         (number, json_fields(record, f"{name}:{number}"))
         for number, record in enumerate(records, 1)
     )
-    return identified(numbered, name, needs)
+    return assign_ids(numbered, name, needs)
 
 
 def _ending(name: str) -> str:
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def _decompress(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
+    """The file itself or, if it is gzipped, a seekable temporary copy of its content."""
+    # The first bytes decide: browsers unpack a download and leave it its ending.
+    gzipped = file.read(2) == b"\x1f\x8b"
+    packed = file_size(file)
+    if not gzipped:
+        yield file
+        return
+    with tempfile.TemporaryFile() as plain:
+        try:
+            with gzip.open(file) as source:
+                while chunk := source.read(1 << 20):
+                    plain.write(chunk)
+                    check_expansion(packed, plain.tell(), name)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UsageError(
+                f"{name}: the gzip data is damaged or cut short; copy or compress the file again"
+            ) from error
+        plain.seek(0)
+        yield plain

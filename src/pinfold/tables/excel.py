@@ -1,4 +1,4 @@
-"""Excel workbooks. Cells come back as text, so a sheet reads like the CSV saved from it."""
+"""Reading Excel workbooks. Cells come back as text, so a sheet reads like the CSV saved from it."""
 
 import re
 import warnings
@@ -11,18 +11,17 @@ from typing import IO, Any
 
 from pinfold.errors import UsageError, require
 from pinfold.tables import grid, limits
-from pinfold.tables.packing import check_expansion, size
-from pinfold.tables.rows import Record
+from pinfold.tables.limits import check_expansion, file_size
+from pinfold.tables.rows import RawRow
 
-_LAST_ROW = 1_048_576
-"""Excel's own limit."""
+_LAST_ROW = 1_048_576  # Excel's own limit.
 
 
-def records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Record]:
+def read_rows(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[RawRow]:
     openpyxl = require("openpyxl", extra="xlsx", purpose="An Excel workbook")
-    if not (packed := size(file)):
+    if not (packed := file_size(file)):
         return
-    with _reading(name):
+    with _workbook_errors(name):
         with zipfile.ZipFile(file) as archive:
             check_expansion(packed, sum(part.file_size for part in archive.infolist()), name)
         # openpyxl shows a formula or its result, never both, and a lost result looks empty.
@@ -30,21 +29,25 @@ def records(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Reco
         formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
     with closing(results), closing(formulas):
         tops = {
-            sheet.title: list(islice(_lines(sheet, formulas, name), limits.HEADER_ROWS))
+            sheet.title: list(islice(_sheet_rows(sheet, formulas, name), limits.HEADER_ROWS))
             for sheet in results.worksheets
             if sheet.sheet_state == "visible"
         }
-        if title := _choose(tops, needs, name):
-            yield from grid.records(
-                _lines(results[title], formulas, name), name, needs, sparse=True
+        if title := _choose_sheet(tops, needs, name):
+            yield from grid.read_rows(
+                _sheet_rows(results[title], formulas, name), name, needs, sparse=True
             )
 
 
-def _choose(tops: dict[str, list[grid.Line]], needs: Collection[str], name: str) -> str | None:
+def _choose_sheet(
+    tops: dict[str, list[grid.GridRow]], needs: Collection[str], name: str
+) -> str | None:
     """The one sheet that holds the table."""
     filled = [title for title, top in tops.items() if top]
     fitting = [
-        title for title in filled if tops[title][grid.find_header(tops[title], needs)].names(needs)
+        title
+        for title in filled
+        if tops[title][grid.find_header(tops[title], needs)].has_columns(needs)
     ]
     if len(fitting) > 1:
         raise UsageError(
@@ -54,14 +57,14 @@ def _choose(tops: dict[str, list[grid.Line]], needs: Collection[str], name: str)
     return next(iter(fitting or filled), None)
 
 
-def _lines(sheet: Any, formulas: Any, name: str) -> Iterator[grid.Line]:
+def _sheet_rows(sheet: Any, formulas: Any, name: str) -> Iterator[grid.GridRow]:
     twin = formulas[sheet.title]
     # The size that a sheet declares is often wrong, and openpyxl would cut it off there.
     sheet.reset_dimensions()
     twin.reset_dimensions()
     rows = enumerate(zip(sheet.iter_rows(), twin.iter_rows(), strict=True), 1)
     while True:
-        with _reading(name):
+        with _workbook_errors(name):
             batch = list(islice(rows, limits.HEADER_ROWS))
         if not batch:
             return
@@ -69,13 +72,13 @@ def _lines(sheet: Any, formulas: Any, name: str) -> Iterator[grid.Line]:
             if number > _LAST_ROW:
                 raise UsageError(f"{name}: has over {_LAST_ROW:,} rows; save it as CSV")
             cells = [
-                _text(*pair, f"{name}:{number}") for pair in zip(results, sources, strict=True)
+                _cell_text(*pair, f"{name}:{number}") for pair in zip(results, sources, strict=True)
             ]
             if any(cell.strip() for cell in cells):
-                yield grid.Line(number, cells)
+                yield grid.GridRow(number, cells)
 
 
-def _text(cell: Any, source: Any, where: str) -> str:
+def _cell_text(cell: Any, source: Any, where: str) -> str:
     match value := cell.value:
         case None if source.data_type == "f" and cell.data_type == "n":
             raise UsageError(
@@ -104,7 +107,7 @@ def _text(cell: Any, source: Any, where: str) -> str:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _workbook_errors(name: str) -> Iterator[None]:
     try:
         # Its warnings are about styles and extensions, which no value depends on.
         with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -1,4 +1,4 @@
-"""From YAML text to values that know their lines, within limits of size and depth."""
+"""Parsing YAML into nodes with line numbers, within limits of size and depth."""
 
 import math
 import re
@@ -9,11 +9,13 @@ from typing import Any
 from pydantic import JsonValue
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from pinfold.errors import UsageError
 
 MAX_YAML = 1_000_000
-"""Characters in a YAML file, also once its aliases are written out."""
+"""The most characters in a YAML file, before and after its aliases are expanded."""
 MAX_DEPTH = 64
-"""Lists and mappings inside one another."""
 
 Keys = tuple[str | int, ...]
 
@@ -28,18 +30,21 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.[0-9]*|[0-9]+(?=[eE]))([eE][-+]?[0-
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
-class Refusal(Exception):
-    """A line, and what is wrong on it."""
+class _BadYaml(Exception):
+    """Invalid YAML. The arguments are the line number and the message."""
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A YAML value and its line number."""
+
     line: int
     value: "dict[str, Node] | list[Node] | str | int | float | bool | None"
     typed: str = ""
     """A scalar as it stands in the file."""
 
     def plain(self, as_typed: set[Keys] | None = None, at: Keys = ()) -> JsonValue:
+        """The value as JSON. Scalars at the paths in `as_typed` stay as their source text."""
         if isinstance(self.value, dict):
             return {key: node.plain(as_typed, (*at, key)) for key, node in self.value.items()}
         if isinstance(self.value, list):
@@ -60,8 +65,28 @@ class Node:
         return node, True
 
 
-class Composer:
-    """Builds nodes from the parser's events, so that a limit is met before the harm is done."""
+def parse_tree(text: str, name: str) -> Node:
+    """The root of the text's one document. An empty text is an empty mapping."""
+    if len(text) > MAX_YAML:
+        raise UsageError(f"{name}: has over {MAX_YAML:,} characters; split or shorten it")
+    try:
+        return _Composer(text).document()
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        message = f"remove the invisible character U+{error.character:04X}"
+    except MarkedYAMLError as error:
+        line, message = _describe_syntax_error(error, text.split("\n"))
+    except _BadYaml as error:
+        line, message = error.args
+    # The parser's own error quotes the line, which may hold a secret, so it is not chained.
+    raise UsageError(f"{name}:{line}: {message}")
+
+
+class _Composer:
+    """Builds nodes from parser events, and stops as soon as a limit is passed.
+
+    ruamel's own composer drops an alias's line, allows cycles, and does not bound expansion.
+    """
 
     def __init__(self, text: str) -> None:
         self._events = _events(text)
@@ -76,24 +101,24 @@ class Composer:
         ]
         filled = [root for root in roots if root.value is not None]
         if len(filled) > 1:
-            raise Refusal(filled[1].line, 'a second document begins here; remove the "---" above')
+            raise _BadYaml(filled[1].line, 'a second document begins here; remove the "---" above')
         return filled[0] if filled else Node(1, {})
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Refusal(line, 'this alias has no anchor above it; if "*" is text, quote it')
+                raise _BadYaml(line, 'this alias has no anchor above it; if "*" is text, quote it')
             node = replace(self._anchors[event.anchor], line=line)
-            self._count_again(node, depth, line)
+            self._count_alias(node, depth, line)
             return node
         is_scalar = isinstance(event, events.ScalarEvent)
         if event.tag and not (is_scalar and event.tag in _TEXT_TAGS):
-            raise Refusal(line, 'tags are not supported; remove it, or if "!" is text, quote it')
+            raise _BadYaml(line, 'tags are not supported; remove it, or if "!" is text, quote it')
         self._count(len(event.value) if is_scalar else 0, depth, line)
         if is_scalar:
             is_text = event.style or event.tag
-            text = _whole_characters(event.value, line)
+            text = _join_surrogates(event.value, line)
             node = Node(line, text if is_text else _scalar(text), text)
         elif isinstance(event, events.SequenceStartEvent):
             node = Node(line, [self._node(item, depth + 1) for item in self._children()])
@@ -113,39 +138,39 @@ class Composer:
         for event in self._children():
             key = self._node(event, depth)
             if isinstance(key.value, dict):
-                raise Refusal(key.line, _QUOTE_TEMPLATE)
+                raise _BadYaml(key.line, _QUOTE_TEMPLATE)
             if isinstance(key.value, list):
-                raise Refusal(key.line, "a key must be text, not a list; quote it")
+                raise _BadYaml(key.line, "a key must be text, not a list; quote it")
             if key.typed in own:
                 first = own[key.typed].line
-                raise Refusal(key.line, f'"{key.typed}" is already set on line {first}; keep one')
+                raise _BadYaml(key.line, f'"{key.typed}" is already set on line {first}; keep one')
             value = self._node(next(self._events), depth)
             if key.typed != "<<" or getattr(event, "style", None):
                 own[key.typed] = replace(value, line=key.line)
                 continue
             for source in value.value if isinstance(value.value, list) else [value]:
                 if not isinstance(source.value, dict):
-                    raise Refusal(key.line, '"<<" merges mappings only, as in "<<: *defaults"')
+                    raise _BadYaml(key.line, '"<<" merges mappings only, as in "<<: *defaults"')
                 merged = source.value | merged
         return merged | own
 
     def _count(self, characters: int, depth: int, line: int) -> None:
         self._size += max(characters, 1)
         if depth > MAX_DEPTH:
-            raise Refusal(line, f"this is nested over {MAX_DEPTH} levels deep; flatten it")
+            raise _BadYaml(line, f"this is nested over {MAX_DEPTH} levels deep; flatten it")
         if self._size > MAX_YAML:
-            raise Refusal(line, f"aliases expand to over {MAX_YAML:,} characters; use fewer")
+            raise _BadYaml(line, f"aliases expand to over {MAX_YAML:,} characters; use fewer")
 
-    def _count_again(self, node: Node, depth: int, line: int) -> None:
-        """An alias costs what it stands for, each time that it is used."""
+    def _count_alias(self, node: Node, depth: int, line: int) -> None:
+        """Count the expanded size and depth of an alias, on every use."""
         self._count(len(node.typed), depth, line)
         if isinstance(node.value, dict):
             self._count(sum(map(len, node.value)), depth, line)
             for child in node.value.values():
-                self._count_again(child, depth + 1, line)
+                self._count_alias(child, depth + 1, line)
         elif isinstance(node.value, list):
             for child in node.value:
-                self._count_again(child, depth + 1, line)
+                self._count_alias(child, depth + 1, line)
 
 
 def _events(text: str) -> Iterator[Any]:
@@ -156,7 +181,7 @@ def _events(text: str) -> Iterator[Any]:
             yield event
     except (AssertionError, OverflowError, ValueError):
         # The parser has no error of its own for an unknown version or an escape beyond Unicode.
-        raise Refusal(line, r"not valid YAML; check any %YAML line or \U escape here") from None
+        raise _BadYaml(line, r"not valid YAML; check any %YAML line or \U escape here") from None
 
 
 def _scalar(text: str) -> str | int | float | bool | None:
@@ -170,41 +195,41 @@ def _scalar(text: str) -> str | int | float | bool | None:
     return text
 
 
-def _whole_characters(text: str, line: int) -> str:
+def _join_surrogates(text: str, line: int) -> str:
     # Text pasted from JSON spells an emoji as two escapes, which the parser leaves apart.
     try:
         return text.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError:
-        raise Refusal(line, "an escape gives half of a character; type the character") from None
+        raise _BadYaml(line, "an escape gives half of a character; type the character") from None
 
 
-def syntax_fault(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
+def _describe_syntax_error(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     problem, context = error.problem or "", error.context or ""
     # The parser notices an unclosed thing only later on; the mistake is where it was opened.
     unclosed = re.search("quoted scalar|flow|simple key", context) and error.context_mark
     index = min((unclosed or error.problem_mark).line, len(lines) - 1)
     line = lines[index]
     if r"'\t'" in problem or re.match(r" *\t", line):
-        fault = "a tab is used here, where YAML takes only spaces; replace it"
+        message = "a tab is used here, where YAML takes only spaces; replace it"
     elif re.search(r"(^ *|[:-])\xa0", line):
-        fault = "a no-break space is used here, as in text from a web page; type a plain space"
+        message = "a no-break space is used here, as in text from a web page; type a plain space"
     elif line.startswith("```"):
-        fault = "this is a Markdown fence; remove it"
+        message = "this is a Markdown fence; remove it"
     elif re.search(r"(^\s*|[:-]\s+)\{[{%#]", line):
-        fault = _QUOTE_TEMPLATE
+        message = _QUOTE_TEMPLATE
     elif re.match(r"\s*(<{7}|={7}|>{7})", line):
-        fault = "this is a merge conflict; resolve it"
+        message = "this is a merge conflict; resolve it"
     elif "escape" in problem:
-        fault = "a backslash in \"double quotes\" begins an escape; use 'single quotes'"
+        message = "a backslash in \"double quotes\" begins an escape; use 'single quotes'"
     elif "quoted scalar" in context:
-        fault = "a quote opens here and is never closed; close it"
+        message = "a quote opens here and is never closed; close it"
     elif "flow" in context:
-        fault = "a bracket opens here and lacks a comma or its end; add it, or quote the value"
+        message = "a bracket opens here and lacks a comma or its end; add it, or quote the value"
     elif "simple key" in context:
-        fault = 'expected "key: value"; check the colon, the space after it and the indentation'
+        message = 'expected "key: value"; check the colon, the space after it and the indentation'
     else:
-        fault = (
+        message = (
             "not valid YAML; check the indentation, and quote a value that holds "
             '": " or begins with punctuation'
         )
-    return index + 1, fault
+    return index + 1, message

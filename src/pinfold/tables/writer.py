@@ -1,4 +1,4 @@
-"""Results as JSON Lines, CSV or Parquet. The same rows always give the same bytes."""
+"""Writing JSON Lines, CSV or Parquet. The same rows always give the same bytes."""
 
 import csv
 import json
@@ -19,7 +19,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write(path: Path, rows: Rows) -> None:
-    """Write the rows in the format that the ending names, whole or not at all."""
+    """Write the rows in the format that the ending names, atomically."""
     check_writable(path)
     with files.replacing(path) as draft:
         _WRITERS[path.suffix.lower()](draft, rows)
@@ -34,11 +34,11 @@ def check_format(path: PurePath) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now what `write` would refuse after the work is done. Creates nothing."""
+    """Raise now if `write` would fail on this path later. Creates nothing."""
     files.check_writable(path)
     check_format(path)
     if path.suffix.lower() == ".parquet":
-        parquet.library()
+        parquet.import_pyarrow()
 
 
 def _write_lines(path: Path, rows: Rows) -> None:
@@ -48,7 +48,7 @@ def _write_lines(path: Path, rows: Rows) -> None:
 
 def _write_csv(path: Path, rows: Rows) -> None:
     with (
-        _surveyed(rows) as (columns, again),
+        _scan_columns(rows) as (columns, again),
         path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
@@ -66,7 +66,7 @@ def _csv_cell(value: JsonValue) -> str:
 
 
 def _write_parquet(path: Path, rows: Rows) -> None:
-    with _surveyed(rows) as (found, again):
+    with _scan_columns(rows) as (found, again):
         plain = {column: _plain_type(kinds) for column, kinds in found.items()}
         parquet.write(
             path,
@@ -92,8 +92,8 @@ def _parquet_cell(value: JsonValue, kind: type | None) -> JsonValue:
 
 
 @contextmanager
-def _surveyed(rows: Rows) -> Iterator[tuple[dict[str, set[type]], Rows]]:
-    """Every column with the kinds of value in it, and the rows again.
+def _scan_columns(rows: Rows) -> Iterator[tuple[dict[str, set[type]], Rows]]:
+    """Find every column and the types in it, and yield those with a copy of the rows.
 
     A header comes first but the last row may add to it, so the rows wait on disk.
     """

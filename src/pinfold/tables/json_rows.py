@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON that is a list of objects. Both are read an object at a time."""
+"""Reading JSON Lines, or a JSON list of objects, one object at a time."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from pinfold.errors import UsageError
 from pinfold.tables import limits
-from pinfold.tables.rows import Record
+from pinfold.tables.rows import RawRow
 from pinfold.tables.text import lines
 from pinfold.tables.values import json_fields
 
@@ -18,18 +18,18 @@ _CHUNK = 1 << 16
 _SPACE = re.compile(r"\s*")
 
 
-def line_records(text: TextIO, name: str, needs: Collection[str]) -> Iterator[Record]:
-    cursor = _Cursor(text, name)
+def read_jsonl(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRow]:
+    cursor = _JsonCursor(text, name)
     if cursor.take("["):
         yield from _elements(cursor)
         return
     for number, line in enumerate(lines(text, name), 1):
         if line.strip():
-            yield number, _line(line.strip(), f"{name}:{number}")
+            yield number, _parse_line(line.strip(), f"{name}:{number}")
 
 
-def list_records(text: TextIO, name: str, needs: Collection[str]) -> Iterator[Record]:
-    cursor = _Cursor(text, name)
+def read_json(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRow]:
+    cursor = _JsonCursor(text, name)
     if cursor.take("["):
         yield from _elements(cursor)
     elif cursor.peek():
@@ -45,17 +45,19 @@ def list_records(text: TextIO, name: str, needs: Collection[str]) -> Iterator[Re
             yield cursor.record()
 
 
-def _line(line: str, where: str) -> dict[str, JsonValue]:
+def _parse_line(line: str, where: str) -> dict[str, JsonValue]:
     try:
         value, end = _decode(line, 0, where)
     except json.JSONDecodeError as error:
-        raise _invalid(error, where, "put one whole object on each line, and no more") from None
+        raise _syntax_error(
+            error, where, "put one whole object on each line, and no more"
+        ) from None
     if end < len(line):
         raise UsageError(f"{where}: more follows the object; put one on each line, and no more")
     return json_fields(value, where)
 
 
-def _elements(cursor: "_Cursor") -> Iterator[Record]:
+def _elements(cursor: "_JsonCursor") -> Iterator[RawRow]:
     while not cursor.take("]"):
         yield cursor.record()
         if not cursor.take(",") and cursor.peek() != "]":
@@ -64,8 +66,8 @@ def _elements(cursor: "_Cursor") -> Iterator[Record]:
         raise UsageError(f"{cursor.where}: more follows the end of the list; remove it")
 
 
-class _Cursor:
-    """A place in a JSON text. Streaming parsers such as ijson do not say what line they are on."""
+class _JsonCursor:
+    """A streaming position in JSON text. Parsers such as ijson do not report line numbers."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text = text
@@ -91,22 +93,22 @@ class _Cursor:
             self._at += 1
         return found
 
-    def record(self) -> Record:
+    def record(self) -> RawRow:
         self.peek()
         while True:
             try:
                 value, end = _decode(self._buffer, self._at, self.where)
             except json.JSONDecodeError as error:
-                # An object that the buffer cuts short fails like a faulty one, so read on.
+                # An object that the buffer cuts short fails like an invalid one, so read on.
                 line = self._line + self._buffer.count("\n", self._at, error.pos)
                 if len(self._buffer) - self._at > limits.MAX_ROW:
                     raise UsageError(
                         f"{self._name}:{line}: the row is not valid JSON, or has over "
-                        f"{limits.MAX_ROW:,} characters; mend or shorten it"
+                        f"{limits.MAX_ROW:,} characters; fix or shorten it"
                     ) from None
                 if not self._fill():
-                    raise _invalid(
-                        error, f"{self._name}:{line}", "mend or export it again"
+                    raise _syntax_error(
+                        error, f"{self._name}:{line}", "fix or export it again"
                     ) from None
             else:
                 record = self._line, json_fields(value, self.where)
@@ -128,13 +130,13 @@ class _RepeatedKey(Exception):
     pass
 
 
-def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(unique := dict(pairs)) < len(pairs):
         raise _RepeatedKey(json.dumps(Counter(key for key, _ in pairs).most_common(1)[0][0]))
     return unique
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 def _decode(text: str, start: int, where: str) -> tuple[object, int]:
@@ -152,6 +154,6 @@ def _decode(text: str, start: int, where: str) -> tuple[object, int]:
         raise UsageError(f"{where}: a number has too many digits; put it in quotes") from None
 
 
-def _invalid(error: json.JSONDecodeError, where: str, fix: str) -> UsageError:
+def _syntax_error(error: json.JSONDecodeError, where: str, fix: str) -> UsageError:
     reason = re.sub("( starting)? at$", "", error.msg)
     return UsageError(f"{where}: not valid JSON ({reason[0].lower()}{reason[1:]}); {fix}")
