@@ -3,7 +3,7 @@ import pytest
 from harness.projects import REPOSITORY, Project
 from pinfold import yaml_reader
 from pinfold.errors import UsageError
-from pinfold.scaffold import joining
+from pinfold.scaffold import merge
 
 THEIRS = {
     "README.md": "# Ours\n",
@@ -59,7 +59,7 @@ OURS = (REPOSITORY / "dvc.yaml").read_bytes()
     "theirs", [b"", b"stages:\n", b"vars: [a: 1]", b"\xef\xbb\xbfstages:\r\n  a: {cmd: b}\r\n"]
 )
 def test_stages_are_added_to_any_block_style_file(theirs):
-    result = joining.joined("dvc.yaml", theirs, OURS)
+    result = merge.merge_file("dvc.yaml", theirs, OURS)
 
     assert result.startswith(theirs)
     stages = yaml_reader.parse(yaml_reader.decode(result, ""), "").data["stages"]
@@ -68,4 +68,4 @@ def test_stages_are_added_to_any_block_style_file(theirs):
 
 def test_a_file_that_cannot_take_more_lines_is_named():
     with pytest.raises(UsageError, match=r"dvc\.yaml is laid out"):
-        joining.joined("dvc.yaml", b"stages: {a: {cmd: b}}\n", OURS)
+        merge.merge_file("dvc.yaml", b"stages: {a: {cmd: b}}\n", OURS)

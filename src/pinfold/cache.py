@@ -1,4 +1,4 @@
-"""This machine's own folder for downloads, conversions and the files of runs in progress."""
+"""The local cache folder, for downloads, conversions and the files of runs in progress."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def folder(*names: str) -> Path:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A private folder for the length of the block. Those of killed processes are cleared too."""
+    """A private temporary folder. Also removes those that killed processes left behind."""
     root = folder("scratch", socket.gethostname())
     for left in root.iterdir():
         if (pid := left.name.partition("-")[0]).isdigit() and not psutil.pid_exists(int(pid)):

@@ -1,7 +1,8 @@
-"""`pinfold doctor`: try each thing that a run depends on, and say how to mend what fails."""
+"""`pinfold doctor`: check each thing that a run depends on, and say how to fix what fails."""
 
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -16,21 +17,21 @@ from pinfold.prefect_api import server
 from pinfold.progress import counted
 from pinfold.store import Store
 
-_ROOM_BYTES = 2 << 30
+_MIN_FREE_BYTES = 2 << 30
 
 
-class Finding(NamedTuple):
+class DoctorResult(NamedTuple):
     subject: str
     state: Literal["ok", "warning", "failed"]
     detail: str
     exit_status: int = 0
 
 
-class _Caution(Exception):
+class _CheckWarning(Exception):
     """A run would work, but not as well as it should."""
 
 
-def examine(project: Project) -> Iterator[Finding]:
+def examine(project: Project) -> Iterator[DoctorResult]:
     checks: dict[str, Callable[[], str]] = {
         "git": partial(_git, project),
         "dvc": partial(_dvc, project),
@@ -40,37 +41,35 @@ def examine(project: Project) -> Iterator[Finding]:
         "packages": partial(_packages, project),
         "cache": _cache,
     }
-    try:
+    with suppress(UsageError):  # The bundle's check reports it.
         catalog = Catalog.read(project.root)
         checks |= {f"model {name}": partial(_model, catalog, name) for name in catalog.pointers}
-    except UsageError:
-        pass  # The bundle's check reports it.
     for subject, check in checks.items():
         try:
-            yield Finding(subject, "ok", check())
-        except _Caution as caution:
-            yield Finding(subject, "warning", str(caution))
+            yield DoctorResult(subject, "ok", check())
+        except _CheckWarning as warning:
+            yield DoctorResult(subject, "warning", str(warning))
         except PinfoldError as error:
-            yield Finding(subject, "failed", str(error), error.exit_status)
+            yield DoctorResult(subject, "failed", str(error), error.exit_status)
         except OSError as error:
             detail = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            yield Finding(subject, "failed", detail, ServiceError.exit_status)
+            yield DoctorResult(subject, "failed", detail, ServiceError.exit_status)
 
 
 def _git(project: Project) -> str:
     if commit := git.commit_of(project.root):
         return f"at {commit[:12]}"
-    raise _Caution("there is no commit yet, so every run is marked dirty; commit the project")
+    raise _CheckWarning("there is no commit yet, so every run is marked dirty; commit the project")
 
 
 def _dvc(project: Project) -> str:
     stages = ", ".join(sorted(set(pipeline.read(project).made.values())))
     if (remote := project.remote) is None:
-        return f"stages {stages}; no remote, so all stays on this machine"
+        return f"stages {stages}; no remote, so data stays on this machine"
     if remote.url == store_address(project).url:
         raise UsageError(
             "the DVC remote is the store itself, so `dvc gc --cloud` would delete what past runs "
-            "used; give PINFOLD_STORE a place of its own"
+            "used; give PINFOLD_STORE a separate location"
         )
     return f"stages {stages}; remote {remote.url}"
 
@@ -91,28 +90,28 @@ def _store(project: Project) -> str:
 def _prefect() -> str:
     if not server.configured_url():
         return "PREFECT_API_URL is not set, so each run uses a temporary server"
-    if trouble := server.connection_problem():
-        raise ServiceError(trouble)
+    if problem := server.connection_problem():
+        raise ServiceError(problem)
     return "the server answers"
 
 
 def _packages(project: Project) -> str:
     lock = yaml_reader.read_text(project.root / LOCK, LOCK)
-    if misfits := lockfile.mismatches(lock, absent_too=True):
-        raise _Caution(f"{snapshot.summarise(misfits)}; run: pip install -r {LOCK}")
+    if mismatches := lockfile.mismatches(lock, absent_too=True):
+        raise _CheckWarning(f"{snapshot.summarise(mismatches)}; run: pip install -r {LOCK}")
     return f"as in {LOCK}"
 
 
 def _cache() -> str:
     free = shutil.disk_usage(cache.folder()).free
     room = f"{cache.folder()} has {free / 1e9:.1f} GB free"
-    if free < _ROOM_BYTES:
-        raise _Caution(f"{room}; make room, or set PINFOLD_CACHE to another folder")
+    if free < _MIN_FREE_BYTES:
+        raise _CheckWarning(f"{room}; make room, or set PINFOLD_CACHE to another folder")
     return room
 
 
 def _model(catalog: Catalog, name: str) -> str:
-    """No request is sent, since one would be paid for."""
+    # No request is sent, since it would cost money.
     pointer, where = catalog.pointers[name], catalog.pointers.documents[name].where
     if pointer.provider == "local":
         errors.require("xllamacpp", extra="local", purpose="A local model")
@@ -121,5 +120,5 @@ def _model(catalog: Catalog, name: str) -> str:
 
         providers.connect(pointer, where("api_key_env"))
     if warning := pointers.drift_warning(pointer):
-        raise _Caution(f"{where('name')}: {warning}")
+        raise _CheckWarning(f"{where('name')}: {warning}")
     return f"{pointers.title(pointer)} is set up (it was not called)"

@@ -1,4 +1,4 @@
-"""What can go wrong, sorted by who can mend it. Each kind has its own exit status."""
+"""Pinfold's exceptions, each with its exit status, and helpers for their messages."""
 
 import difflib
 import importlib
@@ -13,7 +13,7 @@ class PinfoldError(Exception):
 
 
 class UsageError(PinfoldError):
-    """Bad usage, configuration or input: the user can mend it."""
+    """Bad usage, configuration or input: the user can fix it."""
 
     exit_status = 2
 
@@ -25,11 +25,11 @@ class ServiceError(PinfoldError):
 
 
 class DamageError(PinfoldError):
-    """Something stored is missing, or is not what its hash says."""
+    """Stored data is missing, or does not match its hash."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    """A hint for an unknown name: the closest known name, or else a list of them."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f'did you mean "{close[0]}"?'

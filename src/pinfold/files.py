@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Atomic file writes."""
 
 import os
 import secrets
@@ -10,7 +10,7 @@ from pinfold.errors import UsageError
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now what `replacing` would fail at after the work is done. Creates nothing."""
+    """Raise now if writing to `path` would fail later. Creates nothing."""
     try:
         is_folder = path.is_dir()
         home = next(folder for folder in path.absolute().parents if folder.exists())
@@ -28,7 +28,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft beside `path`, which takes its place only if the block ends without an error."""
+    """A temporary path that is renamed to `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:

@@ -1,4 +1,4 @@
-"""Hashing bytes, values and files. SHA-256 is the proof; MD5 is only DVC's address."""
+"""Hashing bytes, values and files. SHA-256 verifies content; MD5 only locates it in DVC."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ def sha256(data: bytes) -> str:
 
 
 def digest(value: object) -> str:
-    """A short name for a JSON value, the same whatever the order of its keys."""
+    """A short hash of a JSON value, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())[:24]
 
 

@@ -1,4 +1,4 @@
-"""Keeping the values of keys out of all that is stored or shown."""
+"""Redacting API keys and other secrets from everything that is stored or shown."""
 
 import json
 import os
@@ -17,12 +17,12 @@ _PERHAPS_SECRET_NAME = re.compile(
 )
 _LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.-][\w+/=.-]*")
 """STRIPE_KEY and SORT_KEY are told apart by their values."""
-_SHORTEST = 12
-"""A shorter value is a stand-in such as "none", which ordinary text holds too."""
+_MIN_LENGTH = 12
+"""A shorter value is a placeholder such as "none", which also occurs in ordinary text."""
 
 
-def _spellings(value: str) -> list[str]:
-    """As it is, and as an error would quote it from JSON, from Python and from a URL."""
+def _escaped_forms(value: str) -> list[str]:
+    """The value itself, and as it is escaped in JSON, in a Python repr and in a URL."""
     return [value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(os.fsencode(value), safe="")]
 
 
@@ -31,13 +31,13 @@ class Secrets:
         self._names = {
             spelling: name
             for name, value in sorted(values.items(), key=lambda pair: -len(pair[1]))
-            if len(value.strip()) >= _SHORTEST
-            for spelling in _spellings(value.strip())
+            if len(value.strip()) >= _MIN_LENGTH
+            for spelling in _escaped_forms(value.strip())
         }
 
     @classmethod
     def of(cls, pointers: Iterable[Pointer] = ()) -> "Secrets":
-        """The variables that the pointers name, and any other that is named like a secret."""
+        """The environment variables that the pointers name, or that are named like a secret."""
         named = {pointer.api_key_env for pointer in pointers}
         return cls(
             {
@@ -58,7 +58,7 @@ class Secrets:
         return text
 
     def clean(self, value: Any) -> Any:
-        """A JSON value with no secret in it, nor half a surrogate pair, which UTF-8 cannot hold."""
+        """Redact secrets in a JSON value, and replace lone surrogates, which UTF-8 cannot hold."""
         match value:
             case str():
                 return self.scrub(value.encode(errors="replace").decode())

@@ -1,4 +1,4 @@
-"""The YAML files that people edit, as models that refuse what they do not know."""
+"""Pydantic models of the YAML files that people edit. Unknown keys are errors."""
 
 import re
 from pathlib import PurePosixPath
@@ -49,11 +49,11 @@ Name = Annotated[str, _matching(NAME, "a name of letters, digits, - and _, with 
 Reference = Annotated[
     str, _matching(r"\w+(\.\w+)*:\w+", 'a module and a name in it, such as "tasks.tools:lookup"')
 ]
-Variable = Annotated[
+EnvVarName = Annotated[
     str, _matching(r"[A-Z_][A-Z0-9_]*", "the name of an environment variable, never the key itself")
 ]
-Sha256 = Annotated[str, _matching(r"[0-9a-f]{64}", "a SHA-256: 64 hexadecimal digits")]
-Scheduler = Annotated[
+Sha256Hex = Annotated[str, _matching(r"[0-9a-f]{64}", "a SHA-256: 64 hexadecimal digits")]
+SchedulerAddress = Annotated[
     str, _matching(r"(tcp|tls)://[^\s/@]+:\d+", "an address such as tcp://127.0.0.1:8786")
 ]
 ProjectPath = Annotated[str, AfterValidator(_inside_project)]
@@ -61,7 +61,7 @@ ProjectPath = Annotated[str, AfterValidator(_inside_project)]
 Encoding = Annotated[
     Annotated[str, AfterValidator(_text_codec)] | None, Field(exclude_if=lambda name: name is None)
 ]
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 class Spec(BaseModel):
@@ -79,7 +79,7 @@ class Weights(Spec):
     """The repository's commit."""
     file: ProjectPath | None = None
     """The weights file, where it is not the usual one."""
-    sha256: Sha256 | None = None
+    sha256: Sha256Hex | None = None
     """The hash of the weights file. Other bytes are refused."""
 
 
@@ -99,14 +99,14 @@ class Pointer(Weights):
     """The provider's name for the model. For `local`: a Hugging Face repository or a folder."""
     base_url: str | None = None
     """Another endpoint. With it, `openai` means Chat Completions."""
-    api_key_env: Variable | None = None
+    api_key_env: EnvVarName | None = None
     """The name of the variable that holds the key."""
     settings: dict[str, JsonValue] = {}
     """Pydantic AI model settings, such as `temperature` and `max_tokens`."""
     output_mode: Literal["tool", "native", "prompted"] | None = None
     """How the schema reaches the model. The default is what Pydantic AI prefers for it."""
     price: Price | None = None
-    """For a model that genai-prices does not know."""
+    """The price of a model that genai-prices does not know."""
     stream: bool = False
     """Receive replies as streams, which keeps a slow connection alive."""
 
@@ -138,7 +138,7 @@ class Chunking(Spec):
     """How many characters, at most, a chunk repeats from the one before."""
 
     @model_validator(mode="after")
-    def _advances(self) -> Self:
+    def _check_overlap(self) -> Self:
         if self.overlap * 2 > self.size:
             raise ValueError("overlap must be at most half of size")
         return self
@@ -161,13 +161,13 @@ class IndexSpec(Spec):
     chunk: Chunking = Chunking()
 
     @model_validator(mode="after")
-    def _embedder_fits(self) -> Self:
+    def _check_embedder(self) -> Self:
         if self.search != "lexical" and self.embedder is None:
             raise ValueError(f'"search: {self.search}" needs an "embedder"')
         return self
 
 
-class Exchange(Spec):
+class ExampleTurns(Spec):
     """How a retrieved document `doc` is shown as an earlier turn of the conversation."""
 
     user: str
@@ -177,13 +177,13 @@ class Exchange(Spec):
 class Retrieve(Spec):
     index: Name
     query: str
-    """A template."""
+    """The search query, a template."""
     k: Annotated[int, Field(ge=0, le=1000)] = 5
-    as_turns: Exchange | None = None
+    as_turns: ExampleTurns | None = None
     """Show each document as a question already answered, the nearest one last."""
 
 
-class Lookup(Spec):
+class LookupSpec(Spec):
     """A tool that the spec calls before the model does."""
 
     tool: Reference
@@ -196,8 +196,8 @@ class McpServer(Spec):
 
     command: Annotated[list[str], Field(min_length=1)]
     """The program and its arguments. It starts in the bundle's folder."""
-    env: list[Variable] = []
-    """The names of the variables that it is given."""
+    env: list[EnvVarName] = []
+    """The environment variables that the server is given."""
     tools: list[str] | None = None
     """The tools that the model may ask for. The default is all of them."""
 
@@ -221,19 +221,19 @@ class AgentSpec(Spec):
     sees: list[str]
     """The input fields and earlier agents' outputs that reach this agent. No others do."""
     retrieve: Retrieve | None = None
-    lookups: dict[Name, Lookup] = {}
-    """Their results are `tools.NAME` in templates and rules."""
+    lookups: dict[Name, LookupSpec] = {}
+    """Tools called before the model. Their results are `tools.NAME` in templates and rules."""
     tools: list[Reference] = []
     """Tools and actions that the model may ask for."""
     mcp: dict[Name, McpServer] = {}
     """Servers whose tools the model may ask for too."""
     output: Reference
-    """A Pydantic model."""
+    """The output's schema, a Pydantic model."""
     choices: dict[str, str] = {}
     """For an output field, a `{{ expression }}` that lists the values allowed for this item."""
 
     @model_validator(mode="after")
-    def _one_way_to_answer(self) -> Self:
+    def _check_instructions_or_function(self) -> Self:
         if (self.instructions is None) == (self.function is None):
             raise ValueError('give one of "instructions" and "function"')
         for_a_model = {
@@ -242,8 +242,8 @@ class AgentSpec(Spec):
             "mcp": self.mcp,
             "as_turns": self.retrieve and self.retrieve.as_turns,
         }
-        for key in (key for key, value in for_a_model.items() if value and self.function):
-            raise ValueError(f'a "function" talks to its model itself; remove "{key}"')
+        if self.function and (keys := [key for key, value in for_a_model.items() if value]):
+            raise ValueError(f'a "function" talks to its model itself; remove "{keys[0]}"')
         return self
 
 
@@ -258,7 +258,7 @@ class Limits(Spec):
 
 
 class Budget(Spec):
-    """What the run may have spent before this policy's agents make no further call."""
+    """The run's spending at which this policy's agents stop calling the model."""
 
     tokens: PositiveInt | None = None
     usd: PositiveFloat | None = None
@@ -268,11 +268,11 @@ class Rule(Spec):
     require: str
     """A CEL expression that must be true."""
     message: str | None = None
-    """What the model is told when it is not."""
+    """What the model is told when the rule fails."""
 
     @model_validator(mode="before")
     @classmethod
-    def _expression_alone(cls, value: object) -> object:
+    def _expand_shorthand(cls, value: object) -> object:
         return {"require": value} if isinstance(value, str) else value
 
 
@@ -283,16 +283,16 @@ class Check(Spec):
 
     @model_validator(mode="before")
     @classmethod
-    def _function_alone(cls, value: object) -> object:
+    def _expand_shorthand(cls, value: object) -> object:
         return {"use": value} if isinstance(value, str) else value
 
 
-class Allowance(Spec):
+class ActionLimit(Spec):
     max_per_run: Annotated[int, Field(ge=0)]
 
 
 class Policy(Spec):
-    """artifacts/policies/NAME.yaml: what an agent may use, emit and set off."""
+    """artifacts/policies/NAME.yaml: what an agent may use, emit and trigger."""
 
     limits: Limits = Limits()
     budget: Budget = Budget()
@@ -304,9 +304,9 @@ class Policy(Spec):
     rules: dict[Name, Rule] = {}
     repairs: Annotated[int, Field(ge=0, le=10)] = 1
     """How often the model may try again after being told what was wrong."""
-    actions: dict[Name, Allowance] = {}
-    """The actions that this agent's accepted outputs may set off."""
-    max_not_accepted: Share = 0.2
+    actions: dict[Name, ActionLimit] = {}
+    """The actions that this agent's accepted outputs may trigger."""
+    max_not_accepted: Proportion = 0.2
     """The run fails where a greater share of this agent's items is rejected or errored."""
 
 
@@ -324,12 +324,12 @@ class RunSettings(Spec):
     timeout: PositiveFloat = 120
     """Seconds that one model request may take."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3
-    """How often a model request is sent again after a failure that may pass."""
+    """How often a model request is sent again after a transient failure."""
     task_runner: Literal["threads", "processes", "dask"] = "threads"
     """Where agent tasks run: in the flow's process, on Prefect's process pool, or on Dask."""
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The most workers to use. The default is one for each core, or all that Dask has."""
-    scheduler: Scheduler | None = None
+    scheduler: SchedulerAddress | None = None
     """The address of Dask's scheduler. With none, a cluster is started on this machine."""
 
 
@@ -363,7 +363,7 @@ class Suite(Spec):
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
     withheld: list[str] = ["expected"]
-    """Columns for the judge alone. So is any whose name begins with `expected`."""
+    """Columns hidden from the flow, as is any whose name begins with `expected`."""
     expect: dict[Name, str | Expectation] = {}
     """Named CEL conditions on `case`, `output` and `outputs`. An item must also be accepted."""
     threshold: Annotated[float, Field(gt=0, lt=1)]
@@ -377,7 +377,7 @@ class Suite(Spec):
     factors: Factors = Factors()
 
     @model_validator(mode="after")
-    def _decidable(self) -> Self:
+    def _check_target(self) -> Self:
         if self.target <= self.threshold:
             raise ValueError("target must be above threshold")
         return self

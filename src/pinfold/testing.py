@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -79,16 +80,16 @@ def hunt(
     catalog = Catalog.read(root)
     catalog.agents.need(agent, "hunt")
     found = Agent(root, catalog, agent, {})
-    params = _only_params(Project(root)) if params is None else params
+    params = _default_params(Project(root)) if params is None else params
     given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params))
     choices: dict[str, Any] = {
         name: found.templates.value(expression, vars(given))
         for name, expression in found.spec.choices.items()
     }
-    for name in (name for name, allowed in choices.items() if not allowed):
+    if empty := [name for name, allowed in choices.items() if not allowed]:
         raise AssertionError(
-            f"the choices for {name} are empty, so no output can pass the gate of {agent}; give "
-            "the `item` or `retrieved` that they come from"
+            f"the choices for {empty[0]} are empty, so no output can pass the gate of {agent}; "
+            "give the `item` or `retrieved` that they come from"
         )
     st = hypothesis.strategies
     likely = {
@@ -107,8 +108,8 @@ def hunt(
     settings = hypothesis.settings(max_examples=examples, derandomize=True, database=None)
     try:
         with contextlib.chdir(root):  # As in a run, where a check's paths are the project's.
-            culprit = hypothesis.find(
-                st.builds(_merged, shaped, steered), breaks, settings=settings
+            example = hypothesis.find(
+                st.builds(operator.or_, shaped, steered), breaks, settings=settings
             )
     except hypothesis.errors.NoSuchExample:
         if not passed:
@@ -117,14 +118,10 @@ def hunt(
                 "likely `values`, and the `item` and `params` that its rules read"
             ) from None
         return
-    raise AssertionError(f"this passes the gate of {agent} and breaks the invariant: {culprit!r}")
+    raise AssertionError(f"this passes the gate of {agent} and breaks the invariant: {example!r}")
 
 
-def _merged(output: dict[str, Any], likely: dict[str, Any]) -> dict[str, Any]:
-    return output | likely
-
-
-def _only_params(project: Project) -> Mapping[str, Any]:
+def _default_params(project: Project) -> Mapping[str, Any]:
     path = project.root / PARAMS
     flows = yaml_reader.load(path, PARAMS).data if path.exists() else None
     return project.section(*flows).params if isinstance(flows, dict) and len(flows) == 1 else {}

@@ -98,7 +98,7 @@ class Order(BaseModel):
 
 
 def test_a_schemas_bounds_are_given_at_every_depth():
-    assert schema_bounds.sentences(Order.model_json_schema()) == [
+    assert schema_bounds.describe_fields(Order.model_json_schema()) == [
         'output.kind is never anything but "new" or "repeat".',
         "output.code is never anything but text (length at most 8, matching ^A) or null.",
         "output.count is never anything but a whole number (at least 1), or its default 0.",

@@ -1,9 +1,8 @@
-"""All the artifacts under one folder, found by where they lie."""
+"""Finding and loading the artifacts of a project or a bundle by their paths."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from pinfold import yaml_reader
 from pinfold.errors import UsageError, suggest
@@ -15,7 +14,7 @@ INDEXES = "build/indexes"
 LOCK = "requirements.lock"
 
 _YAML = (".yaml", ".yml")
-_PLACES: dict[Kind, tuple[str, tuple[str, ...]]] = {
+_LOCATIONS: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "agent": ("artifacts/agents", _YAML),
     "policy": ("artifacts/policies", _YAML),
     "model": ("artifacts/models", _YAML),
@@ -30,14 +29,14 @@ S = TypeVar("S", bound=Spec)
 
 
 def path_of(kind: Kind, name: str) -> str:
-    folder, endings = _PLACES[kind]
+    folder, endings = _LOCATIONS[kind]
     return f"{folder}/{name}{endings[0]}"
 
 
 def identify(path: str) -> tuple[Kind, str]:
     """The kind and name of a bundle's file."""
     parsed = PurePosixPath(path)
-    for kind, (folder, endings) in _PLACES.items():
+    for kind, (folder, endings) in _LOCATIONS.items():
         if parsed.is_relative_to(folder) and parsed.suffix in endings:
             return kind, parsed.relative_to(folder).with_suffix("").as_posix()
     return "lock" if path == LOCK else "code" if parsed.suffix == ".py" else "data", path
@@ -45,7 +44,7 @@ def identify(path: str) -> tuple[Kind, str]:
 
 def _paths(root: Path, kind: Kind) -> dict[str, str]:
     found: dict[str, str] = {}
-    for file in sorted((root / _PLACES[kind][0]).rglob("*")):
+    for file in sorted((root / _LOCATIONS[kind][0]).rglob("*")):
         path = file.relative_to(root).as_posix()
         if "/." in path or file.is_dir():
             continue
@@ -55,24 +54,15 @@ def _paths(root: Path, kind: Kind) -> dict[str, str]:
     return found
 
 
-class Shelf(Mapping[str, S], Generic[S]):
-    """The specs of one kind, by name, each with the document that it came from."""
+class SpecsByName(dict[str, S]):
+    """The specs of one kind. `documents` has the YAML of each, for line numbers in errors."""
 
     def __init__(self, root: Path, kind: Kind, model: type[S]) -> None:
         self._kind = kind
         self.documents = {
             name: yaml_reader.load(root / path, path) for name, path in _paths(root, kind).items()
         }
-        self._specs = {name: document.validate(model) for name, document in self.documents.items()}
-
-    def __getitem__(self, name: str) -> S:
-        return self._specs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._specs)
-
-    def __len__(self) -> int:
-        return len(self._specs)
+        super().__init__({name: each.validate(model) for name, each in self.documents.items()})
 
     def need(self, name: str, where: str) -> S:
         if name not in self:
@@ -82,24 +72,26 @@ class Shelf(Mapping[str, S], Generic[S]):
         return self[name]
 
 
-def index_specs(root: Path) -> Shelf[IndexSpec]:
-    return Shelf(root, "index-spec", IndexSpec)
+def index_specs(root: Path) -> SpecsByName[IndexSpec]:
+    return SpecsByName(root, "index-spec", IndexSpec)
 
 
 @dataclass(frozen=True)
 class Catalog:
-    agents: Shelf[AgentSpec]
-    policies: Shelf[Policy]
-    pointers: Shelf[Pointer]
-    indexes: Shelf[IndexSpec]
+    """The specs and prompts under one root folder, by name."""
+
+    agents: SpecsByName[AgentSpec]
+    policies: SpecsByName[Policy]
+    pointers: SpecsByName[Pointer]
+    indexes: SpecsByName[IndexSpec]
     prompts: dict[str, str]
 
     @classmethod
     def read(cls, root: Path) -> "Catalog":
         return cls(
-            agents=Shelf(root, "agent", AgentSpec),
-            policies=Shelf(root, "policy", Policy),
-            pointers=Shelf(root, "model", Pointer),
+            agents=SpecsByName(root, "agent", AgentSpec),
+            policies=SpecsByName(root, "policy", Policy),
+            pointers=SpecsByName(root, "model", Pointer),
             indexes=index_specs(root),
             prompts={
                 name: yaml_reader.read_text(root / path, path)

@@ -1,4 +1,4 @@
-"""Prompts and the other templates in a spec. Only a bundle's own text is ever compiled."""
+"""Rendering prompts and a spec's other Jinja templates. Only a bundle's own text is compiled."""
 
 import inspect
 import re
@@ -16,7 +16,7 @@ from pinfold.records.encoding import dumps
 _LONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # A column named "items" or "values" is the column, not the method.
         if isinstance(obj, dict) and attribute in obj:
@@ -27,19 +27,19 @@ class _Environment(ImmutableSandboxedEnvironment):
 class Templates:
     def __init__(self, prompts: Mapping[str, str]) -> None:
         self.prompts = prompts
-        self.environment = _Environment(
+        self.environment = _Sandbox(
             loader=jinja2.FunctionLoader(lambda name: prompts.get(name.removesuffix(".md"))),
             undefined=jinja2.StrictUndefined,
             keep_trailing_newline=True,
             trim_blocks=True,
             lstrip_blocks=True,
             auto_reload=False,
-            finalize=_definite,
+            finalize=_finalize,
         )
         # What a template renders must follow from its context, or a replay could not match it.
         del self.environment.filters["random"], self.environment.globals["lipsum"]
         # Jinja's own `tojson` escapes for HTML, which a model would read as noise.
-        self.environment.filters["tojson"] = lambda value: dumps(_settled(value))
+        self.environment.filters["tojson"] = lambda value: dumps(_to_json(value))
         self._template = cache(self.environment.from_string)
         self._expression: Callable[[str], Callable[..., Any]] = cache(
             lambda source: self.environment.compile_expression(source, undefined_to_none=False)
@@ -59,26 +59,26 @@ class Templates:
             case list():
                 return [self.value(each, context) for each in source]
             case str() if lone := _LONE_EXPRESSION.fullmatch(source):
-                return _settled(self._expression(lone[1].strip("-"))(context))
+                return _to_json(self._expression(lone[1].strip("-"))(context))
             case str():
                 return self.text(source, context)
         return source
 
 
-def _definite(value: object) -> object:
-    """With generators run out: one would print as its address, which no replay could match."""
+def _finalize(value: object) -> object:
+    """Expand generators and reject methods: they print as addresses, which break a replay."""
     match value:
         case jinja2.Undefined():
             value._fail_with_undefined_error()
         case dict():
-            return {key: _definite(each) for key, each in value.items()}
+            return {key: _finalize(each) for key, each in value.items()}
         case list() | Iterator():
-            return [_definite(each) for each in value]
+            return [_finalize(each) for each in value]
     if inspect.isroutine(value):
         raise jinja2.TemplateRuntimeError(f'"{value.__name__}" is a method; add () to call it')
     return value
 
 
-def _settled(value: object) -> JsonValue:
-    settled: JsonValue = to_jsonable_python(_definite(value), fallback=str, inf_nan_mode="null")
+def _to_json(value: object) -> JsonValue:
+    settled: JsonValue = to_jsonable_python(_finalize(value), fallback=str, inf_nan_mode="null")
     return settled

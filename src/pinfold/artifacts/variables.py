@@ -1,4 +1,4 @@
-"""Finding, without rendering it, each name in a template that no item could give a value."""
+"""Checking a template for undefined variables and keys, without rendering it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from pinfold.artifacts.templates import Templates
 from pinfold.errors import UsageError, suggest
 
 Shape: TypeAlias = "Mapping[str, Shape] | list[Shape] | None"
-"""The keys that a value has, or a list of its elements' one shape. None may be anything."""
+"""The keys that a value has, or a list of its elements' shape. None means unknown."""
 
 _KEEP_ELEMENTS = {"reverse", "list", "sort", "unique", "selectattr", "rejectattr"}
 _GUARDS = {"default", "d", "defined", "undefined"}
-_NAME_A_KEY = {"selectattr", "rejectattr", "groupby"}
+_TAKE_A_KEY = {"selectattr", "rejectattr", "groupby"}
 
 
 def shape_of(value: object) -> Shape:
@@ -24,22 +24,22 @@ def shape_of(value: object) -> Shape:
 
 
 class Checker:
-    """Checks the templates of one agent, and notes which variables they use."""
+    """Checks one agent's templates against the shapes of the variables in scope."""
 
     def __init__(self, templates: Templates, agent: str) -> None:
         self._templates = templates
         self.agent = agent
-        self._open: list[str] = []
+        self._including: list[str] = []
 
     def prompt(self, name: str, scope: Mapping[str, Shape], where: str) -> None:
         prompts, path = self._templates.prompts, path_of("prompt", name)
         if name not in prompts:
             raise UsageError(f"{where}: there is no {path}; {suggest(name, prompts)}")
-        if name in self._open:
+        if name in self._including:
             raise UsageError(f"{where}: {path} includes itself; remove this include")
-        self._open.append(name)
+        self._including.append(name)
         self._check(prompts[name], scope, lambda line: f"{path}:{line}")
-        self._open.pop()
+        self._including.pop()
 
     def value(self, source: object, scope: Mapping[str, Shape], where: str) -> None:
         if isinstance(source, str):
@@ -60,12 +60,14 @@ class Checker:
                 f"{at(error.lineno)}: {error.message} "
                 "(put text that only looks like a template between {% raw %} and {% endraw %})"
             ) from None
-        _Walk(self, environment, free, at).visit(tree, {**given, **dict.fromkeys(_assigned(tree))})
+        _ShapeVisitor(self, environment, free, at).visit(
+            tree, {**given, **dict.fromkeys(_assigned(tree))}
+        )
 
 
 @dataclass(frozen=True)
-class _Walk:
-    """One pass over one template, which works out each expression's shape as far as it can."""
+class _ShapeVisitor:
+    """Walks one template's syntax tree, and infers each expression's shape where it can."""
 
     checker: Checker
     environment: jinja2.Environment
@@ -76,7 +78,7 @@ class _Walk:
         match node:
             case nodes.Name(name=name, ctx="load"):
                 if name in self.free and name not in scope:
-                    self._refuse(
+                    self._fail(
                         node,
                         f'"{name}" is undefined for the agent {self.checker.agent}; '
                         f"{suggest(name, scope)}",
@@ -88,13 +90,13 @@ class _Walk:
                 self.visit(owner, scope)
                 self._children(node, scope, "node")
             case nodes.Filter() | nodes.Test():
-                return self._applied(node, scope)
+                return self._filter_or_test(node, scope)
             case nodes.For():
                 self._loop(node, scope)
             case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
                 prompt = getattr(node.template, "value", None)
                 if not isinstance(prompt, str):
-                    self._refuse(node, "name the prompt to include in quotes")
+                    self._fail(node, "name the prompt to include in quotes")
                 passed = scope if getattr(node, "with_context", True) else {}
                 self.checker.prompt(prompt.removesuffix(".md"), passed, self.at(node.lineno))
             case _:
@@ -114,12 +116,12 @@ class _Walk:
         for child in node.else_:
             self.visit(child, scope)
 
-    def _applied(self, node: nodes.Filter | nodes.Test, scope: Mapping[str, Shape]) -> Shape:
+    def _filter_or_test(self, node: nodes.Filter | nodes.Test, scope: Mapping[str, Shape]) -> Shape:
         kind = type(node).__name__.lower()
         known = self.environment.filters if kind == "filter" else self.environment.tests
         # Jinja itself lets an unknown one pass inside an `if`, until that branch is taken.
         if node.name not in known:
-            self._refuse(node, f'there is no {kind} "{node.name}"; {suggest(node.name, known)}')
+            self._fail(node, f'there is no {kind} "{node.name}"; {suggest(node.name, known)}')
         self._children(node, scope, "node")
         if node.node is None or node.name in _GUARDS:
             return None
@@ -140,16 +142,16 @@ class _Walk:
         if isinstance(shape, list):
             if isinstance(key, int):
                 return shape[0]
-            self._refuse(owner, f'"{_dotted(owner)}" is a list, with no "{key}"; loop over it')
+            self._fail(owner, f'"{_dotted(owner)}" is a list, with no "{key}"; loop over it')
         if key not in shape:
             hint = suggest(str(key), shape)
             if dotted == f"item.{key}":
                 advice = f'add it to "sees", or {hint}'
-                self._refuse(owner, f'the agent {agent} does not see "{dotted}"; {advice}')
-            self._refuse(owner, f'the agent {agent} has no "{dotted}"; {hint}')
+                self._fail(owner, f'the agent {agent} does not see "{dotted}"; {advice}')
+            self._fail(owner, f'the agent {agent} has no "{dotted}"; {hint}')
         return shape[str(key)]
 
-    def _refuse(self, node: nodes.Node, message: str) -> NoReturn:
+    def _fail(self, node: nodes.Node, message: str) -> NoReturn:
         raise UsageError(f"{self.at(node.lineno)}: {message}")
 
 
@@ -168,7 +170,7 @@ def _is_method(name: str) -> bool:
 def _attribute(node: nodes.Filter | nodes.Test) -> str | None:
     """The key that a filter such as `map(attribute="id")` takes from each element."""
     named = {str(keyword.key): keyword.value for keyword in node.kwargs}
-    by_position = node.args[:1] if node.name in _NAME_A_KEY else []
+    by_position = node.args[:1] if node.name in _TAKE_A_KEY else []
     match named.get("attribute", next(iter(by_position), None)):
         case nodes.Const(value=str(key)) if key.isidentifier() and "default" not in named:
             return key

@@ -1,4 +1,4 @@
-"""Tying a check to its options, which are tried against its annotations before any item is."""
+"""Binding a check to its options, which are validated against its type hints before a run."""
 
 import inspect
 import re
@@ -16,7 +16,7 @@ from pinfold.gate.paths import ROOTS
 from pinfold.specs import Check, Reference
 
 
-def _leads_somewhere(path: str, info: ValidationInfo) -> str:
+def _validate_path(path: str, info: ValidationInfo) -> str:
     root, *keys = path.split(".")
     fields = typing.cast(Collection[str], info.context)
     if root not in ROOTS:
@@ -27,7 +27,7 @@ def _leads_somewhere(path: str, info: ValidationInfo) -> str:
     return path
 
 
-def _compiles(pattern: str) -> str:
+def _validate_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
     except re.error as error:
@@ -35,19 +35,19 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
-def _names_a_function(reference: str) -> str:
+def _validate_function(reference: str) -> str:
     if not inspect.isfunction(code.resolve(reference, reference)):
         raise ValueError(f"{reference} must be a function that only reads")
     return reference
 
 
-Path = Annotated[str, AfterValidator(_leads_somewhere)]
-Pattern = Annotated[str, AfterValidator(_compiles)]
-Lookup = Annotated[Reference, AfterValidator(_names_a_function)]
+Path = Annotated[str, AfterValidator(_validate_path)]
+Pattern = Annotated[str, AfterValidator(_validate_pattern)]
+Lookup = Annotated[Reference, AfterValidator(_validate_function)]
 
 
 def bound(check: Check, where: str, fields: Collection[str]) -> Callable[[Draft], object]:
-    """`fields` are the output's. The check gets its options as they were written."""
+    """The check with its options applied, as they were written. `fields` are the output's."""
     function = code.resolve(check.use, where)
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise UsageError(f"{where}: {check.use} must be a plain function of a pinfold.Draft")

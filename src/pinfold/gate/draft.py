@@ -1,4 +1,4 @@
-"""What a check is given."""
+"""`Draft`, the argument of every check."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 @dataclass(frozen=True)
 class Draft:
-    """An output that has the right shape, beside all that the agent was given and found."""
+    """An output that fits its schema, with the agent's inputs, retrievals and tool results."""
 
     output: dict[str, Any]
     item: dict[str, Any] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class Draft:
     _derived: dict[str, JsonValue] = field(default_factory=dict, repr=False)
 
     def correct(self, name: str, value: JsonValue) -> None:
-        """Put a derived value in the place of the output field `name`. The record shows both."""
+        """Replace the output field `name` with a derived value. The record shows both."""
         if name not in self.output:
             raise KeyError(name)
         if value != self.output[name]:

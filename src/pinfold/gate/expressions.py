@@ -1,4 +1,4 @@
-"""Conditions written in CEL, compiled and checked for unknown names before any item meets them."""
+"""Conditions written in CEL, compiled and checked for unknown names before a run starts."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _PATH = re.compile(r"(?<![\w.])(?<!has\()[A-Za-z_]\w*(?:\.[A-Za-z_]\w*\b(?!\s*\(
 
 
 class Unanswerable(Exception):
-    """The expression gave neither true nor false. Whoever asked must take that as a no."""
+    """A CEL expression failed, or gave no boolean. Callers must treat that as false."""
 
 
 class Condition:

@@ -16,11 +16,13 @@ from pinfold.specs import AgentSpec, Check, McpServer, Policy, Rule
 _LIBRARY = Path(__file__).parents[2]
 
 
-class _Series(list[object]):
-    """`{name}` joins a list's entries with "and", and `{name:or}` with "or"."""
+class _WordList(list[object]):
+    """A list that `{name}` formats with "and", and `{name:or}` with "or"."""
 
     def __format__(self, conjunction: str) -> str:
-        return schema_bounds.listed(list(map(str, self)), conjunction or "and") or "(none given)"
+        return (
+            schema_bounds.join_words(list(map(str, self)), conjunction or "and") or "(none given)"
+        )
 
 
 def _choices(expression: str) -> str:
@@ -30,18 +32,18 @@ def _choices(expression: str) -> str:
 
 
 def of(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, list[str]]:
-    """Sentences by agent, from the files of the bundle in `manifest_root`."""
+    """Each agent's guarantees as sentences, from the bundle's files in `manifest_root`."""
     found = {}
     for name in agents:
         spec, policy = catalog.agents[name], catalog.policy_of(name)
         schema = json.loads((manifest_root / path_of("output", name)).read_bytes())
         found[name] = [
-            f"It sees no field of an item{_but(spec.sees)}.",
-            *schema_bounds.sentences(schema),
+            f"It sees no field of an item{_except(spec.sees)}.",
+            *schema_bounds.describe_fields(schema),
             *_outputs(spec, policy, manifest_root),
-            *_tools(spec, policy, _served(name, spec, manifest_root)),
+            *_tools(spec, policy, _mcp_tools(name, spec, manifest_root)),
             *_actions(policy),
-            *_spending(policy),
+            *_limits(policy),
         ]
     return found
 
@@ -52,12 +54,12 @@ def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
     for name, expression in spec.choices.items():
         yield f"output.{name} never holds a value outside {_choices(expression)}."
     for name, check in policy.checks.items():
-        yield _promise(check, root) or f"No output fails the check {name} ({check.use})."
+        yield _describe_check(check, root) or f"No output fails the check {name} ({check.use})."
     for name, rule in policy.rules.items():
-        yield f"No output breaks {_titled(name, rule)}"
+        yield f"No output breaks {_describe_rule(name, rule)}"
 
 
-def _served(agent: str, spec: AgentSpec, root: Path) -> Iterator[str]:
+def _mcp_tools(agent: str, spec: AgentSpec, root: Path) -> Iterator[str]:
     for name, server in spec.mcp.items():
         frozen = root / path_of("tool", McpServer.frozen_as(agent, name))
         yield from json.loads(frozen.read_bytes()) if server.tools is None else server.tools
@@ -71,23 +73,23 @@ def _tools(spec: AgentSpec, policy: Policy, served: Iterator[str]) -> Iterator[s
             "the calls that it makes through Pinfold, and for no others."
         )
     if spec.policy or not spec.function:
-        yield f"The model can ask for no tool{_but(offered)}."
+        yield f"The model can ask for no tool{_except(offered)}."
     if lookups := [_name(each.tool) for each in spec.lookups.values()]:
-        yield f"Before the model is asked, no tool runs{_but(list(dict.fromkeys(lookups)))}."
+        yield f"Before the model is asked, no tool runs{_except(list(dict.fromkeys(lookups)))}."
     used = {*lookups, *offered}
     for tool, rules in policy.tool_rules.items():
         for name, rule in rules.items() if tool in used else ():
-            yield f"The agent never calls {tool} in a way that breaks {_titled(name, rule)}"
+            yield f"The agent never calls {tool} in a way that breaks {_describe_rule(name, rule)}"
 
 
 def _actions(policy: Policy) -> Iterator[str]:
-    yield f"It sets off no action{_but(list(policy.actions))}."
+    yield f"It sets off no action{_except(list(policy.actions))}."
     for name, allowance in policy.actions.items():
         times = counted(allowance.max_per_run, "time")
         yield f"It sets off {name} only for an accepted output, and at most {times} in a run."
 
 
-def _spending(policy: Policy) -> Iterator[str]:
+def _limits(policy: Policy) -> Iterator[str]:
     limits, budget = policy.limits, policy.budget
     calls = counted(limits.model_calls, "model call"), counted(limits.tool_calls, "tool call")
     yield f"An item gets at most {calls[0]}, {calls[1]} and {counted(policy.repairs, 'repair')}."
@@ -102,7 +104,7 @@ def _spending(policy: Policy) -> Iterator[str]:
     yield f"No run succeeds with more than {share} of this agent's items not accepted."
 
 
-def _promise(check: Check, root: Path) -> str | None:
+def _describe_check(check: Check, root: Path) -> str | None:
     """The first line of the check's docstring, filled in with its options and their defaults."""
     module, _, name = check.use.partition(":")
     base = (_LIBRARY if module == "pinfold.checks" else root).joinpath(*module.split("."))
@@ -112,7 +114,8 @@ def _promise(check: Check, root: Path) -> str | None:
             function = {n.name: n for n in tree.body if isinstance(n, ast.FunctionDef)}[name]
             line = (ast.get_docstring(function) or "").splitlines()[0]
             options = _defaults(function.args) | check.options
-            return line.format_map({key: _spoken(value) for key, value in options.items()})
+            lists = {k: _WordList(v) for k, v in options.items() if isinstance(v, list | tuple)}
+            return line.format_map(options | lists)
     return None
 
 
@@ -129,17 +132,13 @@ def _defaults(arguments: ast.arguments) -> dict[str, Any]:
     return defaults
 
 
-def _spoken(value: object) -> object:
-    return _Series(value) if isinstance(value, list | tuple) else value
-
-
-def _but(names: list[str]) -> str:
-    return f" but {schema_bounds.listed(names, 'and')}" if names else ""
+def _except(names: list[str]) -> str:
+    return f" but {schema_bounds.join_words(names, 'and')}" if names else ""
 
 
 def _name(reference: str) -> str:
     return reference.partition(":")[2]
 
 
-def _titled(name: str, rule: Rule) -> str:
+def _describe_rule(name: str, rule: Rule) -> str:
     return f"the rule {name}: {' '.join(rule.require.split())}"

@@ -10,7 +10,7 @@ ROOTS = ("output", "prompt", *CONTEXT)
 
 
 def values(draft: Draft, path: str) -> list[Any]:
-    """All that lies at `path`, without nulls. A key that is missing raises."""
+    """Every value at `path`, without nulls. A missing key raises `KeyError`."""
     return list(_below(vars(draft), path.split(".")))
 
 

@@ -1,4 +1,4 @@
-"""Finding personal details in text, and knowing one again when it is written another way."""
+"""Detecting personal data (PII) in text, and matching it across different formatting."""
 
 import re
 import unicodedata
@@ -22,25 +22,25 @@ _IBAN = re.compile(r"(?<![A-Z0-9])(?=([A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-
 _NUMBER = re.compile(r"\d(?:[ ().-]{0,2}\d)*")
 
 _LINE_DIGITS = 9
-"""The end of a phone number, which is the same with and without its country's code."""
+"""How many last digits identify a phone number, with or without its country code."""
 
 
-class _Kind(NamedTuple):
+class _Detector(NamedTuple):
     title: str
     find: Callable[[str], Iterable[str]]
     known: Callable[[str, str], bool]
 
 
 def plain(text: str) -> str:
-    """Without the look-alike and invisible characters that would hide a detail from a pattern."""
+    """Normalise look-alike and invisible characters, which would hide PII from a pattern."""
     return _DASH.sub("-", _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)))
 
 
 def strangers(text: str, given: str) -> list[str]:
-    """The kinds of detail that `text` holds and `given` does not. Both must be `plain`."""
+    """The kinds of PII that are in `text` but not in `given`. Normalise both first."""
     return [
         kind.title
-        for kind in _KINDS
+        for kind in _DETECTORS
         if not all(kind.known(detail, given) for detail in set(kind.find(text)))
     ]
 
@@ -60,7 +60,7 @@ def _phones(text: str) -> Iterator[str]:
 
 
 def _cards(text: str) -> Iterator[str]:
-    """Any few groups in a row may be one: an expiry date or a code often stands beside it."""
+    # Any few adjacent groups may be the number: an expiry date or a code is often beside it.
     for run in _CARD.findall(text):
         groups = re.split(r"\D", run)
         for start in range(len(groups)):
@@ -89,9 +89,9 @@ def _among_numbers(digits: str, given: str) -> bool:
     return any(digits in _digits(number) for number in _NUMBER.findall(given))
 
 
-_KINDS = (
-    _Kind("an email address", _emails, lambda email, given: email in _emails(given)),
-    _Kind("a phone number", _phones, _among_numbers),
-    _Kind("a card number", _cards, _among_numbers),
-    _Kind("an IBAN", _ibans, lambda iban, given: iban in given.upper().replace(" ", "")),
+_DETECTORS = (
+    _Detector("an email address", _emails, lambda email, given: email in _emails(given)),
+    _Detector("a phone number", _phones, _among_numbers),
+    _Detector("a card number", _cards, _among_numbers),
+    _Detector("an IBAN", _ibans, lambda iban, given: iban in given.upper().replace(" ", "")),
 )

@@ -3,7 +3,7 @@
 NumPy, bm25s and the embedder are slow to import, so they wait for the first build or search.
 """
 
-from pinfold.retrieval.building import Built, build
+from pinfold.retrieval.builder import Built, build
 from pinfold.retrieval.index import Index
 from pinfold.retrieval.sources import fingerprint
 

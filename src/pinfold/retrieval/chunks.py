@@ -1,4 +1,4 @@
-"""Where to cut a long text."""
+"""Splitting a long text into chunks."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def spans(text: str, chunking: Chunking) -> Iterator[tuple[int, int]]:
 
 
 def _cut(text: str, start: int, unseen: int, size: int) -> int:
-    """The last end of the largest unit that fits."""
+    """Where a chunk ends: after the last paragraph that fits, or else sentence, line or word."""
     limit = start + size
     # A cut in the first quarter would part a heading from the text below it.
     roomy = max(unseen + 1, start + size // 4)

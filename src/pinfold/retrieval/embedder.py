@@ -1,6 +1,5 @@
-"""An ONNX model that turns a text into a vector of length one."""
+"""An ONNX model that turns a text into a unit vector."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,47 +9,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.errors import UsageError, require
+from pinfold.hashes import sha256
 from pinfold.models.weights import Fetched, fetch
-from pinfold.retrieval.archive import Embedding
+from pinfold.retrieval.index_file import EmbedderInfo
 from pinfold.specs import Weights
 
 _TOKENIZER = "tokenizer.json"
-# What BERT and its kin can read. A tokenizer's own limit is often 128: half a default chunk.
-_MOST_TOKENS = 512
+# The limit of BERT-like models. A tokenizer's own limit is often 128: half a default chunk.
+_MAX_TOKENS = 512
 
 
-def identify(weights: Weights, pooling: Literal["mean", "cls"]) -> tuple[Fetched, Embedding]:
-    """An embedder's files, and the hashes that they really have."""
+def fetch_embedder(
+    weights: Weights, pooling: Literal["mean", "cls"]
+) -> tuple[Fetched, EmbedderInfo]:
+    """Fetch an embedder's files, and hash them."""
     model = fetch(weights, "onnx/model.onnx", also=[_TOKENIZER])
-    return model, Embedding(
+    return model, EmbedderInfo(
         weights=weights.model_copy(update={"sha256": model.sha256}),
-        tokenizer_sha256=hashlib.sha256((model.folder / _TOKENIZER).read_bytes()).hexdigest(),
+        tokenizer_sha256=sha256((model.folder / _TOKENIZER).read_bytes()),
         pooling=pooling,
     )
 
 
 class Embedder:
-    """Safe to share between threads."""
+    """A loaded ONNX model and its tokenizer. Thread-safe."""
 
-    def __init__(self, model: Fetched, embedding: Embedding) -> None:
+    def __init__(self, model: Fetched, embedding: EmbedderInfo) -> None:
         # onnxruntime reports to its makers from the moment it is imported, unless this is set.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         runtime = require("onnxruntime", extra="dense", purpose="Dense search")
         tokenizers = require("tokenizers", extra="dense", purpose="Dense search")
         self.embedding = embedding
-        self.identity = hashlib.sha256(
-            f"{model.sha256} {embedding.tokenizer_sha256} {embedding.pooling} {_MOST_TOKENS} "
+        self.identity = sha256(
+            f"{model.sha256} {embedding.tokenizer_sha256} {embedding.pooling} {_MAX_TOKENS} "
             f"{runtime.__version__} {tokenizers.__version__}".encode()
-        ).hexdigest()
-        """Equal on one machine only for embedders that give the same vectors, bit for bit."""
+        )
+        """The cache key: on one machine, equal keys mean bit-identical vectors."""
 
         options = runtime.SessionOptions()
         options.intra_op_num_threads = 1  # The order of a sum must not depend on the cores.
         options.log_severity_level = 4  # Failures are raised, so they need no log line as well.
-        with self._explained():
+        with self._model_errors():
             tokenizer = tokenizers.Tokenizer.from_file(model.folder / _TOKENIZER)
             tokenizer.padding = None
-            tokenizer.truncation = tokenizers.Truncation(_MOST_TOKENS)
+            tokenizer.truncation = tokenizers.Truncation(_MAX_TOKENS)
             self._tokenizer = tokenizer.compile()
             self._session = runtime.InferenceSession(
                 model.file, options, providers=["CPUExecutionProvider"]
@@ -59,8 +61,8 @@ class Embedder:
         self._output = self._session.get_outputs()[0].name
 
     def embed(self, text: str) -> NDArray[np.float32]:
-        """One text at a time: in a batch, its neighbours' lengths would change its last bits."""
-        with self._explained():
+        """Embed one text. In a batch, padding would change the vector's last bits."""
+        with self._model_errors():
             encoding = self._tokenizer.encode(
                 text.encode(errors="replace").decode(),  # JSON can carry half a surrogate pair.
                 encode_special_tokens=True,  # "[SEP]" in a text is only text.
@@ -77,7 +79,7 @@ class Embedder:
         return np.asarray(vector / (np.linalg.norm(vector) or 1), "<f4")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _model_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Neither library's errors have a narrower base.

@@ -1,6 +1,5 @@
-"""The documents of a table or a folder, and the fingerprint of the bytes that they came from."""
+"""Reading an index's documents from a table or a folder, and fingerprinting them."""
 
-import hashlib
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from typing import NoReturn
 
 from pydantic import JsonValue
 
-from pinfold import tables, yaml_reader
+from pinfold import hashes, tables, yaml_reader
 from pinfold.errors import UsageError
 from pinfold.specs import IndexSpec
 
@@ -24,40 +23,40 @@ _HEADING = re.compile(r"^ {0,3}#{1,6}[ \t]+(\S.*)$|^(\S.*)\n=+[ \t]*$", re.MULTI
 
 
 @dataclass(frozen=True)
-class Document:
+class SourceDocument:
     id: str
     text: str
     fields: Mapping[str, JsonValue]
 
 
 @dataclass(frozen=True)
-class Source:
-    documents: Sequence[Document]
+class IndexSource:
+    documents: Sequence[SourceDocument]
     columns: Sequence[str]
     """Every field that some document has."""
     fingerprint: str
-    """Of exactly the bytes that the documents were read from."""
+    """The hash of the spec and of exactly the bytes that were read."""
 
 
 def fingerprint(spec: IndexSpec, root: Path) -> str:
-    """The SHA-256 of a spec and its sources as they are now. An index with another is stale."""
-    with _readable(spec):
+    """The SHA-256 of a spec and its sources as they are now. It shows a stale index."""
+    with _read_errors(spec):
         return _fingerprint(spec, _files(spec, root))
 
 
-def read(spec: IndexSpec, root: Path) -> Source:
-    with _readable(spec), tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
+def read(spec: IndexSpec, root: Path) -> IndexSource:
+    with _read_errors(spec), tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
         # Hash and parse a copy, since someone may save the source between the two.
         copies = {name: Path(folder, name) for name in _files(spec, root)}
         for name, copy in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(root / name, copy)
         if spec.source in copies:
-            documents = list(_rows(spec, copies[spec.source]))
+            documents = list(_table_documents(spec, copies[spec.source]))
             columns = list(dict.fromkeys(key for row in documents for key in row.fields))
         else:
-            documents, columns = list(_pages(spec, copies)), ["title"]
-        return Source(documents, columns, _fingerprint(spec, copies))
+            documents, columns = list(_folder_documents(spec, copies)), ["title"]
+        return IndexSource(documents, columns, _fingerprint(spec, copies))
 
 
 def _files(spec: IndexSpec, root: Path) -> dict[str, Path]:
@@ -82,16 +81,13 @@ def _files(spec: IndexSpec, root: Path) -> dict[str, Path]:
 
 
 def _fingerprint(spec: IndexSpec, files: Mapping[str, Path]) -> str:
-    hashes = {}
-    for name, path in files.items():
-        with path.open("rb") as stream:
-            hashes[name] = hashlib.file_digest(stream, "sha256").hexdigest()
+    digests = {name: hashes.sha256_of(hashes.chunks(path)) for name, path in files.items()}
     # Without the defaults, a key that a later version adds makes no index stale.
-    content = [spec.model_dump(mode="json", exclude_defaults=True), hashes]
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    content = [spec.model_dump(mode="json", exclude_defaults=True), digests]
+    return hashes.sha256(json.dumps(content, sort_keys=True).encode())
 
 
-def _rows(spec: IndexSpec, table: Path) -> Iterator[Document]:
+def _table_documents(spec: IndexSpec, table: Path) -> Iterator[SourceDocument]:
     for row in tables.read(table, name=spec.source, needs=[spec.text], encoding=spec.encoding):
         text = row.fields[spec.text]
         if not isinstance(text, str | None):
@@ -100,17 +96,17 @@ def _rows(spec: IndexSpec, table: Path) -> Iterator[Document]:
                 f'or name another column in the index\'s "text"'
             )
         others = {key: value for key, value in row.fields.items() if key not in ("id", spec.text)}
-        yield Document(row.id, text or "", others)
+        yield SourceDocument(row.id, text or "", others)
 
 
-def _pages(spec: IndexSpec, files: Mapping[str, Path]) -> Iterator[Document]:
+def _folder_documents(spec: IndexSpec, files: Mapping[str, Path]) -> Iterator[SourceDocument]:
     owners: dict[str, str] = {}
     for name, path in files.items():
         page = str(PurePosixPath(name).relative_to(spec.source).with_suffix(""))
         if owners.setdefault(page, name) != name:
             raise UsageError(f'{owners[page]} and {name} both have the id "{page}"; rename one')
         text = yaml_reader.read_text(path, name, spec.encoding)
-        yield Document(page, text, {"title": _title(text) or path.stem})
+        yield SourceDocument(page, text, {"title": _title(text) or path.stem})
 
 
 def _title(text: str) -> str | None:
@@ -124,11 +120,11 @@ def _fail(error: OSError) -> NoReturn:
 
 
 @contextmanager
-def _readable(spec: IndexSpec) -> Iterator[None]:
+def _read_errors(spec: IndexSpec) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UsageError(
             f"cannot read {error.filename or spec.source}: {error.strerror or error}; "
-            f"mend it, or move it out of the index's source"
+            f"fix it, or move it out of the index's source"
         ) from error

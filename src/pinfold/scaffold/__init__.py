@@ -1,5 +1,5 @@
-"""`pinfold init`: a new project from a template, or what an existing repository lacks of one."""
+"""`pinfold init`: create a project from a template, or add one to an existing repository."""
 
-from pinfold.scaffold.creating import ROOT_PROJECT, Created, create
+from pinfold.scaffold.new_project import ROOT_PROJECT, InitResult, create
 
-__all__ = ["ROOT_PROJECT", "Created", "create"]
+__all__ = ["ROOT_PROJECT", "InitResult", "create"]

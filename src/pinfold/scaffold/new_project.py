@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pinfold.artifacts.catalog import LOCK
 from pinfold.bundles import git, pipeline
 from pinfold.errors import UsageError, suggest
-from pinfold.scaffold import joining, locking
+from pinfold.scaffold import merge, requirements
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _SHARED = (".dvcignore", ".gitattributes", ".gitignore", "artifacts/models", "schemas")
@@ -29,26 +29,26 @@ ROOT_PROJECT = (
 """The parts of Pinfold's own repository that are the `triage` template."""
 
 
-class Created(NamedTuple):
+class InitResult(NamedTuple):
     files: list[str]
     extended: list[str]
-    """Files that were there, and got more lines."""
+    """Existing files that had lines added."""
     kept: list[str]
-    """Files that were there, and differ from the template's."""
+    """Existing files that differ from the template's, and were left alone."""
     committed: bool
     requirement: str
     lacking: list[str]
-    """What the template's local model needs and is not installed."""
+    """Packages that the template's local model needs, and that are not installed."""
 
 
 def create(
     target: Path, template: str, remote: str | None = None, endpoint_url: str | None = None
-) -> Created:
+) -> InitResult:
     _check_remote(remote or "", endpoint_url or "")
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file; name a folder")
-    requirement = locking.own_requirement()
-    pins, lacking = locking.pins()
+    requirement = requirements.pinfold_requirement()
+    pins, lacking = requirements.pin_installed()
     name = re.sub("[^a-z0-9]+", "-", target.resolve().name.lower()).strip("-") or "pipeline"
     contents = dict(_template_files(template)) | {
         "README.md": Template((_TEMPLATES / "README.md").read_text())
@@ -61,7 +61,7 @@ def create(
     extended = {
         path: content
         for path, old in theirs.items()
-        if (content := joining.joined(path, old, contents[path]))
+        if (content := merge.merge_file(path, old, contents[path]))
     }
     added = {path: content for path, content in contents.items() if path not in theirs}
     # Edits that the user has not committed are not for Pinfold to commit.
@@ -82,7 +82,9 @@ def create(
     if committed:
         git.commit_all(target, f"Start from Pinfold's {template} template", paths)
     kept = [path for path, old in theirs.items() if path not in extended and old != contents[path]]
-    return Created(sorted(added), sorted(extended), sorted(kept), committed, requirement, lacking)
+    return InitResult(
+        sorted(added), sorted(extended), sorted(kept), committed, requirement, lacking
+    )
 
 
 def _existing(target: Path, paths: Iterable[str]) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""A new project's lock: the very packages that are making it."""
+"""A new project's requirements, pinned to the versions that are installed now."""
 
 from collections.abc import Iterable
 from importlib import metadata
@@ -12,19 +12,19 @@ from pinfold.errors import UsageError
 _EXTRA = "local"
 
 
-def own_requirement() -> str:
-    """Pinfold is on no index, so its bare name would find nothing, or a stranger's package."""
+def pinfold_requirement() -> str:
+    """Pinfold by URL. It is on no index, so its bare name could find someone else's package."""
     url = snapshot.installed()["pinfold"].url
     if url is None:
         raise UsageError(
-            "this Pinfold does not say where it was installed from, so a project could not depend "
+            "cannot tell where Pinfold was installed from, so a project cannot depend "
             "on it; install it by the path of its wheel or clone, or by its git URL"
         )
     return f"pinfold[{_EXTRA}] @ {url}"
 
 
-def pins() -> tuple[list[str], list[str]]:
-    """All that Pinfold needs, at the versions that are running now, and what is not installed."""
+def pin_installed() -> tuple[list[str], list[str]]:
+    """Pins for Pinfold's installed dependencies, and requirements for those not installed."""
     found: set[str] = set()
     lacking: set[str] = set()
     seen: set[tuple[str, str]] = set()

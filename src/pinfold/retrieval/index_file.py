@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from pinfold import files
 from pinfold.errors import DamageError, UsageError
@@ -30,36 +30,32 @@ TERM_SCORES = "lexical/scores.f32"
 VECTORS = "dense/vectors.f32"
 
 CHUNK = struct.Struct("<5q")
-"""Its document's offset in DOCUMENTS and length there; its number, start and end in that text."""
+"""A chunk: its document's offset and length in DOCUMENTS, then its number, start and end."""
 
 _ENTRY = struct.Struct("<26xHH")  # A zip entry's fixed start, which ends with two lengths.
 _PADDING = struct.Struct("<HH")
 _PADDING_ID = 0xD935
 
 
-class Embedding(BaseModel):
-    """All that decides a text's vector."""
-
-    model_config = ConfigDict(frozen=True)
+class EmbedderInfo(BaseModel, frozen=True):
+    """The weights, tokenizer and pooling that an index's vectors were made with."""
 
     weights: Weights
     tokenizer_sha256: str
     pooling: Literal["mean", "cls"]
 
 
-class Header(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class IndexHeader(BaseModel, frozen=True):
     format: int
     fingerprint: str
     search: Literal["lexical", "dense", "hybrid"]
     fields: tuple[str, ...]
     documents: int
     chunks: int
-    embedding: Embedding | None
+    embedding: EmbedderInfo | None
 
 
-def write(target: Path, header: Header, parts: Mapping[str, bytes]) -> None:
+def write(target: Path, header: IndexHeader, parts: Mapping[str, bytes]) -> None:
     entries = {HEADER: header.model_dump_json(indent=2).encode(), **parts}
     with (
         files.replacing(target) as draft,
@@ -76,7 +72,7 @@ def write(target: Path, header: Header, parts: Mapping[str, bytes]) -> None:
             archive.writestr(info, content)
 
 
-class Archive:
+class IndexFile:
     """An index file, mapped read-only. Opening it reads the header alone."""
 
     def __init__(self, path: Path) -> None:
@@ -89,7 +85,7 @@ class Archive:
         except OSError as error:
             raise self._damage(f"it cannot be read ({error.strerror})") from error
         except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-            raise self._damage("it is not a whole zip file") from error
+            raise self._damage("it is not a complete zip file") from error
         self.header = self._header()
 
     def part(self, name: str) -> memoryview:
@@ -106,7 +102,7 @@ class Archive:
             self._checked[name] = content
         return self._checked[name]
 
-    def _header(self) -> Header:
+    def _header(self) -> IndexHeader:
         try:
             stored = json.loads(bytes(self.part(HEADER)))
             if stored["format"] > FORMAT:
@@ -114,9 +110,9 @@ class Archive:
                     f"{self.path} has index format {stored['format']}, and this Pinfold reads up "
                     f"to format {FORMAT}; upgrade Pinfold"
                 )
-            return Header.model_validate(stored)
+            return IndexHeader.model_validate(stored)
         except (ValueError, TypeError, KeyError) as error:
-            raise self._damage(f"{HEADER} is not an index's header") from error
+            raise self._damage(f"{HEADER} is not a valid index header") from error
 
     def _damage(self, reason: str) -> DamageError:
         return DamageError(
