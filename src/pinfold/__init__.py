@@ -44,18 +44,18 @@ __all__ = [
     "watch",
 ]
 
-_HOMES = {
-    "agents.adapters.pydantic_ai": ("capability",),
-    "agents.adapters.http": ("async_http_client", "http_client"),
+_MODULES = {
     "agents.adapters.accessors": ("index", "model", "prompt"),
-    "gate.draft": ("Draft",),
-    "items": ("Item",),
-    "flows.decorator": ("flow",),
-    "flows.pull_step": ("pull",),
+    "agents.adapters.http": ("async_http_client", "http_client"),
+    "agents.adapters.pydantic_ai": ("capability",),
     "deploy.watch_flow": ("watch",),
     "engine.action_step": ("action",),
     "engine.agent_step": ("agent",),
     "engine.items": ("Items", "Results"),
+    "flows.decorator": ("flow",),
+    "flows.pull_step": ("pull",),
+    "gate.draft": ("Draft",),
+    "items": ("Item",),
     "recording.tape": ("CallFailed",),
     "recording.tools": ("now", "random", "tool"),
 }
@@ -63,8 +63,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"pinfold.{home}"), name)
+                globals()[name] = getattr(importlib.import_module(f"pinfold.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'pinfold' has no attribute '{name}'")

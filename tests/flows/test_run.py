@@ -299,3 +299,12 @@ def test_bad_outputs_reach_no_action_and_no_results_file(project, endpoint, tmp_
         assert (line["status"], line["output"]) == fate
         assert {each["rule"] for each in line["violations"]} == {rule} - {None}
     assert run["steps"][0]["catches"] == Counter(rule for rule, _ in cases if rule)
+
+
+def test_the_encoding_setting_reads_a_table_that_is_refused_without_it(project, endpoint):
+    (project.root / "data/items.csv").write_bytes("text\nПривет\n".encode("cp1251"))  # noqa: RUF001
+    assert 'set "encoding"' in project.pinfold("run", status=2).error
+
+    project.edit("params.yaml", "  run:\n", "  run:\n    encoding: cp1251\n")
+    assert project.json("run")["settings"]["encoding"] == "cp1251"
+    assert [request.text for request in endpoint.requests] == ["Привет"]

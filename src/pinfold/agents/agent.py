@@ -11,7 +11,7 @@ from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes, retrieval
 from pinfold.actions.action import Action
-from pinfold.agents.adapters import source_scan
+from pinfold.agents import source_scan
 from pinfold.agents.mcp import McpClient, McpTool, ToolSchema
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog, path_of

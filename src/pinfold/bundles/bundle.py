@@ -29,6 +29,10 @@ class Bundle:
     def catalog(self) -> Catalog:
         return Catalog.read(self.root)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process reads the catalog for itself."""
+        return Bundle, (self.root, self.manifest)
+
     @classmethod
     def open(cls, root: Path) -> "Bundle":
         data = (root / MANIFEST).read_bytes()

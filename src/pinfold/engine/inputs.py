@@ -3,9 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from pinfold import hashes, tables
 from pinfold.artifacts import code
@@ -21,24 +23,29 @@ _SCHEDULED = re.compile(r"\{scheduled(?::([^{}]*))?\}")
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 
 
-def _bucket_of(url: str, store: Store) -> tuple[Address, str]:
-    """An s3:// URL is reached with the store's endpoint and credentials."""
-    folder, _, key = url.rpartition("/")
-    return Address(folder, store.address.options), key
+@dataclass(frozen=True)
+class InputSpec:
+    """What a run is to read: a table, `run:ID`, or `module:function`."""
+
+    source: str
+    moment: datetime
+    """The time that fills in `{scheduled}`, and that a function is called with."""
+    encoding: str | None = None
 
 
 def table_rows(
-    source: str, base: Path, store: Store, scratch: Path, needs: Collection[str] = ()
+    source: str, base: Path, store: Store, scratch: Path, **options: Any
 ) -> Iterator[tables.Row]:
-    """`source` is an s3:// URL, or a path from `base`."""
-    if not source.startswith("s3://"):
-        return tables.read(base / Path(source).expanduser(), name=source, needs=needs)
-    address, key = _bucket_of(source, store)
-    try:
-        hashes.save(address.backend().read(key), scratch / "download")
-    except Missing:
-        raise UsageError(f"{source} does not exist; check the name") from None
-    return tables.read(scratch / "download", name=source, needs=needs)
+    """`source` is a path from `base`, or an s3:// URL that the store's credentials reach."""
+    path = base / Path(source).expanduser()
+    if source.startswith("s3://"):
+        folder, _, key = source.rpartition("/")
+        try:
+            backend = Address(folder, store.address.options).backend()
+            hashes.save(backend.read(key), path := scratch / "download")
+        except Missing:
+            raise UsageError(f"{source} does not exist; check the name") from None
+    return tables.read(path, name=source, **options)
 
 
 def project_root() -> Path:
@@ -63,13 +70,14 @@ def fill_time(template: str, moment: datetime) -> str:
 
 
 def read_input(
-    source: str, base: Path, store: Store, bundle: Bundle, flow: str, moment: datetime, target: Path
+    spec: InputSpec, base: Path, store: Store, bundle: Bundle, flow: str, target: Path
 ) -> Input:
-    """Snapshot a table, an earlier run's input (`run:ID`), or what `module:function` yields."""
-    needs = bundle.manifest.flows[flow].needs
+    """Write the input's snapshot to `target`."""
+    source, needs = spec.source, bundle.manifest.flows[flow].needs
     if (base / source).exists() or not _FUNCTION.fullmatch(source):
-        source = fill_time(source, moment)
-        return snapshot(source, table_rows(source, base, store, target.parent, needs), target)
+        source = fill_time(source, spec.moment)
+        rows = table_rows(source, base, store, target.parent, needs=needs, encoding=spec.encoding)
+        return snapshot(source, rows, target)
     if source.startswith("run:"):
         earlier = runs.find(store, source.removeprefix("run:"))
         earlier.download_input(target)
@@ -77,14 +85,13 @@ def read_input(
     with activated(bundle):
         function = code.resolve(source, "the input")
         try:
-            read = tables.from_records(function(moment), name=source, needs=needs)
+            read = tables.from_records(function(spec.moment), name=source, needs=needs)
             return snapshot(source, read, target)
         except PinfoldError:
             raise
         except Exception as error:
-            raise ServiceError(
-                f"the source {source} failed: {code.describe_error(error)}"
-            ) from None
+            cause = code.describe_error(error)
+            raise ServiceError(f"the source {source} failed: {cause}") from None
 
 
 def stored_rows(run: runs.Run, scratch: Path) -> Iterator[tables.Row]:

@@ -13,6 +13,8 @@ from pinfold.records.runs import End, Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store
 
+INPUT = "input.jsonl"
+
 
 @dataclass(frozen=True)
 class BorrowedRecording:
@@ -33,8 +35,6 @@ class Job:
     store: Store
     plan: Plan
     bundle: Bundle
-    input: Path
-    """The snapshot that `plan.input` describes."""
     settings: RunSettings
     scratch: Path
     replay: int = 0
@@ -64,6 +64,11 @@ class Job:
     def on_other_machines(self) -> bool:
         settings = self.settings
         return self.on_workers and settings.task_runner == "dask" and bool(settings.scheduler)
+
+    @property
+    def input(self) -> Path:
+        """The snapshot that `plan.input` describes."""
+        return self.scratch / INPUT
 
     @property
     def results(self) -> Path:

@@ -14,7 +14,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
 from pinfold.engine import inputs
-from pinfold.engine.job import Job
+from pinfold.engine.job import INPUT, Job
 from pinfold.errors import UsageError, suggest
 from pinfold.log import logger
 from pinfold.records.encoding import now
@@ -94,8 +94,8 @@ def new_job(
     base = project.root if project and not overrides.get("input") else Path.cwd()
     if pinned.exported and not overrides.get("input") and not (base / settings.input).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
-    moment, snapshot = at or now(), scratch / "input.jsonl"
-    taken = inputs.read_input(settings.input, base, store, pinned.bundle, flow, moment, snapshot)
+    spec = inputs.InputSpec(settings.input, moment := at or now(), settings.encoding)
+    taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
     # The configured file is for the flow's real and present work, unless it is asked for by name.
     explicit_only = not actions or taken.source.startswith("run:")
     output = overrides.get("output") if explicit_only else settings.output
@@ -111,7 +111,7 @@ def new_job(
         channel=pinned.channel,
         scheduled_for=at,
     )
-    return Job(store, plan, pinned.bundle, snapshot, settings, scratch, neighbour=pinned.neighbour)
+    return Job(store, plan, pinned.bundle, settings, scratch, neighbour=pinned.neighbour)
 
 
 def _warn_of_unused_workers(flow: str, settings: RunSettings) -> None:
@@ -125,9 +125,8 @@ def stored_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Jo
     """The job of a stored run, from the store alone. Unchanged, it resumes that run."""
     store = run.folder.store
     bundle = transfer.materialise(store, run.plan.bundle_id, scratch / "bundle")
-    run.download_input(scratch / "input.jsonl")
-    settings = merge_settings(run.start.settings, overrides)
-    return Job(store, run.plan, bundle, scratch / "input.jsonl", settings, scratch)
+    run.download_input(scratch / INPUT)
+    return Job(store, run.plan, bundle, merge_settings(run.start.settings, overrides), scratch)
 
 
 def child_job(job: Job, **changes: Any) -> Job:
@@ -142,8 +141,7 @@ def resume_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Jo
 
 
 def rerun_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, actions: bool) -> Job:
-    job = stored_job(run, overrides, scratch)
-    return child_job(job, purpose="rerun", actions=actions)
+    return child_job(stored_job(run, overrides, scratch), purpose="rerun", actions=actions)
 
 
 def replay_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:

@@ -9,8 +9,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import pinfold
-
 _building = threading.Lock()
 
 
@@ -26,7 +24,7 @@ def own_wheel() -> bytes:
 
 @cache
 def _build() -> bytes:
-    package, about = Path(pinfold.__file__).parent, metadata.distribution("pinfold")
+    package, about = Path(__file__).parents[1], metadata.distribution("pinfold")
     info = f"pinfold-{about.version}.dist-info"
     contents = {
         f"pinfold/{path.as_posix()}": (package / path).read_bytes()

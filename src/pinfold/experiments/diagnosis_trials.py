@@ -163,7 +163,10 @@ class Inquiry:
         plan = self.run.plan
         try:
             if not plan.input.read:
-                self._bench.prepare(side.bundle, plan.input.source, plan.scheduled_for or now())
+                moment, encoding = plan.scheduled_for or now(), self._settings.encoding
+                self._bench.prepare(
+                    side.bundle, inputs.InputSpec(plan.input.source, moment, encoding)
+                )
             elif breakdown := self._trial(side, []).breakdown:
                 raise breakdown
         except PinfoldError as error:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from pinfold import hashes
-from pinfold.agents.adapters import source_scan
+from pinfold.agents import source_scan
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError, suggest

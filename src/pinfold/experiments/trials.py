@@ -4,12 +4,10 @@ The experiment's own process imports no bundle's code. So its judge stays fixed 
 and a bundle that dies as it is imported takes nothing with it.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +19,7 @@ from pinfold.bundles.builder import Inspection
 from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.workspace import Origin
 from pinfold.engine import attempts, inputs, loader, outputs
-from pinfold.engine.job import BorrowedRecording, Job
+from pinfold.engine.job import INPUT, BorrowedRecording, Job
 from pinfold.errors import PinfoldError
 from pinfold.flows.startup import start_up
 from pinfold.prefect_api import internals, server
@@ -77,13 +75,12 @@ class TrialRunner:
 
     def inspect(self, bundle: Bundle) -> Inspection:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
-        return self._call(bundle, _inspect_in_child, dataclasses.replace(bundle))
+        return self._call(bundle, _inspect_in_child, bundle)
 
-    def prepare(self, bundle: Bundle, source: str, moment: datetime) -> None:
+    def prepare(self, bundle: Bundle, spec: inputs.InputSpec) -> None:
         """Do all that a scheduled run does before its first item. Raises what that would."""
-        target = self.scratch / f"prepared-{runs.new_id()}" / "input.jsonl"
-        arguments = (self.store.address, dataclasses.replace(bundle), self.flow, source, moment)
-        self._call(bundle, start_up, *arguments, target)
+        target = self.scratch / f"prepared-{runs.new_id()}" / INPUT
+        self._call(bundle, start_up, self.store.address, bundle, self.flow, spec, target)
 
     def trial(
         self,
@@ -99,7 +96,7 @@ class TrialRunner:
         """A trial of this name that has ended is not paid for twice. `again` retries its errors."""
         run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
-        described = inputs.snapshot("cases", rows, scratch / "input.jsonl")
+        described = inputs.snapshot("cases", rows, scratch / INPUT)
         if again or not _has_results(folder):
             plan = Plan(
                 run_id=run_id,
@@ -112,8 +109,7 @@ class TrialRunner:
                 purpose="trial",
                 parent=self.experiment,
             )
-            portable, snapshot = dataclasses.replace(bundle), scratch / "input.jsonl"
-            job = Job(self.store, plan, portable, snapshot, settings, scratch, borrows=borrows)
+            job = Job(self.store, plan, bundle, settings, scratch, borrows=borrows)
             try:
                 self._call(bundle, _attempt_in_child, job)
             except PinfoldError as error:

@@ -20,12 +20,12 @@ from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
 from pinfold.engine import attempts, inputs, outputs, planner
-from pinfold.engine.job import Job
+from pinfold.engine.job import INPUT, Job
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.flows.startup import start_up
 from pinfold.processes.children import Child
 from pinfold.records.encoding import Part
-from pinfold.records.runs import Input, Plan
+from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Store, channels, runs
 
@@ -81,8 +81,7 @@ def pulled_job() -> Job | None:
 def read_job(path: Path) -> Job:
     file, scratch = _JobFile.model_validate_json(path.read_bytes()), path.parent
     store, bundle = Store(store_address(None)), Bundle.open(scratch / "bundle")
-    snapshot = scratch / "input.jsonl"
-    return Job(store, file.plan, bundle, snapshot, file.settings, scratch, preflight=False)
+    return Job(store, file.plan, bundle, file.settings, scratch, preflight=False)
 
 
 def flow_of(entrypoint: str) -> str:
@@ -117,13 +116,10 @@ def _plan_job(
     moment = _scheduled_time(given.get("scheduled_for"), flow_run, deployment)
     creator = flow_run.created_by.type if flow_run.created_by else None
     on_schedule = flow_run.auto_scheduled or creator == "SCHEDULE" or given.get("scheduled_for")
-    run_id, earlier = run_for(
-        store, schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
-    )
-    output = given.get("output") and inputs.from_project_root(
-        inputs.fill_time(given["output"], moment)
-    )
-    if output:
+    slot = schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
+    run_id, earlier = run_for(store, slot)
+    if output := given.get("output"):
+        output = inputs.from_project_root(inputs.fill_time(output, moment))
         outputs.check_writable(output, scratch)
     settings = planner.merge_settings(
         {}, (given.get("settings") or {}) | {"input": given.get("input"), "output": output}
@@ -138,8 +134,17 @@ def _plan_job(
     retried = earlier and earlier.start.prefect_run_id == str(flow_run.id)
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = transfer.materialise(store, pin.bundle_id, scratch / "bundle")
-    source, snapshot = inputs.from_project_root(settings.input), scratch / "input.jsonl"
-    taken, error = _start_up(store, bundle, flow, source, moment, snapshot)
+    spec = inputs.InputSpec(inputs.from_project_root(settings.input), moment, settings.encoding)
+    error = None
+    # In a child, so that even a release that kills its process leaves a failed run behind.
+    with closing(Child(bundle.root)) as child:
+        try:
+            taken = child.submit(
+                start_up, store.address, bundle, flow, spec, scratch / INPUT
+            ).result()
+        except PinfoldError as raised:
+            empty = inputs.snapshot(spec.source, [], scratch / INPUT)
+            taken, error = empty.model_copy(update={"read": False}), raised
     plan = Plan(
         run_id=run_id,
         flow=flow,
@@ -151,9 +156,7 @@ def _plan_job(
         channel=channel,
         scheduled_for=moment,
     )
-    job = Job(
-        store, plan, bundle, snapshot, settings, scratch, preflight=False, startup_error=error
-    )
+    job = Job(store, plan, bundle, settings, scratch, preflight=False, startup_error=error)
     if error:
         with attempts.prepare(job) as runner:
             runner.attempt()
@@ -170,19 +173,6 @@ def _scheduled_time(
     moment = datetime.fromisoformat(asked) if asked else flow_run.expected_start_time
     assert moment
     return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
-
-
-def _start_up(
-    store: Store, bundle: Bundle, flow: str, source: str, moment: datetime, snapshot: Path
-) -> tuple[Input, PinfoldError | None]:
-    """Start up in a child, so that even a release that kills its process leaves a failed run."""
-    with closing(Child(bundle.root)) as child:
-        answer = child.submit(start_up, store.address, bundle, flow, source, moment, snapshot)
-        try:
-            return answer.result(), None
-        except PinfoldError as error:
-            nothing = inputs.snapshot(source, [], snapshot)
-            return nothing.model_copy(update={"read": False}), error
 
 
 def _write_entrypoint_shim(job: Job, entrypoint: str) -> None:

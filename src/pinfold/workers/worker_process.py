@@ -61,7 +61,7 @@ class _Worker:
         code.activate(bundle.root, permanent=True)
         loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.
         settings = planner.merge_settings(start.settings, {"task_runner": "threads"})
-        job = Job(store, start.plan, bundle, scratch / "input.jsonl", settings, scratch)
+        job = Job(store, start.plan, bundle, settings, scratch)
         self._spending = SharedSpending(store, f"{folder.work}{attempt}/spent/")
         self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending)
 

@@ -96,7 +96,9 @@ def load(
         raise UsageError("the threshold must be below the target, and both between 0 and 1")
     needs = [column for each in bundles for column in each.manifest.flows[flow].needs]
     base = Path.cwd() if "cases" in given else project.root
-    rows = list(inputs.table_rows(spec.cases, base, store, scratch, needs))
+    rows = list(
+        inputs.table_rows(spec.cases, base, store, scratch, needs=needs, encoding=spec.encoding)
+    )
     if not rows:
         raise UsageError(f"{spec.cases} has no case; add some")
 
