@@ -1,6 +1,5 @@
 """The project's DVC pipeline: reading what its stages depend on, and running DVC's commands."""
 
-import logging
 import os
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import psutil
 from pydantic import BaseModel, JsonValue
 
 from pinfold import yaml_reader
-from pinfold.bundles import git
+from pinfold.bundles import dvc_internals, git
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.records.bundles import BUNDLE_FOLDER
@@ -55,99 +54,42 @@ class Graph(BaseModel):
     """The stages that depend on the bundle."""
 
 
-@contextmanager
-def _repository(project: Project) -> Iterator[Any]:
-    from dvc.exceptions import DvcException
-    from dvc.repo import Repo
-
+def read(project: Project) -> Graph:
+    # Parsed here first, for clearer syntax errors than DVC's.
     yaml_reader.load(project.root / "dvc.yaml", "dvc.yaml")
     if (project.root / PARAMS).exists():
         yaml_reader.load(project.root / PARAMS, PARAMS)
-    logging.getLogger("dvc").setLevel(logging.CRITICAL)
-    try:
-        with Repo(str(project.dvc_folder.parent)) as repository:
-            yield repository
-    except DvcException as error:
-        raise UsageError(f"DVC cannot read the pipeline: {error}") from None
-
-
-def read(project: Project) -> Graph:
-    def relative(path: str) -> str:
-        return Path(os.path.relpath(path, project.root)).as_posix()
 
     def files(paths: list[str]) -> list[str]:
-        found = set()
-        for path in (project.root / each for each in paths):
-            if path.is_dir():
-                found.update(repository.dvcignore.find(repository.fs, str(path)))
-            elif path.exists():
-                found.add(str(path))
-        return sorted(relative(each) for each in found if not each.endswith(_BOOKKEEPING))
+        found = {file for path in paths for file in repo.files(path)}
+        return sorted(file for file in found if not file.endswith(_BOOKKEEPING))
 
-    def paths(stage: Any) -> list[str]:
-        return [
-            relative(dep.fs_path)
-            for dep in stage.deps
-            if dep.is_in_repo and not (dep in stage.params and keys(dep))
-        ]
-
-    def keys(dep: Any) -> list[str]:
-        return list(dep.params) if relative(dep.fs_path) == PARAMS else []
-
-    def recorded(out: Any) -> Iterator[tuple[str, str]]:
-        if not out.hash_info or out.hash_info.name != "md5":
-            return
-        if not out.is_dir_checksum:
-            yield relative(out.fs_path), out.hash_info.value
-            return
-        for parts, _, hash_info in out.get_obj() or ():
-            yield "/".join([relative(out.fs_path), *parts]), hash_info.value
-
-    with _repository(project) as repository:
-        folder = str(project.root / BUNDLE_FOLDER)
-        makers = [
-            stage
-            for stage in repository.index.stages
-            if any(out.fs_path == folder for out in stage.outs)
-        ]
-        if not makers:
+    with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
+        if not (stages := repo.upstream(BUNDLE_FOLDER)):
             raise UsageError(
                 f"dvc.yaml: no stage has the output {BUNDLE_FOLDER}; add the stage `bundle` with "
                 "the command: pinfold build bundle"
             )
-        bundle = makers[0]
-        stages = [bundle]
-        for stage in stages:
-            stages += [each for each in repository.index.graph[stage] if each not in stages]
-        outputs = [(relative(out.fs_path), stage) for stage in stages for out in stage.outs]
-        made = {path: getattr(stage, "name", "") for path, stage in outputs if stage.cmd}
-        added = {path: relative(stage.path) for path, stage in outputs if not stage.cmd}
-        kept = [out for stage in stages if not stage.cmd for out in stage.outs]
-        sources = sorted(
-            {path for stage in stages for path in paths(stage) if not under(path, made)}
-            | {relative(stage.path) for stage in stages}
-        )
-        for dep in bundle.params:
-            if not keys(dep):
-                raise UsageError(
-                    f"dvc.yaml: list the params of the bundle stage by their keys in {PARAMS}, "
-                    "such as triage.params; another file belongs in its deps"
-                )
+        bundle, *earlier = stages
+        if not all(bundle.params):
+            raise UsageError(
+                f"dvc.yaml: list the params of the bundle stage by their keys in {PARAMS}, "
+                "such as triage.params; another file belongs in its deps"
+            )
+        made = {out: stage.name for stage in stages if stage.has_command for out in stage.outs}
+        inputs = {dep for stage in stages for dep in stage.deps if not under(dep, made)}
+        sources = sorted(inputs | {stage.file for stage in stages})
         return Graph(
-            deps=paths(bundle),
-            files=files(paths(bundle)),
-            params=sorted(key for dep in bundle.params for key in dep.params),
-            earlier_params=[key for each in stages[1:] for dep in each.params for key in keys(dep)],
+            deps=bundle.deps,
+            files=files(bundle.deps),
+            params=sorted(key for keys in bundle.params for key in keys),
+            earlier_params=[key for stage in earlier for keys in stage.params for key in keys],
             sources=sources,
             source_files=files(sources),
-            added=added,
-            added_md5={path: md5 for out in kept for path, md5 in recorded(out)},
+            added={out: each.file for each in stages if not each.has_command for out in each.outs},
+            added_md5={path: md5 for stage in stages for path, md5 in stage.added_md5.items()},
             made=made,
-            users=sorted(
-                each.name
-                for each in repository.index.graph.predecessors(bundle)
-                if each.path == bundle.path
-            ),
+            users=repo.consumers(BUNDLE_FOLDER),
         )
 
 
@@ -233,8 +175,6 @@ def _explained(complaint: str, command: str, failure: type[PinfoldError]) -> Pin
 
 
 def init_repository(root: Path, remote: str | None = None, endpoint_url: str | None = None) -> None:
-    from dvc.config import Config
-
     top = git.top(root)
     if top is None or git.ignores(root):
         git.run(root, "init", "-q")
@@ -243,7 +183,7 @@ def init_repository(root: Path, remote: str | None = None, endpoint_url: str | N
         dvc(root, "init", "-q", *([] if top.samefile(root) else ["--subdir"]))
     elif not remote:
         return
-    with Config(str(root / ".dvc")).edit() as config:
+    with dvc_internals.edit_config(root / ".dvc") as config:
         if new:
             config["core"] |= {"analytics": False, "check_update": False}
         elif "remote" in config["core"] or "storage" in config["remote"]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold import yaml_reader
+from pinfold.bundles import dvc_internals
 from pinfold.errors import UsageError
 from pinfold.specs import FlowSection
 from pinfold.store import Address
@@ -44,12 +45,7 @@ class Project:
 
     @cached_property
     def dvc_config(self) -> dict[str, Any]:
-        from dvc.config import Config, ConfigError
-
-        try:
-            return dict(Config(str(self.dvc_folder)))
-        except ConfigError as error:
-            raise UsageError(f".dvc/config: {error}") from None
+        return dvc_internals.read_config(self.dvc_folder)
 
     @property
     def remote(self) -> Address | None:

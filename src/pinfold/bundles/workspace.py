@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from pinfold import files, hashes, retrieval, yaml_reader
 from pinfold.artifacts.catalog import INDEXES, index_specs, path_of
-from pinfold.bundles import git, pipeline
+from pinfold.bundles import dvc_internals, git, pipeline
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.pipeline import Graph
 from pinfold.bundles.project import PARAMS, Project
@@ -78,9 +78,7 @@ def export(project: Project, revision: str, folder: Path) -> tuple[Project, str]
 
 
 def _share_config(project: Project, past: Project) -> None:
-    from dvc.config import Config
-
-    with Config(str(past.dvc_folder)).edit("local") as local:
+    with dvc_internals.edit_config(past.dvc_folder, "local") as local:
         own_cache = project.dvc_folder / "cache"
         local["cache"] = {"dir": str(project.dvc_config["cache"].get("dir", own_cache))}
         local["core"] = {"site_cache_dir": str(past.dvc_folder / "tmp" / "site")}
