@@ -7,8 +7,16 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 
 .PHONY: run test lint bench up down docs lock
 
+# A project commits its dvc.lock. Here one would go stale with each edit, and hash an index whose
+# bytes vary by machine. DVC refuses one that git ignores, so between runs it is kept in build/.
+# A dvc.lock that is already here is yours, and stays.
 run: .venv/.run
-	@$(BIN)/pinfold run
+	@if [ ! -e dvc.lock ]; then \
+	  trap '[ ! -e dvc.lock ] || { mkdir -p build && mv dvc.lock build/; }' EXIT; \
+	  trap 'exit 130' HUP INT TERM; \
+	  [ ! -e build/dvc.lock ] || mv build/dvc.lock .; \
+	fi; \
+	$(BIN)/pinfold run
 	@echo
 	@echo "For these commands, first: . .venv/bin/activate"
 
