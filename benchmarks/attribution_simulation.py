@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from scipy.stats import binom
 
-from pinfold.stats.attribution import Conclusion, Search
+from pinfold.stats.attribution import BayesianSearch, Conclusion
 
 CASES = 50
 
@@ -37,7 +37,7 @@ class Scenario:
     most_trials: float = math.inf
 
 
-class World:
+class Simulator:
     """A scenario planted on random factors. Terms that fire together multiply their effects."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
@@ -98,13 +98,13 @@ def scenarios() -> Iterator[Scenario]:
     yield other("`all` pair among many", terms={"ab": 0.1}, factors=100)
 
 
-def search(scenario: Scenario, world: World, seed: int) -> Conclusion:
-    search = Search(
+def search(scenario: Scenario, simulator: Simulator, seed: int) -> Conclusion:
+    search = BayesianSearch(
         scenario.factors, CASES, seed=seed, budget=scenario.budget, smallest=scenario.smallest
     )
     while probes := search.ask(scenario.wave):
         for probe in probes:
-            search.tell(probe, world.run(probe.mask, probe.case))
+            search.tell(probe, simulator.run(probe.mask, probe.case))
     return search.conclusion()
 
 
@@ -116,24 +116,24 @@ def findings(conclusion: Conclusion) -> Findings:
     return found
 
 
-def leave_one_out(scenario: Scenario, world: World, trials: float) -> float:
+def leave_one_out(scenario: Scenario, simulator: Simulator, trials: float) -> float:
     """Its exact chance of the right answer from as many trials, rounded up to whole rounds.
 
     It is spared a baseline and given the cut-off that suits the planted rates best.
     """
-    if any(len(term) > 1 for term in world.terms):
+    if any(len(term) > 1 for term in simulator.terms):
         return 0.0
     repeats = math.ceil(trials / scenario.factors)
-    rates = np.array([world.rate(frozenset({factor})) for factor in range(scenario.factors)])
+    rates = np.array([simulator.rate(frozenset({factor})) for factor in range(scenario.factors)])
     # By the cut-offs below and above which a count of passes is flagged, and by factor.
     under = binom.cdf(np.arange(-1, repeats + 1)[:, None], repeats, rates)
     low, high = under[:, None], under[None, :]
-    right = np.select([rates < world.base, rates > world.base], [low, 1 - high], high - low)
+    right = np.select([rates < simulator.base, rates > simulator.base], [low, 1 - high], high - low)
     return float(right.clip(0).prod(axis=-1).max())
 
 
 def measure(scenario: Scenario, seeds: range) -> bool:
-    worlds = [World(scenario, seed) for seed in seeds]
+    worlds = [Simulator(scenario, seed) for seed in seeds]
     runs = [(w, search(scenario, w, seed)) for w, seed in zip(worlds, seeds, strict=True)]
     exact = [c.verdict != "undecided" and findings(c) == w.findings for w, c in runs]
     wrong = statistics.fmean(

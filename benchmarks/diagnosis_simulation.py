@@ -4,7 +4,7 @@ import random
 import statistics
 import sys
 
-from pinfold.stats.paired import Blame
+from pinfold.stats.paired import PairedSignTest
 
 RUNS = 10_000
 # The pass rates of the new and the old bundle, and the most pairs to try.
@@ -19,11 +19,11 @@ SCENARIOS = (
 )
 
 
-def diagnose(new: float, old: float, pairs: int, chance: random.Random) -> Blame:
-    blame = Blame()
-    while not blame.worse and blame.pairs < pairs:
-        blame.add(chance.random() < new, chance.random() < old)
-    return blame
+def diagnose(new: float, old: float, pairs: int, chance: random.Random) -> PairedSignTest:
+    sign_test = PairedSignTest()
+    while not sign_test.worse and sign_test.pairs < pairs:
+        sign_test.add(chance.random() < new, chance.random() < old)
+    return sign_test
 
 
 def main() -> int:
@@ -33,7 +33,7 @@ def main() -> int:
     for new, old, pairs in SCENARIOS:
         chance = random.Random(f"{new} {old} {pairs}")
         runs = (diagnose(new, old, pairs, chance) for _ in range(RUNS))
-        blamed = [blame.pairs for blame in runs if blame.worse]
+        blamed = [sign_test.pairs for sign_test in runs if sign_test.worse]
         share, needed = len(blamed) / RUNS, statistics.fmean(blamed)
         target = ""
         if new == old:

@@ -6,12 +6,9 @@ import sys
 from collections.abc import Callable
 
 from pinfold.stats.sequential import (
-    Comparison,
+    NonInferiorityTest,
     PassRateTest,
     SequentialTest,
-    cases_needed,
-    comparison_cases_needed,
-    outlook,
 )
 
 THRESHOLD, TARGET, MARGIN = 0.9, 0.97, 0.05
@@ -78,7 +75,7 @@ def pass_rate(label: str, draw: Draw, rate: float, suite: int = 2_000) -> bool:
 
 
 def comparison(label: str, loss: float) -> bool:
-    tests = simulate(lambda: Comparison(MARGIN), difference, loss, 2_000, COMPARISON_RUNS)
+    tests = simulate(lambda: NonInferiorityTest(MARGIN), difference, loss, 2_000, COMPARISON_RUNS)
     figures = _, passes, fails, covered = summarise(tests, -loss)
     return report(label, figures, (passes if loss else fails) <= 0.05 and covered >= 0.95)
 
@@ -94,10 +91,11 @@ def main() -> int:
         comparison("0.92 against 0.97", MARGIN),
         comparison("0.77 against 0.97", 0.2),
     ]
+    test = PassRateTest(THRESHOLD, TARGET)
     print(
-        f"\nExact: 60 cases leave {outlook(THRESHOLD, TARGET, 60).undecided:.1%} undecided at 0.97;"
-        f" a 95% chance to pass takes {cases_needed(THRESHOLD, TARGET)} cases,"
-        f" or {comparison_cases_needed(MARGIN, TARGET)} in a comparison."
+        f"\nExact: 60 cases leave {test.chances(TARGET, 60).undecided:.1%} undecided at 0.97;"
+        f" a 95% chance to pass takes {test.cases_needed(TARGET)} cases,"
+        f" or {NonInferiorityTest(MARGIN).cases_needed(TARGET)} in a comparison."
     )
     return 0 if all(met) else 1
 

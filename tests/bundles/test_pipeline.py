@@ -12,6 +12,7 @@ from harness.projects import Project
 from harness.triage import answer
 from pinfold import retrieval
 from pinfold.bundles import transfer
+from pinfold.store.objects import bundle_keys
 
 KEPT = "artifacts/prompts/tone.md"
 
@@ -81,7 +82,7 @@ def test_triage_is_reproduced_pushed_pulled_and_outlives_dvc_gc(bucket, model, t
     left = bucket.keys()
     assert key not in left
     manifest = project.store.manifest(first["bundle_id"])
-    assert {f"pinfold/{key}" for key in transfer.keys(manifest)} <= set(left)
+    assert {f"pinfold/{key}" for key in bundle_keys(manifest)} <= set(left)
 
 
 def test_an_unreachable_bucket_is_one_message_and_costs_no_call(project, endpoint):

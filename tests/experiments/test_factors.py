@@ -164,7 +164,7 @@ def test_all_the_changes_between_two_bundles_lead_from_one_to_the_other(tmp_path
         "added",
     ]
     every = _varied(
-        changes.common_ground(good, bad), tmp_path / "all", *(c.factor for c in found.values())
+        changes.base_variant(good, bad), tmp_path / "all", *(c.factor for c in found.values())
     )
     assert every.catalog.prompts == bad.catalog.prompts
     assert dict(every.catalog.policies) == dict(bad.catalog.policies)

@@ -15,7 +15,7 @@ from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.bundles import File, Manifest
 from pinfold.releases import lineage, promotion
-from pinfold.releases.moves import Moved, Refused
+from pinfold.releases.moves import ChannelConflict, Refused
 from pinfold.releases.rollback import roll_back
 from pinfold.store import Address, Store, channels
 
@@ -139,7 +139,7 @@ def test_eight_racing_moves_leave_one_history_and_each_loser_is_told(minio_bucke
         together.wait()
         try:
             return channel.promote(name, seen) if name else roll_back(channel.store, seen)
-        except Moved as moved:
+        except ChannelConflict as moved:
             return str(moved)
 
     winners = [channel.promote("first")]

@@ -1,11 +1,11 @@
-from pinfold.stats.paired import Blame
+from pinfold.stats.paired import PairedSignTest
 
 
 def after(lost, won=0, tied=0):
-    blame = Blame()
+    sign_test = PairedSignTest()
     for pair in [(True, False)] * won + [(False, False)] * tied + [(False, True)] * lost:
-        blame.add(*pair)
-    return blame
+        sign_test.add(*pair)
+    return sign_test
 
 
 def test_a_bundle_that_always_fails_is_blamed_after_eight_pairs():
@@ -25,18 +25,18 @@ def test_equal_bundles_are_blamed_at_most_one_time_in_a_hundred():
 
 
 def test_pairs_that_agree_are_counted_but_are_no_evidence():
-    blame = after(lost=7, tied=50)
-    assert (blame.pairs, blame.worse) == (57, False)
+    sign_test = after(lost=7, tied=50)
+    assert (sign_test.pairs, sign_test.worse) == (57, False)
 
 
 def test_blame_stays():
-    blame = after(lost=8)
-    blame.add(new_passed=True, old_passed=False)
-    assert blame.worse
-    assert not blame.hopeless(0)
+    sign_test = after(lost=8)
+    sign_test.add(new_passed=True, old_passed=False)
+    assert sign_test.worse
+    assert not sign_test.is_futile(0)
 
 
 def test_it_is_hopeless_exactly_when_losing_every_remaining_pair_would_not_do():
     for won in range(4):
         for remaining in range(25):
-            assert after(0, won).hopeless(remaining) != after(remaining, won).worse
+            assert after(0, won).is_futile(remaining) != after(remaining, won).worse

@@ -6,12 +6,8 @@ from collections import Counter
 import pytest
 
 from pinfold.stats.sequential import (
-    Comparison,
+    NonInferiorityTest,
     PassRateTest,
-    cases_needed,
-    comparison_cases_needed,
-    comparison_outlook,
-    outlook,
     pass_hat_k,
 )
 
@@ -54,42 +50,44 @@ def test_fractional_scores_keep_the_error_bound():
 
 def test_the_outlook_is_what_the_test_does():
     exact = verdicts(PassRateTest(0.9, 0.97), {1: 0.97, 0: 0.03}, 60)
-    assert outlook(0.9, 0.97, 60) == pytest.approx(exact)
+    assert PassRateTest(0.9, 0.97).chances(0.97, 60) == pytest.approx(exact)
     assert round(exact[2], 2) == 0.47
 
 
 def test_the_comparison_outlook_is_what_the_comparison_does():
-    exact = verdicts(Comparison(0.3), {1: 0.21, 0: 0.58, -1: 0.21}, 25)
-    assert comparison_outlook(0.3, 0.7, 25) == pytest.approx(exact)
+    exact = verdicts(NonInferiorityTest(0.3), {1: 0.21, 0: 0.58, -1: 0.21}, 25)
+    assert NonInferiorityTest(0.3).chances(0.7, 25) == pytest.approx(exact)
     assert min(exact) > 0.001
 
 
 def test_the_cases_needed_are_the_fewest_that_reach_the_chance():
-    cases = cases_needed(0.9, 0.97)
-    assert outlook(0.9, 0.97, cases - 1).passes < 0.95 <= outlook(0.9, 0.97, cases).passes
-    cases = comparison_cases_needed(0.1, 0.95)
-    fewer, enough = (comparison_outlook(0.1, 0.95, n).passes for n in (cases - 1, cases))
-    assert fewer < 0.95 <= enough
+    for test, rate in (PassRateTest(0.9, 0.97), 0.97), (NonInferiorityTest(0.1), 0.95):
+        cases = test.cases_needed(rate)
+        assert test.chances(rate, cases - 1).passes < 0.95 <= test.chances(rate, cases).passes
 
 
 def test_a_chance_that_no_suite_reaches_needs_none():
-    assert cases_needed(0.9, 0.97, chance=0.99) is None
-    assert comparison_cases_needed(0.2, 0.8, chance=0.999) is None
+    assert PassRateTest(0.9, 0.97).cases_needed(0.97, chance=0.99) is None
+    assert NonInferiorityTest(0.2).cases_needed(0.8, chance=0.999) is None
 
 
 def test_an_empty_suite_decides_nothing():
-    assert outlook(0.9, 0.97, 0) == comparison_outlook(0.05, 0.9, 0) == (0, 0, 1)
+    assert (
+        PassRateTest(0.9, 0.97).chances(0.97, 0)
+        == NonInferiorityTest(0.05).chances(0.9, 0)
+        == (0, 0, 1)
+    )
     assert PassRateTest(0.9, 0.97).interval() == (0, 1)
-    assert Comparison(0.05).interval() == (-1, 1)
+    assert NonInferiorityTest(0.05).interval() == (-1, 1)
 
 
 def test_a_candidate_that_loses_the_whole_margin_seldom_passes():
-    assert verdicts(Comparison(0.2), {1: 0.1, 0: 0.6, -1: 0.3}, 30)[0] <= 0.05
+    assert verdicts(NonInferiorityTest(0.2), {1: 0.1, 0: 0.6, -1: 0.3}, 30)[0] <= 0.05
 
 
 def test_a_worse_candidate_fails_and_an_identical_one_passes():
-    assert fed(Comparison(0.05), [-1] * 10).verdict == "fail"
-    assert fed(Comparison(0.05), [0] * 120).verdict == "pass"
+    assert fed(NonInferiorityTest(0.05), [-1] * 10).verdict == "fail"
+    assert fed(NonInferiorityTest(0.05), [0] * 120).verdict == "pass"
 
 
 @pytest.mark.parametrize("rate", [0.3, 0.8, 0.9, 0.97])
@@ -104,7 +102,7 @@ def test_the_interval_covers_however_the_test_ends(rate, cases):
 
 
 def test_the_interval_of_a_comparison_closes_in_on_the_difference():
-    low, high = fed(Comparison(0.05), [-1, 0, 0, 0] * 200).interval()
+    low, high = fed(NonInferiorityTest(0.05), [-1, 0, 0, 0] * 200).interval()
     assert -0.32 < low < -0.25 < high < -0.18
 
 
@@ -115,7 +113,9 @@ def test_a_verdict_stays_while_later_cases_are_counted():
 
 
 @pytest.mark.parametrize(
-    ("test", "worst"), [(PassRateTest(0.9, 0.97), 0), (Comparison(0.2), -1)], ids=["rate", "pair"]
+    ("test", "worst"),
+    [(PassRateTest(0.9, 0.97), 0), (NonInferiorityTest(0.2), -1)],
+    ids=["rate", "pair"],
 )
 @pytest.mark.parametrize("scores", [[], [0], [1, 1, 0.5], [1] * 5])
 def test_no_fewer_cases_could_decide_than_fewest_more(test, worst, scores):
@@ -144,9 +144,9 @@ def test_pass_hat_k_is_unbiased():
         lambda: PassRateTest(0.9, 0.97, alpha=0),
         lambda: PassRateTest(0.9, 0.97).add(math.nan),
         lambda: PassRateTest(0.9, 0.97).add(-1),
-        lambda: Comparison(0),
-        lambda: outlook(0.9, 0.97, -1),
-        lambda: comparison_outlook(0.05, 1.5, 10),
+        lambda: NonInferiorityTest(0),
+        lambda: PassRateTest(0.9, 0.97).chances(0.97, -1),
+        lambda: NonInferiorityTest(0.05).chances(1.5, 10),
         lambda: pass_hat_k([3], 3, 4),
         lambda: pass_hat_k([], 3, 2),
     ],

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.services import eventually
-from pinfold.bundles import transfer
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.bundles import Claim
 from pinfold.records.encoding import Record, now
@@ -12,6 +11,7 @@ from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.store import channels, gc, runs
 from pinfold.store.audit import Audit
 from pinfold.store.gc import Retention
+from pinfold.store.objects import bundle_keys
 
 EVERYTHING = Retention(days=0, last=0)
 
@@ -94,7 +94,7 @@ def test_what_a_writer_has_claimed_survives_a_plan_made_before(history):
     project, (a, _, _) = history
     store = project.store
     planned = gc.survey(store, EVERYTHING)
-    keys = transfer.keys(store.manifest(a["bundle_id"]))
+    keys = bundle_keys(store.manifest(a["bundle_id"]))
 
     with store.claiming(keys):
         gc.sweep(store, EVERYTHING, planned)

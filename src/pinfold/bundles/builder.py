@@ -27,7 +27,7 @@ _LONGEST_SECRET_BYTES = 16 << 10
 
 
 class Inspection(NamedTuple):
-    """What only a look at the running code can tell."""
+    """What importing a bundle's code reveals: its flows and their schemas."""
 
     flows: dict[str, Flow]
     schemas: dict[str, bytes]
@@ -50,16 +50,16 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
         secrets = Secrets.of(Catalog.read(folder).pointers.values())
         _refuse_secret_files(secrets, folder, graph.files)
         _refuse_secret_text(secrets, PARAMS, [dumps(params).encode()])
-        findings = inspect(folder, params)
-        _check_flow_params(project, findings.flows, params)
-        for path, content in findings.schemas.items():
+        inspection = inspect(folder, params)
+        _check_flow_params(project, inspection.flows, params)
+        for path, content in inspection.schemas.items():
             # A default such as `key: str = os.environ[…]` puts a key in a schema.
             _refuse_secret_text(secrets, "the {} schema of {}".format(*identify(path)), [content])
             hashes.save([content], folder / path)
         manifest = Manifest(
-            flows=findings.flows,
+            flows=inspection.flows,
             params=params,
-            files=[describe(folder, path) for path in sorted([*graph.files, *findings.schemas])],
+            files=[describe(folder, path) for path in sorted([*graph.files, *inspection.schemas])],
         )
         hashes.save([encode(manifest)], folder / MANIFEST)
     except BaseException:
@@ -91,7 +91,7 @@ def _check_graph(project: Project, graph: pipeline.Graph) -> None:
             )
     indexes = index_specs(project.root)
     for name, spec in indexes.items():
-        if not pipeline.under(spec.source, [*graph.sources, *graph.made]):
+        if not pipeline.containing_path(spec.source, [*graph.sources, *graph.made]):
             raise UsageError(
                 f"{indexes.documents[name].where('source')}: DVC would not notice a change to "
                 f"{spec.source}; add it to the deps of the index stage in dvc.yaml"

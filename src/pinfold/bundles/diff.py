@@ -1,4 +1,4 @@
-"""What differs between two bundles: the changes that a team made."""
+"""The files, documents and params that differ between two bundles."""
 
 import difflib
 import json
@@ -42,7 +42,7 @@ def compare(before: Bundle, after: Bundle) -> list[Change]:
     return [*changes, *_param_changes("", before.manifest.params, after.manifest.params)]
 
 
-def _how(in_old: object, in_new: object) -> Literal["added", "removed", "changed"]:
+def _change_type(in_old: object, in_new: object) -> Literal["added", "removed", "changed"]:
     return "changed" if in_old and in_new else "added" if in_new else "removed"
 
 
@@ -52,15 +52,19 @@ def _file_change(old_root: Path, old: File | None, new_root: Path, new: File | N
     paths = [old_root / old.path if old else None, new_root / new.path if new else None]
     detail: dict[str, Any]
     if file.kind == "index":
-        detail = {"documents": _documents(*map(_document_hashes, paths))}
+        detail = {"documents": _diff_documents(*map(_document_hashes, paths))}
     else:
-        detail = {"diff": _text_diff(*map(_text, paths))}
+        detail = {"diff": _text_diff(*map(_read_text, paths))}
     return Change(
-        kind=file.kind, name=file.name, path=file.project_path, change=_how(old, new), **detail
+        kind=file.kind,
+        name=file.name,
+        path=file.project_path,
+        change=_change_type(old, new),
+        **detail,
     )
 
 
-def _text(path: Path | None) -> str | None:
+def _read_text(path: Path | None) -> str | None:
     if path is None:
         return ""
     if path.stat().st_size > _TEXT_BYTES or b"\0" in (data := path.read_bytes()):
@@ -84,7 +88,7 @@ def _document_hashes(path: Path | None) -> dict[str, str]:
     return {str(each["id"]): hashes.digest(each) for each in documents}
 
 
-def _documents(old: dict[str, str], new: dict[str, str]) -> Documents:
+def _diff_documents(old: dict[str, str], new: dict[str, str]) -> Documents:
     return Documents(
         added=[each for each in new if each not in old],
         dropped=[each for each in old if each not in new],
@@ -111,6 +115,6 @@ def _param_changes(
                 kind="param",
                 name=name,
                 path="params.yaml",
-                change=_how(key in old, key in new),
+                change=_change_type(key in old, key in new),
                 diff="\n".join(line for line in lines if not line.startswith("@@")),
             )

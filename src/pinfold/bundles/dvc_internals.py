@@ -65,7 +65,7 @@ class DvcRepo:
         return list(map(self._describe, stages))
 
     def consumers(self, output: str) -> list[str]:
-        """The names of the stages that depend on the one that makes `output`, in its dvc.yaml."""
+        """The stages of the same dvc.yaml that depend on the one that makes `output`."""
         stage = self._producers(output)[0]
         users = self._repo.index.graph.predecessors(stage)
         return sorted(each.name for each in users if each.path == stage.path)

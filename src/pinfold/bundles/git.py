@@ -1,4 +1,4 @@
-"""What Pinfold asks of git. Nothing here needs a branch, a full history or an identity."""
+"""Running git. Nothing here needs a branch, a full history or an identity."""
 
 import os
 import subprocess
@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pinfold.errors import UsageError
 
-_STAND_IN = {"user.name": "Pinfold", "user.email": "pinfold@localhost"}
+_DEFAULT_IDENTITY = {"user.name": "Pinfold", "user.email": "pinfold@localhost"}
 _LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-_PATHS_AT_ONCE = 500
+_BATCH_SIZE = 500
 
 
-def _attempt(folder: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
+def _execute(folder: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
     # A git hook exports the locators, and they would point every command at its repository.
     inherited = {name: value for name, value in os.environ.items() if name not in _LOCATORS}
     try:
@@ -29,12 +29,12 @@ def _attempt(folder: Path, *arguments: str, **variables: str) -> subprocess.Comp
 
 def ask(folder: Path, *arguments: str) -> str | None:
     """What git prints, or None where it fails."""
-    done = _attempt(folder, *arguments)
+    done = _execute(folder, *arguments)
     return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
 
 def run(folder: Path, *arguments: str, **variables: str) -> str:
-    done = _attempt(folder, *arguments, **variables)
+    done = _execute(folder, *arguments, **variables)
     if done.returncode:
         raise UsageError(f"git failed in {folder}: {os.fsdecode(done.stderr).strip()}")
     return os.fsdecode(done.stdout).removesuffix("\n")
@@ -44,12 +44,12 @@ def commit_of(folder: Path, revision: str = "HEAD") -> str | None:
     return ask(folder, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}")
 
 
-def top(folder: Path) -> Path | None:
+def repository_root(folder: Path) -> Path | None:
     found = ask(folder, "rev-parse", "--show-toplevel")
     return Path(found) if found else None
 
 
-def ignores(folder: Path) -> bool:
+def is_ignored(folder: Path) -> bool:
     # This command refuses literal pathspecs.
     return ask(folder, "--no-literal-pathspecs", "check-ignore", "-q", ".") is not None
 
@@ -61,31 +61,31 @@ def blobs_at(folder: Path, commit: str, paths: Collection[str]) -> dict[str, str
     return {path: about.split()[2] for about, _, path in entries}
 
 
-def as_committed(folder: Path, commit: str, paths: Sequence[str]) -> bool:
+def matches_commit(folder: Path, commit: str, paths: Sequence[str]) -> bool:
     """Whether each file has the bytes that a checkout of the commit would give it.
 
     `git status` cannot say: it trusts sizes and times, and overlooks line endings.
     """
-    for start in range(0, len(paths), _PATHS_AT_ONCE):
-        batch = paths[start : start + _PATHS_AT_ONCE]
+    for start in range(0, len(paths), _BATCH_SIZE):
+        batch = paths[start : start + _BATCH_SIZE]
         committed = blobs_at(folder, commit, batch)
         current = run(folder, "hash-object", "--no-filters", "--", *batch).split()
         for path, blob in zip(batch, current, strict=True):
-            if committed.get(path) != blob and not _checks_out_as_it_is(folder, commit, path):
+            if committed.get(path) != blob and not _matches_checkout(folder, commit, path):
                 return False
     return True
 
 
-def _checks_out_as_it_is(folder: Path, commit: str, path: str) -> bool:
-    """The slow way, which follows links and applies filters."""
+def _matches_checkout(folder: Path, commit: str, path: str) -> bool:
+    """The slow check, which follows links and applies filters."""
     file = (folder / path).resolve()
     name = f"{commit}:./{os.path.relpath(file, folder.resolve())}"
-    done = _attempt(folder, "cat-file", "--filters", name)
+    done = _execute(folder, "cat-file", "--filters", name)
     return not done.returncode and done.stdout == file.read_bytes()
 
 
-def edited(folder: Path, paths: Collection[str]) -> list[str]:
-    """Those that differ from HEAD or are new. What git ignores, or cannot hold, is not."""
+def uncommitted(folder: Path, paths: Collection[str]) -> list[str]:
+    """The paths that differ from HEAD or are new, except ignored ones and those outside git."""
     return [path for path in paths if ask(folder, "status", "--porcelain", "--", path)]
 
 
@@ -98,17 +98,11 @@ def export(folder: Path, commit: str, target: Path) -> Path:
     target.mkdir(parents=True)
     # An index of its own keeps this apart from the user's, and ignores `export-ignore`.
     index = {"GIT_INDEX_FILE": str(target.with_suffix(".index"))}
-    start = top(folder) or folder
+    start = repository_root(folder) or folder
     run(start, "read-tree", commit, **index)
     run(start, "checkout-index", "--all", f"--prefix={target}/", **index)
     run(target, "init", "-q")
     return target / run(folder, "rev-parse", "--show-prefix")
-
-
-def as_someone(folder: Path) -> list[str]:
-    """Options that give git an identity where the user has set none."""
-    unset = [key for key in _STAND_IN if not ask(folder, "config", key)]
-    return [word for key in unset for word in ("-c", f"{key}={_STAND_IN[key]}")]
 
 
 def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:
@@ -119,5 +113,7 @@ def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:
 
 
 def commit_all(folder: Path, message: str, paths: Collection[str] = (".",)) -> None:
+    unset = [key for key in _DEFAULT_IDENTITY if not ask(folder, "config", key)]
+    identity = [word for key in unset for word in ("-c", f"{key}={_DEFAULT_IDENTITY[key]}")]
     run(folder, "add", "--", *paths)
-    run(folder, *as_someone(folder), "commit", "-q", "-m", message, "--", *paths)
+    run(folder, *identity, "commit", "-q", "-m", message, "--", *paths)

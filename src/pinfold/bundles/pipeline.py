@@ -18,7 +18,7 @@ from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.records.bundles import BUNDLE_FOLDER
 
-ERROR_MARK = "error: "
+_ERROR_PREFIX = "error: "
 _BOOKKEEPING = (".dvc", ".gitignore", ".dvcignore")
 _PLAIN_S3 = {
     "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
@@ -37,7 +37,7 @@ class Graph(BaseModel):
     deps: list[str]
     """What the `bundle` stage depends on."""
     files: list[str]
-    """The files there that belong in a bundle."""
+    """The files under `deps` that belong in a bundle."""
     params: list[str]
     earlier_params: list[str]
     """The keys of params.yaml that earlier stages depend on."""
@@ -47,7 +47,7 @@ class Graph(BaseModel):
     added: dict[str, str]
     """For each path kept with `dvc add`, its .dvc file."""
     added_md5: dict[str, str]
-    """For each file there, the hash that its .dvc file gives."""
+    """For each file under `added`, the hash that its .dvc file gives."""
     made: dict[str, str]
     """For each output of a stage, that stage."""
     users: list[str]
@@ -77,7 +77,7 @@ def read(project: Project) -> Graph:
                 "such as triage.params; another file belongs in its deps"
             )
         made = {out: stage.name for stage in stages if stage.has_command for out in stage.outs}
-        inputs = {dep for stage in stages for dep in stage.deps if not under(dep, made)}
+        inputs = {dep for stage in stages for dep in stage.deps if not containing_path(dep, made)}
         sources = sorted(inputs | {stage.file for stage in stages})
         return Graph(
             deps=bundle.deps,
@@ -93,12 +93,11 @@ def read(project: Project) -> Graph:
         )
 
 
-def under(path: str, folders: dict[str, str] | list[str]) -> str | None:
-    """The one of `folders` that is or holds `path`."""
+def containing_path(path: str, folders: dict[str, str] | list[str]) -> str | None:
     return next((each for each in folders if f"{path}/".startswith(f"{each}/")), None)
 
 
-def pick(document: yaml_reader.Document, keys: list[str]) -> dict[str, JsonValue]:
+def pick_params(document: yaml_reader.Document, keys: list[str]) -> dict[str, JsonValue]:
     """The values of dotted keys in params.yaml."""
     picked = {}
     for key in keys:
@@ -112,11 +111,10 @@ def pick(document: yaml_reader.Document, keys: list[str]) -> dict[str, JsonValue
 
 
 def bundled_params(project: Project, keys: list[str]) -> dict[str, JsonValue]:
-    return pick(yaml_reader.load(project.root / PARAMS, PARAMS), keys) if keys else {}
+    return pick_params(yaml_reader.load(project.root / PARAMS, PARAMS), keys) if keys else {}
 
 
 def locked_md5(project: Project, output: Path) -> str | None:
-    """The hash that dvc.lock gives for an output."""
     if not (project.root / "dvc.lock").exists():
         return None
     lock: Any = yaml_reader.load(project.root / "dvc.lock", "dvc.lock").data
@@ -142,20 +140,20 @@ def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -
         text=True,
         errors="replace",
     )
-    with process, _stopped_if_interrupted(process.pid):
-        complaint: list[str] = []
+    with process, _terminate_on_interrupt(process.pid):
+        errors: list[str] = []
         for line in process.stderr or ():
-            if complaint or line.startswith((ERROR_MARK, "ERROR: ")):
-                complaint.append(line)
+            if errors or line.startswith((_ERROR_PREFIX, "ERROR: ")):
+                errors.append(line)
             elif line.strip() and not line.startswith("WARNING: "):
                 print(line, end="", file=sys.stderr)
     if process.returncode:
-        raise _explained("".join(complaint).strip(), arguments[0], failure)
+        raise _parse_error("".join(errors).strip(), arguments[0], failure)
 
 
 @contextmanager
-def _stopped_if_interrupted(pid: int) -> Iterator[None]:
-    """With its stage's command, to which DVC passes no signal on."""
+def _terminate_on_interrupt(pid: int) -> Iterator[None]:
+    # DVC passes no signal on to its stage's command.
     try:
         yield
     except BaseException:
@@ -166,17 +164,17 @@ def _stopped_if_interrupted(pid: int) -> Iterator[None]:
         raise
 
 
-def _explained(complaint: str, command: str, failure: type[PinfoldError]) -> PinfoldError:
-    ours, _, theirs = f"\n{complaint}".partition("\nERROR: ")
+def _parse_error(errors: str, command: str, failure: type[PinfoldError]) -> PinfoldError:
+    ours, _, theirs = f"\n{errors}".partition("\nERROR: ")
     if ours:
         kind = ServiceError if f"exited with {ServiceError.exit_status}" in theirs else UsageError
-        return kind(ours.strip().removeprefix(ERROR_MARK))
+        return kind(ours.strip().removeprefix(_ERROR_PREFIX))
     return failure(f"dvc {command} failed: {theirs}")
 
 
 def init_repository(root: Path, remote: str | None = None, endpoint_url: str | None = None) -> None:
-    top = git.top(root)
-    if top is None or git.ignores(root):
+    top = git.repository_root(root)
+    if top is None or git.is_ignored(root):
         git.run(root, "init", "-q")
         top = root
     if new := not (root / ".dvc").exists():

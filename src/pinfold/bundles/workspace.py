@@ -1,8 +1,7 @@
 """From a working tree or a commit to a private copy of its bundle, building only what is stale."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +16,12 @@ from pinfold.bundles.pipeline import Graph
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.log import logger
-from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN
+from pinfold.records.bundles import BUNDLE_FOLDER
 from pinfold.records.encoding import dumps
 
 _SMALL_BYTES = 4 << 20
 """Up to this size a source is known by its content. DVC goes by size and time, and can be wrong."""
-_BUILDS = 3
+_MAX_BUILDS = 3
 
 
 class Origin(NamedTuple):
@@ -41,10 +40,10 @@ class _Stamp(BaseModel):
 def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, Origin]:
     """Bring the project's bundle up to date, push it to the DVC remote, and copy it to `target`."""
     if pipeline.inside_stage():
-        return _pin_as_built(project, target)
-    with _turn(project):
-        stamp = _stamp(project)
-        bundle = _private_copy(project, target) if stamp else None
+        return _pin_inside_stage(project, target)
+    with _build_lock(project):
+        stamp = _read_stamp(project)
+        bundle = _copy_built(project, target) if stamp else None
         if stamp is None or bundle is None:
             stamp, bundle = _build(project, target)
         origin = _origin(project, stamp.graph, bundle)
@@ -87,25 +86,20 @@ def _share_config(project: Project, past: Project) -> None:
             local["remote"] = {"current": {"url": remote.url, **remote.options}}
 
 
-@contextmanager
-def _turn(project: Project) -> Iterator[None]:
+def _build_lock(project: Project) -> AbstractContextManager[object]:
     lock = filelock.FileLock(project.dvc_folder / "tmp" / "pinfold.lock")
     try:
-        lock.acquire(timeout=2)
+        return lock.acquire(timeout=2)
     except filelock.Timeout:
         logger.info("Waiting for another build in this checkout")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
-def _pin_as_built(project: Project, target: Path) -> tuple[Bundle, Origin]:
-    """Inside a stage DVC has just built the bundle, and is too busy to be asked again."""
+def _pin_inside_stage(project: Project, target: Path) -> tuple[Bundle, Origin]:
+    """Use the bundle that DVC has just built, since DVC is locked during a stage."""
     graph = pipeline.read(project)
     stale = _stale_stage(project, graph)
-    if stale or (bundle := _private_copy(project, target)) is None:
+    if stale or (bundle := _copy_built(project, target)) is None:
         raise UsageError(
             f"{BUNDLE_FOLDER} does not match its sources, though DVC saw no change; "
             f"rebuild it: dvc repro --force {graph.made[BUNDLE_FOLDER]}"
@@ -120,13 +114,13 @@ def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
         pipeline.dvc(project.root, "pull" if project.remote else "checkout", *absent)
     last = graph.made[BUNDLE_FOLDER]
     command = ["repro", last]
-    for _ in range(_BUILDS):
+    for _ in range(_MAX_BUILDS):
         pipeline.dvc(project.root, *command)
         # Taken first, so that an edit from here on leaves the stamp out of date, never wrong.
         fingerprint = _fingerprint(project, graph)
         graph, before = pipeline.read(project), graph
         stale = _stale_stage(project, graph)
-        if not stale and (bundle := _private_copy(project, target)):
+        if not stale and (bundle := _copy_built(project, target)):
             stamp = _Stamp(graph=graph, fingerprint=fingerprint)
             if graph.sources == before.sources:
                 _save(project, stamp)
@@ -136,7 +130,7 @@ def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
     raise UsageError("the sources kept changing while the bundle was built; try again")
 
 
-def _private_copy(project: Project, target: Path) -> Bundle | None:
+def _copy_built(project: Project, target: Path) -> Bundle | None:
     try:
         return Bundle.open(project.root / BUNDLE_FOLDER).copy(target)
     except (FileNotFoundError, DamageError):
@@ -148,11 +142,10 @@ def _stale_stage(project: Project, graph: Graph) -> str:
     if INDEXES in graph.made:
         for name, spec in index_specs(project.root).items():
             wanted = retrieval.fingerprint(spec, project.root)
-            try:
-                if retrieval.Index(project.root / path_of("index", name)).fingerprint != wanted:
-                    return graph.made[INDEXES]
-            except DamageError:
-                return graph.made[INDEXES]
+            with suppress(DamageError):
+                if retrieval.Index(project.root / path_of("index", name)).fingerprint == wanted:
+                    continue
+            return graph.made[INDEXES]
     try:
         manifest = Bundle.open(project.root / BUNDLE_FOLDER).manifest
         current = {
@@ -160,9 +153,7 @@ def _stale_stage(project: Project, graph: Graph) -> str:
         }
     except (FileNotFoundError, DamageError):
         return graph.made[BUNDLE_FOLDER]
-    copied = {
-        file.path: file.sha256 for file in manifest.files if not file.path.startswith(f"{FROZEN}/")
-    }
+    copied = {file.path: file.sha256 for file in manifest.files if not file.is_frozen}
     params = pipeline.bundled_params(project, graph.params)
     fresh = copied == current and dumps(params) == dumps(manifest.params)
     return "" if fresh else graph.made[BUNDLE_FOLDER]
@@ -189,7 +180,7 @@ def _stamp_path(project: Project) -> Path:
     return project.dvc_folder / "tmp" / f"pinfold-{place}.json"
 
 
-def _stamp(project: Project) -> _Stamp | None:
+def _read_stamp(project: Project) -> _Stamp | None:
     try:
         stamp = _Stamp.model_validate_json(_stamp_path(project).read_bytes())
         return stamp if stamp.fingerprint == _fingerprint(project, stamp.graph) else None
@@ -218,12 +209,12 @@ def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
         return not md5 or file.stat().st_size > _SMALL_BYTES or hashes.of_file(file).md5 == md5
 
     # A .dvc file stands in git for what it keeps, and the build has brought it up to date.
-    in_dvc = {path for path in graph.source_files if pipeline.under(path, graph.added)}
+    in_dvc = {path for path in graph.source_files if pipeline.containing_path(path, graph.added)}
     in_git = sorted({*graph.source_files, *graph.added.values()} - in_dvc)
     committed = git.blobs_at(root, commit, graph.sources)
     return (
         all((root / path).exists() for path in [*committed, *in_git, *in_dvc])
-        and git.as_committed(root, commit, in_git)
+        and git.matches_commit(root, commit, in_git)
         and all(map(as_added, in_dvc))
     )
 
@@ -231,7 +222,7 @@ def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
 def _params_as_committed(project: Project, graph: Graph, commit: str, bundle: Bundle) -> bool:
     try:
         committed = yaml_reader.parse(git.text_at(project.root, commit, PARAMS) or "", PARAMS)
-        before = [pipeline.pick(committed, keys) for keys in (graph.params, graph.earlier_params)]
+        before = [pipeline.pick_params(committed, k) for k in (graph.params, graph.earlier_params)]
         now = [bundle.manifest.params, pipeline.bundled_params(project, graph.earlier_params)]
     except UsageError:
         return False

@@ -1,1 +1,1 @@
-"""Evals, diagnoses and ablations: the one execution path, many times, and a judge."""
+"""Evals, diagnoses, forks, ablations and bisections, which judge a bundle by trial runs."""

@@ -1,4 +1,4 @@
-"""The difference between two bundles, cut into the smallest changes that can be made apart."""
+"""The difference between two bundles, split into changes that can each be applied alone."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +15,13 @@ from pinfold.errors import UsageError
 from pinfold.experiments import sections
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant
-from pinfold.records.bundles import FROZEN, File
+from pinfold.records.bundles import File
 
-Pieces = Callable[[str], Mapping[str, Any]]
-"""Cuts a file's text into named pieces."""
+Splitter = Callable[[str], Mapping[str, Any]]
+"""Splits a file's text into named pieces."""
 
 _GROUPS = ("rules", "checks")
+_FROM_BAD = "taken from the bad bundle"
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,20 @@ class Change:
     paths: list[str]
     diff: str
     piece: Callable[[str], Any] = str
-    """What this change is about, from the text of `paths[0]`."""
+    """Extracts the changed piece from the text of `paths[0]`."""
 
 
-def common_ground(good: Bundle, bad: Bundle) -> Variant:
+def base_variant(good: Bundle, bad: Bundle) -> Variant:
     """The good bundle with the bad one's new files, which do nothing until a change names them."""
     variant, old = Variant(good), {file.path for file in good.manifest.files}
     for file in bad.manifest.files:
-        if file.path not in old and not (_is_checked(file) or file.path.startswith(f"{FROZEN}/")):
+        if file.path not in old and not (_is_checked(file) or file.is_frozen):
             variant.take(bad, file)
     return variant
 
 
 def _is_checked(file: File) -> bool:
-    """A build checks every agent and flow, used or not, so adding or removing one is a change."""
+    # A build checks every agent and flow, used or not, so adding or removing one is a change.
     return file.kind == "agent" or file.path.startswith("flows/")
 
 
@@ -52,24 +53,24 @@ def between(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     found: list[Change] = []
     for file in filter(_is_checked, [*good.manifest.files, *bad.manifest.files]):
         if (change := shown.get(file.path)) and change.change != "changed":
-            found.append(_whole(bad, file, change))
+            found.append(_file_change(bad, file, change))
     for file in bad.manifest.files:
-        if old.get(file.path, file) == file or file.path.startswith(f"{FROZEN}/"):
+        if old.get(file.path, file) == file or file.is_frozen:
             continue
         if file.kind == "prompt":
-            found += _prompt(good, bad, file)
+            found += _prompt_changes(good, bad, file)
         elif file.kind == "policy":
-            found += _policy(good, bad, file)
+            found += _policy_changes(good, bad, file)
         elif file.kind != "index-spec":
-            found.append(_whole(bad, file, shown[file.path]))
-    return [*found, *_params(good, bad, flow)]
+            found.append(_file_change(bad, file, shown[file.path]))
+    return [*found, *_param_changes(good, bad, flow)]
 
 
-def _text(bundle: Bundle, path: str) -> str:
+def _read_text(bundle: Bundle, path: str) -> str:
     return yaml_reader.read_text(bundle.root / path, path)
 
 
-def _whole(bad: Bundle, file: File, shown: diff.Change) -> Change:
+def _file_change(bad: Bundle, file: File, shown: diff.Change) -> Change:
     def take(variant: Variant) -> None:
         if shown.change == "removed":
             variant.drop(file.path)
@@ -77,22 +78,19 @@ def _whole(bad: Bundle, file: File, shown: diff.Change) -> Change:
             variant.take(bad, file)
 
     name = f"{file.kind}:{file.name}"
+    factor, paths, text = Factor(name, _FROM_BAD, take), [file.path], shown.diff
     if file.kind == "lock":
-        return Change(
-            Factor(name, "all trials use the packages installed here", None),
-            [file.path],
-            shown.diff,
-        )
-    if shown.documents is None:
-        return Change(Factor(name, "taken from the bad bundle", take), [file.path], shown.diff)
-    paths = [bad.catalog.indexes[file.name].source, path_of("index-spec", file.name)]
-    listed = [f"documents {how}: {', '.join(ids[:20])}" for how, ids in shown.documents if ids]
-    return Change(Factor(name, "taken from the bad bundle", take), paths, "\n".join(listed))
+        factor = Factor(name, "all trials use the packages installed here", None)
+    elif shown.documents is not None:
+        paths = [bad.catalog.indexes[file.name].source, path_of("index-spec", file.name)]
+        listed = [f"documents {how}: {', '.join(ids[:20])}" for how, ids in shown.documents if ids]
+        text = "\n".join(listed)
+    return Change(factor, paths, text)
 
 
-def _pieces(
+def _piece_changes(
     path: str,
-    cut: Pieces,
+    split: Splitter,
     sides: tuple[str, str],
     name: Callable[[str], str],
     apply: Callable[..., None],
@@ -101,27 +99,25 @@ def _pieces(
         return value if isinstance(value, str) else json.dumps(value, indent=1, ensure_ascii=False)
 
     def piece(key: str, text: str) -> Any:
-        return cut(text).get(key)
+        return split(text).get(key)
 
-    before, after = map(cut, sides)
+    before, after = map(split, sides)
     for key in {**before, **after}:
         if before.get(key) != after.get(key):
-            factor = Factor(name(key), "taken from the bad bundle", partial(apply, key, after))
+            factor = Factor(name(key), _FROM_BAD, partial(apply, key, after))
             texts = (shown(side[key]) if key in side else "" for side in (before, after))
             yield Change(factor, [path], diff.unified(*texts), partial(piece, key))
 
 
-def _prompt(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
-    sides = _text(good, file.path), _text(bad, file.path)
+def _prompt_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
+    sides = _read_text(good, file.path), _read_text(bad, file.path)
     before, after = map(sections.split, sides)
-    shared = [
-        [slug for slug in one if slug in other] for one, other in ((before, after), (after, before))
-    ]
+    shared = before.keys() & after.keys()
 
-    def cut(text: str) -> dict[str, str]:
-        """A section is the same whether or not a blank line parts it from the next."""
+    def split(text: str) -> dict[str, str]:
+        # A section is the same whether or not a blank line follows it.
         found = {slug: each.rstrip() for slug, each in sections.split(text).items()}
-        return found | {"(order)": "\n".join(slug for slug in found if slug in shared[0])}
+        return found | {"(order)": "\n".join(slug for slug in found if slug in shared)}
 
     def apply(key: str, _: object, variant: Variant) -> None:
         taken = variant.notes.setdefault(file.path, {})
@@ -134,48 +130,44 @@ def _prompt(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
         mixed = {slug: (after if slug in taken else before).get(slug, "") for slug in order}
         variant.put(file.path, sections.join(mixed))
 
-    return _pieces(
-        file.path, cut, sides, lambda key: f"prompt:{file.name}#{key}".rstrip("#"), apply
-    )
+    name = f"prompt:{file.name}"
+    return _piece_changes(file.path, split, sides, lambda key: f"{name}#{key}".rstrip("#"), apply)
 
 
-def _policy(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
-    def cut(text: str) -> dict[str, Any]:
+def _policy_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
+    def split(text: str) -> dict[str, Any]:
         data: Any = yaml_reader.parse(text, file.path).data
-        rules = {
-            f"{group} {name}": each
-            for group in _GROUPS
-            for name, each in data.pop(group, {}).items()
-        }
+        rules = {f"{group} {k}": v for group in _GROUPS for k, v in data.pop(group, {}).items()}
         return rules | dict(data)
 
     def apply(key: str, after: Mapping[str, Any], variant: Variant) -> None:
         with variant.editing(file.path) as data:
             group, _, last = key.rpartition(" ")
-            _assign(data.setdefault(group, {}) if group else data, last, after, key)
+            _copy_key(data.setdefault(group, {}) if group else data, last, after, key)
 
     def name(key: str) -> str:
         group, _, last = key.rpartition(" ")
         return f"{'rule' if group else 'policy'}:{file.name}.{last}"
 
-    return _pieces(file.path, cut, (_text(good, file.path), _text(bad, file.path)), name, apply)
+    sides = _read_text(good, file.path), _read_text(bad, file.path)
+    return _piece_changes(file.path, split, sides, name, apply)
 
 
-def _params(good: Bundle, bad: Bundle, flow: str) -> Iterator[Change]:
-    def cut(text: str) -> dict[str, Any]:
+def _param_changes(good: Bundle, bad: Bundle, flow: str) -> Iterator[Change]:
+    def split(text: str) -> dict[str, Any]:
         data: Any = yaml_reader.parse(text, PARAMS).data
         return dict(data.get(flow, {}).get("params") or {})
 
     def apply(key: str, after: Mapping[str, Any], variant: Variant) -> None:
-        _assign(variant.params.setdefault(f"{flow}.params", {}), key, after, key)
+        _copy_key(variant.params.setdefault(f"{flow}.params", {}), key, after, key)
 
     before, after = (
         json.dumps({flow: {"params": each.manifest.flow_params(flow)}}) for each in (good, bad)
     )
-    return _pieces(PARAMS, cut, (before, after), lambda key: f"param:{key}", apply)
+    return _piece_changes(PARAMS, split, (before, after), lambda key: f"param:{key}", apply)
 
 
-def _assign(target: dict[str, Any], name: str, source: Mapping[str, Any], key: str) -> None:
+def _copy_key(target: dict[str, Any], name: str, source: Mapping[str, Any], key: str) -> None:
     if key in source:
         target[name] = source[key]
     else:
@@ -197,9 +189,8 @@ def commit_of(
             return None
 
     paths = [path + ending for path in change.paths for ending in ("", ".dvc")]
-    log = git.ask(
-        project.root, "log", "--no-merges", "--format=%H %s", f"{good}..{bad}", "--", *paths
-    )
+    span = f"{good}..{bad}"
+    log = git.ask(project.root, "log", "--no-merges", "--format=%H %s", span, "--", *paths)
     for commit, _, subject in (line.partition(" ") for line in (log or "").splitlines()):
         whole = change.piece is str or git.text_at(project.root, commit, change.paths[0]) is None
         if whole or piece_at(commit) != piece_at(f"{commit}^"):

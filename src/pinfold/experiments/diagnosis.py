@@ -1,4 +1,4 @@
-"""`pinfold diagnose`: what is to blame for a run's failures, judged by trying them again."""
+"""`pinfold diagnose`: finding the cause of a run's failures by running them again."""
 
 from pathlib import Path
 
@@ -6,20 +6,18 @@ from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.engine import inputs
 from pinfold.errors import UsageError
-from pinfold.experiments import trials as benches
-from pinfold.experiments.diagnosis_trials import MOST_PAIRS, ROUND, Inquiry, Side
-from pinfold.experiments.trials import TrialRunner
+from pinfold.experiments.diagnosis_trials import MAX_PAIRS, WAVE_SIZE, DiagnosisTrials, TrialArm
+from pinfold.experiments.trials import TrialRunner, run_experiment
 from pinfold.log import logger
 from pinfold.recording.reader import Recording
-from pinfold.records.encoding import now
-from pinfold.records.experiments import Blamed, Diagnosis, Tried
+from pinfold.records.experiments import Diagnosis, DiagnosisVerdict, TrialSummary
 from pinfold.store import evidence, runs
 
-Finding = tuple[Blamed, str]
+_Result = tuple[DiagnosisVerdict, str]
 
 _MOSTLY = 0.5
 _CLEARLY_BETTER = 0.25
-_STRAYS = 0.25
+_NOISE_SHARE = 0.25
 """The share of lost pairs that may be noise, where new rules explain the rest."""
 
 
@@ -30,61 +28,55 @@ def diagnose(run: runs.Run, known_good: str | None, scratch: Path) -> Diagnosis:
         raise UsageError(
             f"every item of run {run.id} was accepted, so there is nothing to diagnose"
         )
-    store, plan, identity = run.folder.store, run.plan, runs.new_id()
-    sides = [
-        Side(transfer.materialise(store, bundle_id, scratch / bundle_id))
+    store, plan, new_id = run.folder.store, run.plan, runs.new_id()
+    arms = [
+        TrialArm(transfer.materialise(store, bundle_id, scratch / bundle_id))
         for bundle_id in filter(None, (plan.bundle_id, known_good))
     ]
-    logger.info(f"Diagnosing run {run.id}, in at most {MOST_PAIRS * len(sides) + ROUND} trials")
+    logger.info(f"Diagnosing run {run.id}, in at most {MAX_PAIRS * len(arms) + WAVE_SIZE} trials")
 
-    def work(bench: TrialRunner) -> Diagnosis:
-        inquiry = Inquiry(bench, run, *sides)
-        verdict, finding = _judge(inquiry)
-        same, good = inquiry.same, inquiry.good
+    def work(runner: TrialRunner) -> Diagnosis:
+        trials = DiagnosisTrials(runner, run, *arms)
+        verdict, finding = _judge(trials)
+        same, good = trials.same, trials.good
         return Diagnosis(
-            id=identity,
-            flow=plan.flow,
-            bundle_id=plan.bundle_id,
-            at=now(),
-            by=runs.user_at_host(),
-            usage=bench.usage,
+            **evidence.header(new_id, plan.flow, plan.bundle_id),
+            usage=runner.usage,
             run_id=run.id,
             attempt=run.start.attempt,
             known_good=known_good,
             verdict=verdict,
             finding=finding,
-            same=same.tried,
-            good=good.tried if good else Tried(),
-            control=inquiry.control.tried,
-            drift=inquiry.drift() if verdict not in ("release", "transient") else [],
+            same=same.summary,
+            good=good.summary if good else TrialSummary(),
+            control=trials.control.summary,
+            drift=trials.drift() if verdict not in ("release", "transient") else [],
             new_rules=_new_rules(same, good) if good and verdict == "release" else [],
         )
 
-    record = benches.run_experiment("diagnose", identity, plan.flow, store, scratch, work)
-    evidence.add(store, record)
-    return record
+    return evidence.add(store, run_experiment("diagnose", new_id, plan.flow, store, scratch, work))
 
 
-def _judge(inquiry: Inquiry) -> Finding:
-    same, good = inquiry.same, inquiry.good
-    if beyond := _beyond_trials(inquiry.run):
-        return "undecided", beyond
-    if not inquiry.failed:
-        inquiry.try_starting()
+def _judge(trials: DiagnosisTrials) -> _Result:
+    same, good = trials.same, trials.good
+    if reason := _unreproducible(trials.run):
+        return "undecided", reason
+    if not trials.failed:
+        trials.run_startup()
         return _judge_start(same, good)
-    if inquiry.try_failed().worse:
-        if _has_lost_a_service(inquiry):
+    if trials.run_failed().worse:
+        if _is_service_down(trials):
             return "environment", "a service is down that only this bundle uses"
         return "release", "this bundle fails on these items where the known-good one passes"
     if same.rate > _MOSTLY and not (good and good.rate - same.rate > _CLEARLY_BETTER):
         return "transient", "the items that failed pass now"
     if good and good.rate > _MOSTLY:
         return "undecided", "this bundle did worse than the known-good one, but not surely so"
-    return _input_or_environment(inquiry)
+    return _input_or_environment(trials)
 
 
-def _beyond_trials(run: runs.Run) -> str | None:
-    """Trials are small and take no action, so some failures cannot show in them."""
+def _unreproducible(run: runs.Run) -> str | None:
+    """Why no trial can reproduce the failure, if so: trials are small and take no action."""
     for outcome in Recording.of(run).outcomes() if run.status == "failed" else ():
         if outcome.failure and outcome.failure.kind == "stopped":
             return f"no trial can show this: {outcome.failure.message}"
@@ -93,60 +85,60 @@ def _beyond_trials(run: runs.Run) -> str | None:
     return "only its actions failed, and trials take none" if failing == {"action"} else None
 
 
-def _judge_start(same: Side, good: Side | None) -> Finding:
-    def gets_to_the_input(side: Side) -> bool:
-        return all(reason.startswith(inputs.UNREADABLE) for reason in side.reasons)
+def _judge_start(same: TrialArm, good: TrialArm | None) -> _Result:
+    def reaches_input(arm: TrialArm) -> bool:
+        return all(reason.startswith(inputs.UNREADABLE) for reason in arm.reasons)
 
     if any(same.passed):
         return "transient", "the flow starts now"
     # The input may be out of this machine's reach, which does not excuse a failed import.
-    if good and (all(good.passed) or (gets_to_the_input(good) and not gets_to_the_input(same))):
+    if good and (all(good.passed) or (reaches_input(good) and not reaches_input(same))):
         return "release", "only this bundle fails to start"
-    if gets_to_the_input(same):
+    if reaches_input(same):
         return "input", "the input cannot be read"
     if good is None:
         return "undecided", "it fails to start, and there is no known-good bundle to compare"
     return "environment", "the known-good bundle fails to start too"
 
 
-def _has_lost_a_service(inquiry: Inquiry) -> bool:
-    """A bundle does not change, so it is not why items that it once passed now meet errors."""
-    earlier, same = inquiry.last_success, inquiry.same
+def _is_service_down(trials: DiagnosisTrials) -> bool:
+    """Whether items that this bundle once passed now get errors, which it cannot have caused."""
+    earlier, same = trials.last_success, trials.same
     has_run = same.error_rate > _MOSTLY and earlier and earlier.plan.bundle_id == same.bundle.id
     # An eval shows less: that its services were there, but not that its code copes with this input.
-    if not (has_run or (same.outage_rate > _MOSTLY and inquiry.has_passed_an_eval())):
+    if not (has_run or (same.outage_rate > _MOSTLY and trials.has_passed_an_eval())):
         return False
-    inquiry.try_controls()
-    return inquiry.control.error_rate > _MOSTLY
+    trials.run_controls()
+    return trials.control.error_rate > _MOSTLY
 
 
-def _input_or_environment(inquiry: Inquiry) -> Finding:
-    if inquiry.last_success and inquiry.share_passed_before() > _MOSTLY:
-        return "environment", f"the items that fail now passed in run {inquiry.last_success.id}"
-    inquiry.try_controls()
-    if inquiry.control.rate > _MOSTLY:
+def _input_or_environment(trials: DiagnosisTrials) -> _Result:
+    if trials.last_success and trials.share_passed_before() > _MOSTLY:
+        return "environment", f"the items that fail now passed in run {trials.last_success.id}"
+    trials.run_controls()
+    if trials.control.rate > _MOSTLY:
         return "input", "these items fail again, while items that passed before still do"
-    if inquiry.control.misses:
+    if trials.control.failures:
         return "environment", "items that passed before fail too"
-    if inquiry.same.error_rate > _MOSTLY:
+    if trials.same.error_rate > _MOSTLY:
         return "environment", "the items are errored, not rejected: a service is down"
     return "undecided", "the items fail again, and none has ever passed to compare them with"
 
 
-def _new_rules(same: Side, good: Side) -> list[str]:
+def _new_rules(same: TrialArm, good: TrialArm) -> list[str]:
     """The rules that the known-good bundle lacks, where they alone caused the new failures."""
     old = _rules(good.bundle).values()
     added = {name for name, content in _rules(same.bundle).items() if content not in old}
-    pairs = zip(same.misses, good.passed, strict=True)
-    lost = [miss.rules for miss, passed_before in pairs if miss and passed_before]
+    pairs = zip(same.failures, good.passed, strict=True)
+    lost = [failure.rules for failure, passed_before in pairs if failure and passed_before]
     explained = [rules for rules in lost if rules and rules <= added]
-    if len(explained) < (1 - _STRAYS) * len(lost):
+    if len(explained) < (1 - _NOISE_SHARE) * len(lost):
         return []
     return sorted({rule for rules in explained for rule in rules})
 
 
 def _rules(bundle: Bundle) -> dict[str, object]:
-    """Each with what it demands, since another name or message makes no rule new."""
+    """Each rule's condition, by name. Another name or message does not make a rule new."""
     found: dict[str, object] = {}
     for agent in bundle.catalog.agents:
         policy = bundle.catalog.policy_of(agent)

@@ -1,4 +1,4 @@
-"""The trials of a diagnosis, and what it looks up. `diagnosing` says what they mean."""
+"""Running the trials of a diagnosis, and looking up earlier runs. `diagnosis` judges them."""
 
 import heapq
 import itertools
@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any
 
 from pinfold import hashes, tables
@@ -17,75 +18,76 @@ from pinfold.errors import PinfoldError
 from pinfold.experiments.trials import Trial, TrialRunner, concurrently
 from pinfold.history import compare
 from pinfold.records.encoding import now
-from pinfold.records.experiments import Eval, Tried
-from pinfold.stats.paired import Blame
+from pinfold.records.experiments import Eval, TrialSummary
+from pinfold.stats.paired import PairedSignTest
 from pinfold.store import evidence, runs
 
-MOST_PAIRS = 48
-ROUND = 8
-_STARTS = 4
+MAX_PAIRS = 48
+WAVE_SIZE = 8
+_STARTUP_TRIALS = 4
 """Of two equal bundles, one fails all of these as the other passes all in under 0.4% of tries."""
 _RUNS_SEARCHED = 50
 
 
 @dataclass(frozen=True)
-class Miss:
+class FailedTrial:
     reason: str
     rules: frozenset[str] = frozenset()
-    """Those that rejected the item, as `step.rule`. An errored item has none."""
+    """The rules that rejected the item, as `step.rule`. An errored item has none."""
     outage: bool = False
 
 
 @dataclass
-class Side:
-    """The fresh trials of one bundle."""
+class TrialArm:
+    """The fresh trials on one bundle."""
 
     bundle: Bundle
-    misses: list[Miss | None] = field(default_factory=list)
-    """One for each trial: None where it passed."""
+    failures: list[FailedTrial | None] = field(default_factory=list)
+    """One entry for each trial: None where it passed."""
 
     def add(self, trial: Trial, item: str) -> None:
         violations = trial.results.get(item, {}).get("violations", ())
         rules = frozenset(f"{each['step']}.{each['rule']}" for each in violations)
         outage = item in trial.failures and trial.failures[item].kind == "service"
-        self.misses.append(
-            None if trial.accepted(item) else Miss(trial.why_not(item), rules, outage)
-        )
+        failure = None if trial.accepted(item) else FailedTrial(trial.why_not(item), rules, outage)
+        self.failures.append(failure)
 
     @property
     def passed(self) -> list[bool]:
-        return [miss is None for miss in self.misses]
+        return [failure is None for failure in self.failures]
 
     @property
     def rate(self) -> float:
-        return sum(self.passed) / max(len(self.misses), 1)
+        return fmean(self.passed or [0])
 
     @property
     def error_rate(self) -> float:
-        return sum(not miss.rules for miss in self.misses if miss) / max(len(self.misses), 1)
+        return fmean([bool(each and not each.rules) for each in self.failures] or [0])
 
     @property
     def outage_rate(self) -> float:
-        return sum(miss.outage for miss in self.misses if miss) / max(len(self.misses), 1)
+        return fmean([bool(each and each.outage) for each in self.failures] or [0])
 
     @property
     def reasons(self) -> list[str]:
-        return list(dict.fromkeys(miss.reason for miss in self.misses if miss))
+        return list(dict.fromkeys(failure.reason for failure in self.failures if failure))
 
     @property
-    def tried(self) -> Tried:
-        return Tried(trials=len(self.misses), passed=sum(self.passed), reasons=self.reasons[:5])
+    def summary(self) -> TrialSummary:
+        passed = self.passed
+        return TrialSummary(trials=len(passed), passed=sum(passed), reasons=self.reasons[:5])
 
 
-class Inquiry:
-    """Into one run. `same` is its own bundle, and `good` the last known-good one."""
+class DiagnosisTrials:
+    """Retries a run's failures on its own bundle, `same`, and on the known-good one, `good`."""
 
     def __init__(
-        self, bench: TrialRunner, run: runs.Run, same: Side, good: Side | None = None
+        self, runner: TrialRunner, run: runs.Run, same: TrialArm, good: TrialArm | None = None
     ) -> None:
         self.run, self.same, self.good = run, same, good
-        self.control = Side(same.bundle)
-        self._bench, self._names = bench, itertools.count()
+        self.control = TrialArm(same.bundle)
+        self._store, self._scratch, self._flow = runner.store, runner.scratch, run.plan.flow
+        self._runner, self._names = runner, itertools.count()
         self._settings = planner.merge_settings(run.start.settings, {})
 
     @cached_property
@@ -93,39 +95,38 @@ class Inquiry:
         """A sample of the items that the run did not accept."""
         if not self.run.plan.input.read:
             return []
-        return self._sample(self._rows(self.run, accepted=False), MOST_PAIRS)
+        return self._sample(self._rows(self.run, accepted=False), MAX_PAIRS)
 
-    def try_starting(self) -> None:
-        """With no item to try, try what comes before the first."""
-        for _ in range(_STARTS):
-            self._on_both(self._start)
+    def run_startup(self) -> None:
+        """Test the flow's start-up, for a run that failed before any item."""
+        for _ in range(_STARTUP_TRIALS):
+            self._on_both(self._run_startup)
 
-    def try_failed(self) -> Blame:
-        """Fresh pairs only: the run's own failures chose these items, so they are no evidence."""
-        blame, items = Blame(), itertools.cycle(self.failed)
-        while not (blame.worse or blame.hopeless(MOST_PAIRS - blame.pairs)):
-            self._on_both(partial(self._try, rows=list(itertools.islice(items, ROUND))))
+    def run_failed(self) -> PairedSignTest:
+        """Run failed items in fresh pairs. The original failures chose them, so do not count."""
+        test, items = PairedSignTest(), itertools.cycle(self.failed)
+        while not (test.worse or test.is_futile(MAX_PAIRS - test.pairs)):
+            self._on_both(partial(self._run_items, rows=list(itertools.islice(items, WAVE_SIZE))))
             if self.good is None:
                 break
-            for pair in zip(self.same.passed[-ROUND:], self.good.passed[-ROUND:], strict=True):
-                blame.add(*pair)
+            for pair in list(zip(self.same.passed, self.good.passed, strict=True))[-WAVE_SIZE:]:
+                test.add(*pair)
             if len({*self.same.passed, *self.good.passed}) == 1:
                 break
-        return blame
+        return test
 
-    def try_controls(self) -> None:
-        """Items that passed before, where there are any, on the run's own bundle."""
+    def run_controls(self) -> None:
+        """Run items that passed before, if any, on the run's own bundle."""
         passed = self._rows(self.last_success or self.run, accepted=True)
-        self._try(self.control, self._sample(passed, ROUND))
+        self._run_items(self.control, self._sample(passed, WAVE_SIZE))
 
     @cached_property
     def last_success(self) -> runs.Run | None:
         """The latest earlier run with accepted items: on this bundle, or else on the good one."""
-        store, flow = self._bench.store, self.run.plan.flow
         found = (
-            runs.load_unless_damaged(store, run_id)
-            for side in filter(None, (self.same, self.good))
-            for listing in [runs.newest(store, f"bundles/{side.bundle.id}/{flow}")]
+            runs.load_unless_damaged(self._store, run_id)
+            for arm in filter(None, (self.same, self.good))
+            for listing in [runs.newest(self._store, f"bundles/{arm.bundle.id}/{self._flow}")]
             for run_id in itertools.islice(listing, _RUNS_SEARCHED)
         )
         for run in filter(None, found):
@@ -135,11 +136,11 @@ class Inquiry:
         return None
 
     def has_passed_an_eval(self) -> bool:
-        found = evidence.about(self._bench.store, Eval, self.run.plan.flow, self.same.bundle.id)
+        found = evidence.for_bundle(self._store, Eval, self._flow, self.same.bundle.id)
         return any(each.verdict == "pass" for each in found)
 
     def share_passed_before(self) -> float:
-        """Of the failed items, how many the last success accepted, field for field."""
+        """The share of the failed items that the last success accepted, with equal fields."""
         if self.last_success is None:
             return 0
         failed = {hashes.digest(row.fields) for row in self.failed}
@@ -150,51 +151,49 @@ class Inquiry:
         """What has changed since the last success, although nobody asked for it."""
         if (earlier := self.last_success) is None:
             return []
-        bench = self._bench
-        old = transfer.materialise(bench.store, earlier.plan.bundle_id, bench.scratch / "old")
+        old = transfer.materialise(self._store, earlier.plan.bundle_id, self._scratch / "old")
         found = compare.drift(earlier, self.run, (old, self.same.bundle))
         return [f"{each.kind} {each.name}: {each.how}" for each in found if each.kind != "platform"]
 
-    def _on_both(self, function: Callable[[Side], None]) -> None:
-        """Side by side, so that a passing outage strikes both alike."""
+    def _on_both(self, function: Callable[[TrialArm], None]) -> None:
+        # Concurrently, so that a brief outage affects both alike.
         concurrently(function, filter(None, (self.same, self.good)), width=2)
 
-    def _start(self, side: Side) -> None:
+    def _run_startup(self, arm: TrialArm) -> None:
         plan = self.run.plan
         try:
             if not plan.input.read:
-                self._bench.prepare(side.bundle, plan.input.source, plan.scheduled_for or now())
-            elif breakdown := self._trial(side, []).breakdown:
+                self._runner.prepare(arm.bundle, plan.input.source, plan.scheduled_for or now())
+            elif breakdown := self._trial(arm, []).breakdown:
                 raise breakdown
         except PinfoldError as error:
-            side.misses.append(Miss(str(error)))
+            arm.failures.append(FailedTrial(str(error)))
         else:
-            side.misses.append(None)
+            arm.failures.append(None)
 
-    def _try(self, side: Side, rows: list[tables.Row]) -> None:
-        """An item that comes up twice needs two runs, since a run holds each id once."""
+    def _run_items(self, arm: TrialArm, rows: list[tables.Row]) -> None:
+        # A repeated item needs a second run, since a run holds each id once.
         while rows:
             distinct = len({row.id for row in rows})
-            trial = self._trial(side, rows[:distinct])
+            trial = self._trial(arm, rows[:distinct])
             for row in rows[:distinct]:
-                side.add(trial, row.id)
+                arm.add(trial, row.id)
             rows = rows[distinct:]
 
-    def _trial(self, side: Side, rows: list[tables.Row]) -> Trial:
+    def _trial(self, arm: TrialArm, rows: list[tables.Row]) -> Trial:
         origin = Origin(None, dirty=False)
-        return self._bench.trial(str(next(self._names)), side.bundle, origin, rows, self._settings)
+        return self._runner.trial(str(next(self._names)), arm.bundle, origin, rows, self._settings)
 
     def _rows(self, run: runs.Run, *, accepted: bool) -> Iterator[tables.Row]:
-        """Of a run with no results, no item counts as accepted."""
-        scratch = self._bench.scratch
+        """A run's accepted rows, or its others. With no results, none counts as accepted."""
         lines: Iterable[dict[str, Any]] = itertools.repeat({"status": None})
         if run.end and run.end.results:
-            run.download_results(results := scratch / f"results-{run.id}.jsonl")
+            run.download_results(results := self._scratch / f"results-{run.id}.jsonl")
             lines = outputs.read_results(results)
-        pairs = zip(inputs.stored_rows(run, scratch), lines, strict=False)
+        pairs = zip(inputs.stored_rows(run, self._scratch), lines, strict=False)
         return (row for row, line in pairs if (line["status"] == "accepted") == accepted)
 
     def _sample(self, rows: Iterable[tables.Row], size: int) -> list[tables.Row]:
-        """Evenly from any number of rows, holding only `size` of them."""
+        """A uniform sample that holds only `size` rows in memory."""
         draw = random.Random(self.run.id).random
         return heapq.nsmallest(size, rows, key=lambda _: draw())

@@ -1,4 +1,4 @@
-"""All that can be switched off or swapped in a bundle, found from the bundle alone."""
+"""Factors: the parts of a bundle that an experiment can switch off or swap."""
 
 import fnmatch
 import json
@@ -22,7 +22,7 @@ from pinfold.records.recording import Call
 from pinfold.specs import AgentSpec, Factors, McpServer
 
 _INCLUDE = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
-_CHARACTERS_A_TOKEN = 4
+_CHARS_PER_TOKEN = 4
 _LONGEST_VALUE = 60
 
 Edit = Callable[[Variant], None]
@@ -34,17 +34,17 @@ class Factor:
     how: str
     """What an ablation does to it. It is part of an experiment's identity."""
     perturb: Edit | None
-    """None where there is nothing to put in its place."""
+    """Applies the perturbation. None if the factor has no alternative value."""
     agents: frozenset[str] | None = None
-    """Whose requests or verdicts it can change. None is every step's."""
+    """The agents whose requests or verdicts it can change. None means every step."""
     remove: Edit | None = None
     put: Callable[[Any, Variant], None] | None = None
-    """Sets it to a value of the user's."""
+    """Sets it to a value that the user gives."""
     tokens: int | None = None
 
     @property
-    def loosens_the_gate(self) -> bool:
-        """A skipped step rejects nothing, and a rule may read a flow's param."""
+    def loosens_gate(self) -> bool:
+        """Whether it may weaken the gate: a skipped step rejects nothing, and rules read params."""
         return self.name.startswith("step:") or (self.name.startswith("param:") and not self.agents)
 
     def set_to(self, value: JsonValue) -> "Factor":
@@ -61,31 +61,30 @@ class Factor:
         return replace(self, how="left out", perturb=self.remove)
 
 
-def _off(name: str, how: str, edit: Edit, agents: Iterable[str], **more: Any) -> Factor:
-    return Factor(name, how, edit, frozenset(agents), remove=edit, **more)
+def _removable(name: str, how: str, edit: Edit, agents: Iterable[str] | None, **kw: Any) -> Factor:
+    return Factor(name, how, edit, None if agents is None else frozenset(agents), edit, **kw)
 
 
 def of(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Factor]:
-    """`calls` are one item's, whose documents and tool results are then factors too."""
+    """A flow's factors. The documents and tool results in `calls` are factors too."""
     catalog = bundle.catalog
-    specs = {
-        name: catalog.agents[name] for name in bundle.manifest.flows[flow].agents or catalog.agents
-    }
+    names = bundle.manifest.flows[flow].agents or catalog.agents
+    specs = {name: catalog.agents[name] for name in names}
     return [
-        *_sections(bundle, specs),
-        *_tools(specs),
-        *_served_tools(bundle, specs),
-        *_steps(specs),
-        *_indexes(bundle, specs),
-        *_rules(bundle, specs),
-        *_models(bundle, specs),
-        *_flow_params(bundle, flow),
-        *_of_one_item(calls),
+        *_prompt_factors(bundle, specs),
+        *_tool_factors(specs),
+        *_mcp_factors(bundle, specs),
+        *_step_factors(specs),
+        *_index_factors(bundle, specs),
+        *_rule_factors(bundle, specs),
+        *_model_factors(bundle, specs),
+        *_param_factors(bundle, flow),
+        *{factor.name: factor for factor in _call_factors(calls)}.values(),
     ]
 
 
 def chosen(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ()) -> list[Factor]:
-    """Narrowed by patterns, and with the declared alternatives in place."""
+    """Filter factors by pattern, and apply the declared alternative values."""
     by_name = {each.name: each for each in found}
     for name, value in declared.alternatives.items():
         by_name[name] = named(found, name).set_to(value)
@@ -98,9 +97,7 @@ def chosen(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ())
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
     skip = () if only else declared.skip
-    return [
-        each for name, each in by_name.items() if matches(name, wanted) and not matches(name, skip)
-    ]
+    return [f for name, f in by_name.items() if matches(name, wanted) and not matches(name, skip)]
 
 
 def named(found: Sequence[Factor], name: str) -> Factor:
@@ -110,10 +107,9 @@ def named(found: Sequence[Factor], name: str) -> Factor:
     raise UsageError(f'there is no factor "{name}"; {suggest(name, (each.name for each in found))}')
 
 
-def _users(
+def _agents_using(
     specs: Mapping[str, AgentSpec], used: Callable[[AgentSpec], Iterable[str]]
 ) -> dict[str, list[str]]:
-    """For each name that some agent uses, those agents."""
     users: dict[str, list[str]] = {}
     for agent, spec in specs.items():
         for name in dict.fromkeys(used(spec)):
@@ -121,19 +117,21 @@ def _users(
     return users
 
 
-def _asked_for(bundle: Bundle, spec: AgentSpec, kind: str, every: Iterable[str]) -> list[str]:
-    """What a function names. Where it works a name out, that may be any of them."""
+def _names_in_code(
+    bundle: Bundle, spec: AgentSpec, kind: str, all_names: Iterable[str]
+) -> list[str]:
+    """The prompts or indexes that a function agent names, or all if it computes a name."""
     found = source_scan.find_uses(bundle.root, spec.function) if spec.function else ()
     names = [use.name for use in found if use.kind == kind]
-    return list(every if None in names else filter(None, names))
+    return list(all_names if None in names else filter(None, names))
 
 
-def _sections(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _prompt_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     prompts = bundle.catalog.prompts
 
     def reached(spec: AgentSpec) -> list[str]:
         own = [spec.instructions] if spec.instructions else []
-        names = own + _asked_for(bundle, spec, "prompt", prompts)
+        names = own + _names_in_code(bundle, spec, "prompt", prompts)
         names += _INCLUDE.findall(spec.message or "")
         for name in names:
             included = _INCLUDE.findall(prompts.get(name.removesuffix(".md"), ""))
@@ -148,15 +146,15 @@ def _sections(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor
         edits[slug] = "" if body is None else f"{heading}\n\n{str(body).strip()}\n\n"
         variant.put(path, sections.join(original | edits))
 
-    for prompt, agents in _users(specs, reached).items():
+    for prompt, agents in _agents_using(specs, reached).items():
         for slug, text in sections.split(prompts.get(prompt, "")).items():
             if slug != sections.OPENING:
-                edit, tokens = partial(rewrite, prompt, slug), -(-len(text) // _CHARACTERS_A_TOKEN)
-                name = f"prompt:{prompt}#{slug}"
-                yield _off(name, "removed", partial(edit, None), agents, put=edit, tokens=tokens)
+                edit, tokens = partial(rewrite, prompt, slug), -(-len(text) // _CHARS_PER_TOKEN)
+                name, remove = f"prompt:{prompt}#{slug}", partial(edit, None)
+                yield _removable(name, "removed", remove, agents, put=edit, tokens=tokens)
 
 
-def _tools(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _tool_factors(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     def references(spec: AgentSpec) -> list[str]:
         return [*spec.tools, *(lookup.tool for lookup in spec.lookups.values())]
 
@@ -172,12 +170,12 @@ def _tools(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
             raise UsageError(f"tool:{name} takes another function, such as tasks.tools:stand_in")
         variant.variation.tools[name] = reference
 
-    for reference, agents in _users(specs, references).items():
+    for reference, agents in _agents_using(specs, references).items():
         name, edit = reference.partition(":")[2], partial(disable, reference, agents)
-        yield _off(f"tool:{name}", "disabled", edit, agents, put=partial(swap, name))
+        yield _removable(f"tool:{name}", "disabled", edit, agents, put=partial(swap, name))
 
 
-def _served_tools(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _mcp_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     def disable(tool: str, places: list[tuple[str, str, list[str]]], variant: Variant) -> None:
         for agent, name, offered in places:
             with variant.editing(variant.path("agent", agent)) as spec:
@@ -193,46 +191,43 @@ def _served_tools(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Fa
                 found.setdefault(tool, []).append((agent, name, offered))
     for tool, places in found.items():
         agents = [agent for agent, _, _ in places]
-        yield _off(f"tool:{tool}", "disabled", partial(disable, tool, places), agents)
+        yield _removable(f"tool:{tool}", "disabled", partial(disable, tool, places), agents)
 
 
-def result_of(tool: str, agents: Iterable[str] | None = None, blank: JsonValue = None) -> Factor:
-    def stand_in(value: JsonValue, variant: Variant) -> None:
+def _result_factor(tool: str, agents: Iterable[str], blank: JsonValue) -> Factor:
+    def put(value: JsonValue, variant: Variant) -> None:
         variant.variation.results[tool] = value
 
-    edit, reach = partial(stand_in, blank), None if agents is None else frozenset(agents)
-    return Factor(f"result:{tool}", "blanked", edit, reach, remove=edit, put=stand_in)
+    return _removable(f"result:{tool}", "blanked", partial(put, blank), agents, put=put)
 
 
-def document_of(index: str, document: str, agents: Iterable[str] | None = None) -> Factor:
+def document_factor(index: str, document: str, agents: Iterable[str] | None = None) -> Factor:
     def hide(variant: Variant) -> None:
         if (hidden := variant.variation.hidden.setdefault(index, [])) is not None:
             hidden.append(document)
 
-    reach = None if agents is None else frozenset(agents)
-    return Factor(f"document:{index}#{document}", "hidden", hide, reach, remove=hide)
+    return _removable(f"document:{index}#{document}", "hidden", hide, agents)
 
 
-def _steps(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _step_factors(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     def fall_back(agent: str, output: JsonValue, variant: Variant) -> None:
         if not isinstance(output, dict):
             raise UsageError(f"step:{agent} takes the output that stands in for its own, as JSON")
         variant.variation.skipped[agent] = output
 
     def skip(agent: str, variant: Variant) -> None:
-        for later in (name for name, spec in specs.items() if agent in spec.sees and name != agent):
-            raise UsageError(f"{later} sees the output of {agent}; give step:{agent} a fallback")
+        if later := [name for name, spec in specs.items() if agent in spec.sees and name != agent]:
+            raise UsageError(f"{later[0]} sees the output of {agent}; give step:{agent} a fallback")
         variant.variation.skipped[agent] = None
 
     for agent in specs:
-        factor = _off(
-            f"step:{agent}", "skipped", partial(skip, agent), [agent], put=partial(fall_back, agent)
-        )
+        put = partial(fall_back, agent)
+        factor = _removable(f"step:{agent}", "skipped", partial(skip, agent), [agent], put=put)
         # Without its only step a flow does nothing, which needs no trial to show.
         yield factor if len(specs) > 1 else replace(factor, how="the only step", perturb=None)
 
 
-def _indexes(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _index_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     def empty(index: str, variant: Variant) -> None:
         variant.variation.hidden[index] = None
 
@@ -242,46 +237,38 @@ def _indexes(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]
                 spec["retrieve"][key] = value
 
     def asked(spec: AgentSpec) -> list[str]:
-        return _asked_for(bundle, spec, "index", bundle.catalog.indexes)
+        return _names_in_code(bundle, spec, "index", bundle.catalog.indexes)
 
     def searched(spec: AgentSpec) -> list[str]:
         return [*([spec.retrieve.index] if spec.retrieve else []), *asked(spec)]
 
-    for index, agents in _users(specs, searched).items():
+    for index, agents in _agents_using(specs, searched).items():
         # A name in a function's code is not for a variation to rewrite.
         in_code = any(index in asked(specs[agent]) for agent in agents)
         swap = None if in_code else partial(retrieve, agents, "index")
-        yield _off(f"index:{index}", "emptied", partial(empty, index), agents, put=swap)
+        yield _removable(f"index:{index}", "emptied", partial(empty, index), agents, put=swap)
     for agent, spec in specs.items():
         if spec.retrieve:
-            factor = Factor(
-                f"param:{agent}.k",
-                "",
-                None,
-                frozenset([agent]),
-                put=partial(retrieve, [agent], "k"),
-            )
+            put = partial(retrieve, [agent], "k")
+            factor = Factor(f"param:{agent}.k", "", None, frozenset([agent]), put=put)
             yield factor.set_to(1 if spec.retrieve.k > 1 else 3)
 
 
-def _rules(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
-    def silence(policy: str, rule: str, variant: Variant) -> None:
+def _rule_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+    def disable_repair(policy: str, rule: str, variant: Variant) -> None:
         variant.variation.unrepaired.setdefault(policy, []).append(rule)
 
     def delete(policy: str, rule: str, variant: Variant) -> None:
         with variant.editing(variant.path("policy", policy)) as data:
-            for group in (
-                data.get("rules"),
-                data.get("checks"),
-                *data.get("tool_rules", {}).values(),
-            ):
+            on_tools = data.get("tool_rules", {}).values()
+            for group in (data.get("rules"), data.get("checks"), *on_tools):
                 (group or {}).pop(rule, None)
 
     def rewrite(policy: str, rule: str, condition: JsonValue, variant: Variant) -> None:
         with variant.editing(variant.path("policy", policy)) as data:
             data["rules"][rule] = condition
 
-    for name, agents in _users(specs, lambda spec: filter(None, [spec.policy])).items():
+    for name, agents in _agents_using(specs, lambda spec: filter(None, [spec.policy])).items():
         policy = bundle.catalog.policies[name]
         on_tools = (rule for rules in policy.tool_rules.values() for rule in rules)
         for rule in dict.fromkeys([*policy.rules, *policy.checks, *on_tools]):
@@ -289,14 +276,14 @@ def _rules(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
                 f"rule:{name}.{rule}",
                 # Were its verdict dropped too, every bad output let through would count as a gain.
                 "off for the model, still on for the judge",
-                partial(silence, name, rule),
+                partial(disable_repair, name, rule),
                 frozenset(agents),
                 remove=partial(delete, name, rule),
                 put=partial(rewrite, name, rule) if rule in policy.rules else None,
             )
 
 
-def _models(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _model_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
     pointers = bundle.catalog.pointers
 
     def swap(name: str, other: JsonValue, variant: Variant) -> None:
@@ -308,36 +295,35 @@ def _models(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
                 pointer.clear()
                 pointer.update(replacement.model_dump(mode="json", exclude_defaults=True))
 
-    def heat(name: str, temperature: JsonValue, variant: Variant) -> None:
+    def set_temperature(name: str, temperature: JsonValue, variant: Variant) -> None:
         if type(temperature) not in (int, float):
             raise UsageError(f"param:{name}.temperature takes a number, not {dumps(temperature)}")
         with variant.editing(variant.path("model", name)) as pointer:
             pointer.setdefault("settings", {})["temperature"] = temperature
 
-    for name, agents in _users(specs, lambda spec: [spec.model]).items():
+    for name, agents in _agents_using(specs, lambda spec: [spec.model]).items():
         reach, others = frozenset(agents), [each for each in pointers if each != name]
-        model = Factor(
-            f"model:{name}", "no other model is declared", None, reach, put=partial(swap, name)
-        )
+        put = partial(swap, name)
+        model = Factor(f"model:{name}", "no other model is declared", None, reach, put=put)
         yield model.set_to(others[0]) if others else model
         now = pointers[name].settings.get("temperature")
-        temperature = Factor(f"param:{name}.temperature", "", None, reach, put=partial(heat, name))
+        put = partial(set_temperature, name)
+        temperature = Factor(f"param:{name}.temperature", "", None, reach, put=put)
         yield temperature.set_to(1 if isinstance(now, int | float) and now < 0.5 else 0)
 
 
-def _flow_params(bundle: Bundle, flow: str) -> Iterator[Factor]:
+def _param_factors(bundle: Bundle, flow: str) -> Iterator[Factor]:
     def assign(key: str, value: JsonValue, variant: Variant) -> None:
         variant.params[f"{flow}.params"][key] = value
 
     for key, value in bundle.manifest.flow_params(flow).items():
-        factor = Factor(
-            f"param:{key}", "no other value is declared", None, put=partial(assign, key)
-        )
-        other = _shifted(value)
+        put = partial(assign, key)
+        factor = Factor(f"param:{key}", "no other value is declared", None, put=put)
+        other = _other_value(value)
         yield factor if other == value else factor.set_to(other)
 
 
-def _shifted(value: JsonValue) -> JsonValue:
+def _other_value(value: JsonValue) -> JsonValue:
     match value:
         case bool():
             return not value
@@ -355,15 +341,11 @@ def _blank(value: JsonValue) -> JsonValue:
     return None if value is None else type(value)()
 
 
-def _of_one_item(calls: Sequence[Call]) -> Iterator[Factor]:
-    found: dict[str, Factor] = {}
+def _call_factors(calls: Sequence[Call]) -> Iterator[Factor]:
     for call in (each for each in calls if not each.failure):
         agents = {each.step.partition("#")[0] for each in calls if each.name == call.name}
-        made = []
         if call.kind == "tool":
-            made = [result_of(call.name, agents, _blank(call.response))]
+            yield _result_factor(call.name, agents, _blank(call.response))
         elif call.kind == "retrieval":
             hits: Any = call.response
-            made = [document_of(call.name, str(hit["id"]), agents) for hit in hits]
-        found |= {factor.name: factor for factor in made}
-    yield from found.values()
+            yield from (document_factor(call.name, str(hit["id"]), agents) for hit in hits)

@@ -1,7 +1,7 @@
-"""`pinfold fork`: one what-if. What the change cannot reach is served from the recording."""
+"""`pinfold fork`: rerun with one change, replaying the calls that it does not affect."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -21,18 +21,17 @@ from pinfold.store import runs
 
 
 def calls_of(run: runs.Run, item: str | None) -> list[Call]:
-    """One item's calls. For a whole run, one of each tool and one for each document found."""
+    """One item's calls, or with no item, one successful call of each tool in the run."""
     archive = Recording.of(run)
     if item is not None:
         return [call for _, _, calls in archive.item_history(item) for call in calls]
     made = (call for outcome in archive.outcomes() for call in archive.behind(outcome))
-    return list(
-        {call.name: call for call in made if call.kind == "tool" and not call.failure}.values()
-    )
+    by_tool = {call.name: call for call in made if call.kind == "tool" and not call.failure}
+    return list(by_tool.values())
 
 
 def setting(text: str) -> tuple[str, JsonValue]:
-    """`FACTOR=VALUE`, where the value is YAML, or `@FILE` for a file's text."""
+    """Parse `FACTOR=VALUE`, where the value is YAML, or `@FILE` for a file's text."""
     name, equals, value = text.partition("=")
     if not equals:
         raise UsageError(f'--set takes FACTOR=VALUE, and "{text}" has no "="')
@@ -58,20 +57,17 @@ def job(
         rows = [row for row in inputs.stored_rows(run, scratch) if row.id == item]
         if not rows:
             raise UsageError(f'run {run.id} has no item "{item}"; check its id')
-        plan = plan.model_copy(
-            update={"input": inputs.snapshot(f"run:{run.id}", rows, parent.input)}
-        )
+        snapshot = inputs.snapshot(f"run:{run.id}", rows, parent.input)
+        plan = plan.model_copy(update={"input": snapshot})
     known = factors.of(parent.bundle, plan.flow, calls_of(run, item))
 
     def named(name: str) -> Factor:
         kind, _, rest = name.partition(":")
         index, _, document = rest.partition("#")
         if kind == "document" and item is None and document:
-            if index not in parent.bundle.catalog.indexes:
-                raise UsageError(
-                    f'no index is "{index}"; {suggest(index, parent.bundle.catalog.indexes)}'
-                )
-            return factors.document_of(index, document)
+            if index not in (indexes := parent.bundle.catalog.indexes):
+                raise UsageError(f'no index is "{index}"; {suggest(index, indexes)}')
+            return factors.document_factor(index, document)
         return factors.named(known, name)
 
     changes = [named(name).set_to(value) for name, value in settings]
@@ -86,9 +82,6 @@ def job(
             bundle_stage.inspect_code(bundle.root, bundle.manifest.params)
         except UsageError as error:
             raise UsageError(f"with this change the flow cannot run: {error}") from None
-    forked = dataclasses.replace(
-        parent, plan=plan, bundle=bundle, borrows=BorrowedRecording(run.id)
-    )
-    return planner.child_job(
-        forked, purpose="fork", bundle_id=bundle.id, dirty=True, actions=False
-    ), changes
+    forked = replace(parent, plan=plan, bundle=bundle, borrows=BorrowedRecording(run.id))
+    job = planner.child_job(forked, purpose="fork", bundle_id=bundle.id, dirty=True, actions=False)
+    return job, changes

@@ -1,4 +1,4 @@
-"""A prompt as its sections. Each begins at a `## ` heading, except the nameless opening."""
+"""Splitting a prompt at its `## ` headings. The text before the first is the opening."""
 
 import re
 
@@ -7,7 +7,7 @@ _FENCE = re.compile(r" {0,3}(`{3,}|~{3,})")
 
 
 def split(prompt: str) -> dict[str, str]:
-    """By slug, in order. Joined again, they are the prompt."""
+    """The sections by slug, in order. Concatenated, they equal the prompt."""
     sections, slug, fence = {OPENING: ""}, OPENING, ""
     for line in prompt.splitlines(keepends=True):
         if found := _FENCE.match(line):

@@ -1,4 +1,4 @@
-"""Trials of one bundle with some factors perturbed. Ablation, bisection and shadows share it."""
+"""Running trials of a bundle with some factors perturbed, for ablate, bisect and shadow."""
 
 import itertools
 import threading
@@ -10,62 +10,63 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
 from pinfold.engine.job import BorrowedRecording
 from pinfold.errors import PinfoldError
-from pinfold.experiments import variants
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import Trial, TrialRunner
+from pinfold.experiments.variants import Variant
 from pinfold.records.recording import FLOW
 from pinfold.specs import RunSettings
 
-Line = Mapping[str, Any]
+ResultLine = Mapping[str, Any]
 
 
-class CannotRun(PinfoldError):
+class BadVariant(PinfoldError):
     """The perturbed bundle fails the checks of a build."""
 
 
-class Laboratory:
+class VariantRunner:
+    """Builds, checks and caches the variants of a bundle, and runs trials on them."""
+
     def __init__(
-        self, bench: TrialRunner, base: Bundle, settings: RunSettings, *, mixes_code: bool = False
+        self, runner: TrialRunner, base: Bundle, settings: RunSettings, *, mixes_code: bool = False
     ) -> None:
-        self.bench, self.base, self.settings = bench, base, settings
+        self.runner, self.base, self.settings = runner, base, settings
         self._mixes_code = mixes_code
-        self._bundles: dict[frozenset[str], Bundle | CannotRun] = {frozenset(): base}
-        self._folders = (bench.scratch / "variants" / str(n) for n in itertools.count())
+        self._bundles: dict[frozenset[str], Bundle | BadVariant] = {frozenset(): base}
+        self._folders = (runner.scratch / "variants" / str(n) for n in itertools.count())
         self._lock = threading.Lock()
 
-    def varied(self, factors: Sequence[Factor]) -> Bundle:
+    def _build(self, factors: Sequence[Factor]) -> Bundle | BadVariant:
         names = frozenset(each.name for each in factors)
         with self._lock:
             if names not in self._bundles:
                 try:
-                    self._bundles[names] = self._made(factors)
+                    self._bundles[names] = self._write(factors)
                 except PinfoldError as error:
-                    self._bundles[names] = CannotRun(str(error))
-        if isinstance(made := self._bundles[names], CannotRun):
-            raise made
-        return made
+                    self._bundles[names] = BadVariant(str(error))
+            return self._bundles[names]
 
-    def obstacle(self, *factors: Factor) -> str | None:
-        """Why these cannot run together. Finding out calls no model."""
-        try:
-            self.varied(factors)
-        except CannotRun as error:
-            return str(error)
-        return None
+    def build_error(self, *factors: Factor) -> str | None:
+        built = self._build(factors)
+        return str(built) if isinstance(built, BadVariant) else None
 
-    def _made(self, factors: Sequence[Factor]) -> Bundle:
-        variant = variants.Variant(self.base)
+    def _write(self, factors: Sequence[Factor]) -> Bundle:
+        variant = Variant(self.base)
         for factor in factors:
             if factor.perturb is None:
-                raise CannotRun(factor.how)
+                raise BadVariant(factor.how)
             factor.perturb(variant)
         bundle = variant.write(next(self._folders))
-        findings = self.bench.inspect(bundle)
-        if self.bench.flow not in findings.flows:
-            raise CannotRun(f"it has no flow {self.bench.flow}")
-        return (
-            variants.refrozen(bundle, findings, next(self._folders)) if self._mixes_code else bundle
-        )
+        inspection = self.runner.inspect(bundle)
+        if self.runner.flow not in inspection.flows:
+            raise BadVariant(f"it has no flow {self.runner.flow}")
+        if not self._mixes_code:
+            return bundle
+        # A new mixture of code has flows and schemas of its own.
+        variant = Variant(bundle)
+        variant.flows = inspection.flows
+        for path, content in inspection.schemas.items():
+            variant.put(path, content)
+        return variant.write(next(self._folders))
 
     def trial(
         self,
@@ -74,14 +75,12 @@ class Laboratory:
         rows: Sequence[tables.Row],
         borrows: BorrowedRecording | None = None,
     ) -> Trial:
-        try:
-            bundle = self.varied(factors)
-        except CannotRun as error:
-            return Trial("", breakdown=error)
+        if isinstance(bundle := self._build(factors), BadVariant):
+            return Trial("", breakdown=bundle)
         arguments = (name, bundle, Origin(None, dirty=True), rows, self.settings)
-        trial = self.bench.trial(*arguments, borrows=borrows)
+        trial = self.runner.trial(*arguments, borrows=borrows)
         if any(each.kind == "service" for each in trial.failures.values()):
-            return self.bench.trial(*arguments, borrows=borrows, again=True)
+            return self.runner.trial(*arguments, borrows=borrows, again=True)
         return trial
 
 
@@ -96,23 +95,24 @@ def upstream(steps: Sequence[str], factors: Sequence[Factor]) -> frozenset[str]:
     return frozenset([FLOW, *before]) if 0 < len(before) < len(steps) else frozenset()
 
 
-def agreement(recorded: Mapping[str, Line], fields: Sequence[str] = ()) -> Callable[[Line], bool]:
-    """A judge that needs no labels: is this the result that the run had?
+def output_fields(line: ResultLine) -> dict[tuple[str, str], Any]:
+    outputs = dict(line["earlier"]) | {line["agent"]: line["output"]}
+    return {(agent, k): v for agent, output in outputs.items() for k, v in (output or {}).items()}
+
+
+def agreement_judge(
+    recorded: Mapping[str, ResultLine], fields: Sequence[str] = ()
+) -> Callable[[ResultLine], bool]:
+    """A judge that needs no labels: a result passes if it equals the recorded one.
 
     `fields` are like `intent` or `classify.intent`. Without them, every output counts.
     """
 
-    def outputs(line: Line) -> dict[str, Any]:
-        by_agent = dict(line["earlier"]) | {line["agent"]: line["output"]}
-        return {
-            f"{agent}.{key}": value
-            for agent, output in by_agent.items()
-            for key, value in (output or {}).items()
+    def compared(line: ResultLine) -> object:
+        return line["status"], {
+            (agent, key): value
+            for (agent, key), value in output_fields(line).items()
             if not fields or key in fields or f"{agent}.{key}" in fields
         }
 
-    def agrees(line: Line) -> bool:
-        then = recorded[line["id"]]
-        return bool(line["status"] == then["status"] and outputs(line) == outputs(then))
-
-    return agrees
+    return lambda line: compared(line) == compared(recorded[line["id"]])

@@ -1,4 +1,4 @@
-"""A bundle with some things changed, which is just another bundle."""
+"""Deriving a new bundle from another by editing its files, params and variation."""
 
 import copy
 import json
@@ -17,14 +17,14 @@ from pinfold.records.variation import VARIATION, Variation
 
 
 class Variant:
-    """A draft. Files that it leaves alone are linked, so a large index costs nothing."""
+    """An editable copy of a bundle. Unchanged files are hard-linked, so an index costs nothing."""
 
     def __init__(self, base: Bundle) -> None:
         self.base, self.flows = base, base.manifest.flows
         self.params: dict[str, Any] = copy.deepcopy(base.manifest.params)
         self.variation = variation_of(base).model_copy(deep=True)
         self.notes: dict[str, dict[str, Any]] = {}
-        """By path, for edits that are made together and must know of each other."""
+        """State shared by the edits to one file, by path."""
         self._files: dict[str, tuple[Path, File] | bytes] = {
             file.path: (base.root, file) for file in base.manifest.files
         }
@@ -48,7 +48,7 @@ class Variant:
 
     @contextmanager
     def editing(self, path: str) -> Iterator[dict[str, Any]]:
-        """A YAML file's data. It is written back as JSON, which is YAML too."""
+        """Edit a YAML file's data, which is written back as JSON."""
         data: Any = yaml_reader.parse(self.text(path), path).data
         yield data
         self.put(path, json.dumps(data, indent=2, ensure_ascii=False))
@@ -68,12 +68,3 @@ class Variant:
         manifest = Manifest(flows=self.flows, params=self.params, files=files)
         hashes.save([encode(manifest)], folder / MANIFEST)
         return Bundle(folder, manifest)
-
-
-def refrozen(bundle: Bundle, findings: builder.Inspection, folder: Path) -> Bundle:
-    """With the flows and schemas that its code really has, where that code is a new mixture."""
-    variant = Variant(bundle)
-    variant.flows = findings.flows
-    for path, content in findings.schemas.items():
-        variant.put(path, content)
-    return variant.write(folder)

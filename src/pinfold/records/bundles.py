@@ -1,4 +1,4 @@
-"""A bundle's manifest. Its SHA-256 is the bundle's id, so all of it is content."""
+"""A bundle's manifest. Its SHA-256 is the bundle's id, so every field changes the id."""
 
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -30,7 +30,7 @@ Kind = Literal[
 
 
 class Blob(Part):
-    """An object in the store: where it is, and the proof that it is right."""
+    """An object in the store, addressed by its MD5 and verified by its SHA-256."""
 
     md5: Md5
     sha256: Sha256
@@ -48,15 +48,19 @@ class File(Blob):
 
     @field_validator("path")
     @classmethod
-    def _stays_inside(cls, path: str) -> str:
+    def _check_path(cls, path: str) -> str:
         parsed = PurePosixPath(path)
         if not parsed.parts or parsed.is_absolute() or ".." in parsed.parts or "\0" in path:
             raise ValueError("leaves the bundle's folder")
         return path
 
     @property
+    def is_frozen(self) -> bool:
+        return self.path.startswith(f"{FROZEN}/")
+
+    @property
     def project_path(self) -> str:
-        return f"{BUNDLE_FOLDER}/{self.path}" if self.path.startswith(f"{FROZEN}/") else self.path
+        return f"{BUNDLE_FOLDER}/{self.path}" if self.is_frozen else self.path
 
 
 class Flow(Part):
@@ -98,6 +102,6 @@ class Manifest(Record):
 
 
 class Claim(Record):
-    """A writer's word that it is about to refer to these, so that `gc` leaves them."""
+    """A lease on keys that a writer is about to refer to, or that `gc` is about to delete."""
 
     keys: list[str]

@@ -1,4 +1,4 @@
-"""How a record becomes bytes that show any later change."""
+"""Encoding records as JSON, and sealing them with a checksum."""
 
 import json
 from datetime import UTC, datetime
@@ -22,7 +22,7 @@ class Part(BaseModel):
 
 
 class Record(Part):
-    """Something stored under a key of its own."""
+    """A value stored under its own key."""
 
     format: int = FORMAT
 
@@ -68,7 +68,7 @@ _BODY = slice(len(_envelope(b"")) - 2, -2)
 
 
 def seal(record: Record) -> bytes:
-    """The record beside its own hash, still as one JSON document."""
+    """Wrap the record and its SHA-256 in one JSON document."""
     return _envelope(encode(record))
 
 

@@ -1,4 +1,4 @@
-"""What evals, diagnoses, ablations and bisections leave in the store."""
+"""The stored records of evals, diagnoses, ablations, bisections and shadows."""
 
 from datetime import datetime
 from typing import Literal
@@ -6,8 +6,8 @@ from typing import Literal
 from pinfold.records.encoding import Part, Record, Sha256
 from pinfold.records.recording import Usage
 
-Verdict = Literal["pass", "fail", "undecided"]
-Blamed = Literal["transient", "environment", "input", "release", "undecided"]
+EvalVerdict = Literal["pass", "fail", "undecided"]
+DiagnosisVerdict = Literal["transient", "environment", "input", "release", "undecided"]
 
 
 class Evidence(Record):
@@ -22,11 +22,10 @@ class Evidence(Record):
 class Case(Part):
     id: str
     passed: list[bool]
-    """One for each trial."""
     reasons: list[str]
     runs: list[str]
     passed_before: list[bool] = []
-    """The same on the release that it is compared with."""
+    """Whether each trial passed on the release that it is compared with."""
     evidence: tuple[float, float]
     """How near a pass, and how near a fail, the eval was after this case."""
 
@@ -41,13 +40,13 @@ class Eval(Evidence):
     target: float
     against: Sha256 | None = None
     margin: float | None = None
-    verdict: Verdict = "undecided"
+    verdict: EvalVerdict = "undecided"
     reason: str | None = None
     """Why it stopped without a verdict."""
     exit_status: int = 3
     pass_rate: float | None = None
     interval: tuple[float, float] = (0, 1)
-    """Of the pass rate, or in a comparison, of the difference."""
+    """The 95% interval of the pass rate, or in a comparison, of the difference."""
     pass_all_trials: float | None = None
     """pass^k, where each case had k trials."""
     cases: list[Case] = []
@@ -65,7 +64,7 @@ class Eval(Evidence):
         return f"the pass rate is below the target of {self.target * 100:g}%"
 
 
-class Tried(Part):
+class TrialSummary(Part):
     trials: int = 0
     passed: int = 0
     reasons: list[str] = []
@@ -75,13 +74,13 @@ class Diagnosis(Evidence):
     run_id: str
     attempt: int
     known_good: Sha256 | None
-    verdict: Blamed
+    verdict: DiagnosisVerdict
     finding: str
-    same: Tried = Tried()
+    same: TrialSummary = TrialSummary()
     """The failed items, on the run's own bundle."""
-    good: Tried = Tried()
+    good: TrialSummary = TrialSummary()
     """The failed items, on the last known-good bundle."""
-    control: Tried = Tried()
+    control: TrialSummary = TrialSummary()
     """Items that passed before, on the run's own bundle."""
     drift: list[str] = []
     new_rules: list[str] = []
@@ -108,14 +107,14 @@ class Effect(Part):
     bound: float | None = None
     """An idle factor has no effect above this."""
     tokens: int | None = None
-    """About what a prompt section costs on each call."""
+    """The estimated tokens that a prompt section costs on each call."""
     detail: str = ""
 
 
 class Attribution(Evidence):
     kind: Literal["ablate", "bisect"]
     good: Sha256 | None = None
-    """Of a bisection. Its `bundle_id` is the bad one."""
+    """A bisection's good bundle. `bundle_id` is the bad one."""
     run_id: str | None = None
     seed: int
     verdict: Literal["found", "none", "undecided"]
@@ -126,7 +125,7 @@ class Attribution(Evidence):
     effects: list[Effect]
     probes: list[Probe]
     other_trials: int = 0
-    """Those that are no evidence: they chose cases, sought what cannot run, or met an outage."""
+    """Trials not used as evidence: they screened cases, isolated a crash, or met an outage."""
     stopped: str | None = None
     """The outage that ended it early."""
 
@@ -135,7 +134,7 @@ class Attribution(Evidence):
         return len(self.probes) + self.other_trials
 
 
-class Pair(Part):
+class ShadowPair(Part):
     factor: str
     item: str
     unchanged_agrees: bool
@@ -146,4 +145,4 @@ class Pair(Part):
 class Shadow(Evidence):
     run_id: str
     seed: int
-    pairs: list[Pair]
+    pairs: list[ShadowPair]

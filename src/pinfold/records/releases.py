@@ -1,4 +1,4 @@
-"""A move of a channel."""
+"""The stored record of a promotion or a rollback."""
 
 from datetime import datetime
 from typing import Literal
@@ -9,7 +9,7 @@ from pinfold.records.encoding import Part, Record, Sha256
 class ReleaseEvidence(Part):
     eval_id: str | None = None
     verdict: str | None = None
-    """Of the eval behind a promotion, or of the diagnosis behind a rollback."""
+    """The verdict of a promotion's eval, or of a rollback's diagnosis."""
     pass_rate: float | None = None
     interval: tuple[float, float] | None = None
     run_id: str | None = None
@@ -30,6 +30,6 @@ class Release(Record):
     by: str
     reason: str | None
     overrode: list[str]
-    """The objections that `--force` set aside."""
+    """The objections that `--force` overrode."""
     evidence: ReleaseEvidence
     writer: str

@@ -1,4 +1,4 @@
-"""A move of a channel: one conditional write, made only if the channel is as it was last seen."""
+"""Moving a channel to another bundle, by compare-and-swap on its release number."""
 
 import secrets
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from pinfold.store import Store, channels, runs
 
 
 class Refused(PinfoldError):
-    """The channel was left as it was."""
+    """A promotion or rollback was refused, and the channel is unchanged."""
 
 
-class Moved(Refused):
-    """Someone else moved it first."""
+class ChannelConflict(Refused):
+    """Another writer moved the channel first."""
 
 
-def move(
+def move_channel(
     store: Store,
     flow: str,
     channel: str,
@@ -29,7 +29,6 @@ def move(
     kind: Literal["promote", "rollback"],
     bundle_id: str,
     origin: Origin,
-    *,
     reason: str | None,
     evidence: ReleaseEvidence,
     overrode: Sequence[str] = (),
@@ -52,7 +51,7 @@ def move(
     )
     if not channels.append(store, release):
         head = channels.current(store, flow, channel)
-        raise Moved(
+        raise ChannelConflict(
             f"the channel {channel} of {flow} moved meanwhile: release {head.number} is "
             f"{head.bundle_id[:12]}, by {head.by}. Nothing was changed; see: pinfold history"
         )

@@ -1,4 +1,4 @@
-"""`pinfold promote`: a release on evidence, or on someone's recorded word."""
+"""`pinfold promote`: releasing a bundle that passed its eval, or by force with a reason."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from pinfold.log import logger
 from pinfold.records.experiments import Eval
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import Lineage
-from pinfold.releases.moves import Refused, move
+from pinfold.releases.moves import Refused, move_channel
 from pinfold.store import Store
 from pinfold.store.audit import Audit
 
@@ -29,34 +29,34 @@ def verdict(
     *,
     force: bool,
 ) -> Eval | None:
-    """The first eval that decided. A later pass does not outvote it, or trying again would do.
+    """The bundle's first decisive eval. Later ones do not count, or retrying would pass any.
 
     Where there is none, one is run and shown, unless the promotion is forced.
     """
-    path = suites.path_of(project, flow)
+    path = suites.suite_path(project, flow)
     if force and not path:
         return None
     judge = suites.load(project, store, flow, [pinned.bundle], scratch, {})
     evals = evaluation.on_this_suite(store, flow, pinned.bundle.id, judge)
-    standing = next((each for each in evals if each.verdict != "undecided"), None)
+    decisive = next((each for each in evals if each.verdict != "undecided"), None)
     if force:
-        return standing
+        return decisive
     sources = [os.path.relpath(str(path), project.root), judge.spec.cases]
-    if edited := git.edited(project.root, sources):
+    if edited := git.uncommitted(project.root, sources):
         raise Refused(f"{edited[0]} has uncommitted edits, and no release may rest on those")
-    if standing:
-        return standing
+    if decisive:
+        return decisive
     settings = planner.settings_of(project, flow, {})
     show(record := evaluation.evaluate(store, flow, pinned, judge, settings, scratch), evals)
     return record
 
 
 def objections(pinned: PinnedBundle, history: Sequence[Release]) -> list[str]:
-    """Those that need no eval."""
+    """The reasons to refuse that need no eval."""
     found = []
     if pinned.origin.dirty:
         found.append("it has uncommitted edits, so no commit would rebuild it")
-    if rollback := Lineage.of(history).rolled_back.get(pinned.bundle.id):
+    if rollback := Lineage.from_history(history).rolled_back.get(pinned.bundle.id):
         found.append(f"release {rollback.number} rolled it back")
     return found
 
@@ -72,7 +72,7 @@ def promote(
     force: bool,
     reason: str | None,
 ) -> Release:
-    """`verdict` is asked for only once nothing cheaper stands in the way."""
+    """Release a bundle. `verdict` may run an eval, so it is called after the cheaper checks."""
     bundle, against = pinned.bundle, objections(pinned, history)
     judged = verdict() if force or not against else None
     if judged and judged.verdict != "pass":
@@ -92,23 +92,15 @@ def promote(
     if judged:
         shown = judged.model_dump(include={"verdict", "pass_rate", "interval"})
         evidence = ReleaseEvidence(eval_id=judged.id, **shown)
+    live, origin = history[-1] if history else None, pinned.origin
     with transfer.publishing(bundle, store, pinned.neighbour):
-        _check_whole(store, bundle.id)
-        return move(
-            store,
-            flow,
-            channel,
-            history[-1] if history else None,
-            "promote",
-            bundle.id,
-            pinned.origin,
-            reason=reason,
-            evidence=evidence,
-            overrode=against,
+        _check_undamaged(store, bundle.id)
+        return move_channel(
+            store, flow, channel, live, "promote", bundle.id, origin, reason, evidence, against
         )
 
 
-def _check_whole(store: Store, bundle_id: str) -> None:
+def _check_undamaged(store: Store, bundle_id: str) -> None:
     audit = Audit(store)
     audit.bundle(bundle_id)
     if problems := audit.problems:
@@ -116,7 +108,7 @@ def _check_whole(store: Store, bundle_id: str) -> None:
 
 
 def tag(project: Project, release: Release) -> str | None:
-    """Keep the commit through any rebase or squash. The release stands even where this fails."""
+    """Tag the release's commit, so that it survives a rebase. A failure is only a warning."""
     if release.commit is None:
         return None
     name = f"pinfold/{release.flow}/{release.channel}/{release.number}"

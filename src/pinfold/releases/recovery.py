@@ -12,55 +12,55 @@ from pinfold.store.runs import Run
 
 
 @dataclass
-class Mended:
+class RecoveryResult:
     run_id: str
     undone: int | None = None
-    """How many actions."""
+    """The number of actions undone."""
     reprocessed_as: str | None = None
     error: str | None = None
 
 
-def _output(run: Run) -> str | None:
+def _output_path(run: Run) -> str | None:
     written = run.start.settings.get("output")
     return inputs.from_project_root(str(written)) if written else None
 
 
-def _repetition(run: Run, channel: str, others: Sequence[Run]) -> dict[str, Any]:
+def _rerun_options(run: Run, channel: str, others: Sequence[Run]) -> dict[str, Any]:
     """The options of `pinfold run` that do a run's work again, on the channel as it is by then.
 
     A file that several runs have written belongs to the last of them.
     """
-    plan, output = run.plan, _output(run)
+    plan, output = run.plan, _output_path(run)
     later = (each for each in others if each.start.started_at > run.start.started_at)
     return {
         "channel": channel,
         "input": f"run:{run.id}" if plan.input.read else plan.input.source,
         "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
-        "out": None if output in map(_output, later) else output,
+        "out": None if output in map(_output_path, later) else output,
     }
 
 
 def manual_commands(run: Run, channel: str, others: Sequence[Run]) -> dict[str, str]:
-    """What a person would type to do as `mend` does."""
-    options = _repetition(run, channel, others).items()
+    """The commands that do by hand what `recover` does."""
+    options = _rerun_options(run, channel, others).items()
     words = [word for name, value in options if value for word in (f"--{name}", value)]
     again = shlex.join(["pinfold", "run", run.plan.flow, *words])
     return {"undo": f"pinfold undo {run.id}", "again": again}
 
 
-def mend(
-    made: Sequence[Run], channel: str, others: Sequence[Run], *, undo: bool, reprocess: bool
-) -> list[Mended]:
-    """`made` is oldest first. A run's input is not processed again unless its undo is complete."""
-    outcomes = {run.id: Mended(run.id) for run in made}
+def recover(
+    bad_runs: Sequence[Run], channel: str, others: Sequence[Run], *, undo: bool, reprocess: bool
+) -> list[RecoveryResult]:
+    """Undo and reprocess runs, given oldest first. A run whose undo fails is not reprocessed."""
+    outcomes = {run.id: RecoveryResult(run.id) for run in bad_runs}
 
-    def reverse(run: Run) -> None:
-        outcomes[run.id].undone = len(_as_a_worker(run, "undo", run.id, yes=True)["undone"])
+    def undo_actions(run: Run) -> None:
+        outcomes[run.id].undone = len(_run_command(run, "undo", run.id, yes=True)["undone"])
 
-    def repeat(run: Run) -> None:
+    def rerun(run: Run) -> None:
         pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
-        options = _repetition(run, channel, others) | pace
-        again = _as_a_worker(run, "run", run.plan.flow, **options)
+        options = _rerun_options(run, channel, others) | pace
+        again = _run_command(run, "run", run.plan.flow, **options)
         outcomes[run.id].reprocessed_as = again["run_id"]
 
     def for_each(work: Callable[[Run], None], runs: Sequence[Run]) -> None:
@@ -71,12 +71,12 @@ def mend(
                 outcomes[run.id].error = str(error)
 
     # Runs may share business keys, and a key that is still in effect is not acted on again.
-    for_each(reverse, made[::-1] if undo else ())
-    for_each(repeat, made if reprocess else ())
+    for_each(undo_actions, bad_runs[::-1] if undo else ())
+    for_each(rerun, bad_runs if reprocess else ())
     return list(outcomes.values()) if undo or reprocess else []
 
 
-def _as_a_worker(run: Run, *arguments: str, **options: object) -> dict[str, Any]:
+def _run_command(run: Run, *arguments: str, **options: object) -> dict[str, Any]:
     return commands.run(
         *arguments,
         options=options,

@@ -1,13 +1,14 @@
-"""`pinfold rollback`. It needs the store, and nothing else."""
+"""`pinfold rollback`: returning a channel to an earlier release, using only the store."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 from pinfold.bundles.workspace import Origin
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import Lineage
-from pinfold.releases.moves import Refused, move
+from pinfold.releases.moves import Refused, move_channel
 from pinfold.store import Store, runs
 from pinfold.store.objects import in_parallel
 
@@ -20,9 +21,9 @@ def roll_back(
     reason: str | None = None,
     evidence: ReleaseEvidence | None = None,
 ) -> Release:
-    """Refused if the channel has moved since `history` was read."""
+    """Move the channel back. Refused if it has moved since `history` was read."""
     live = history[-1]
-    target = _named(history, to) if to else Lineage.of(history).known_good
+    target = _find_release(history, to) if to else Lineage.from_history(history).known_good
     if target is None:
         raise Refused(
             f"the channel {live.channel} of {live.flow} has no earlier release to return to, so "
@@ -30,23 +31,15 @@ def roll_back(
         )
     if target.bundle_id == live.bundle_id:
         raise Refused(f"bundle {live.bundle_id[:12]} is live already, so nothing was changed")
-    _check_present(store, target)
+    _check_files_exist(store, target)
     origin = Origin(target.commit, target.dirty)
-    return move(
-        store,
-        live.flow,
-        live.channel,
-        live,
-        "rollback",
-        target.bundle_id,
-        origin,
-        reason=reason,
-        evidence=evidence or ReleaseEvidence(),
+    evidence = evidence or ReleaseEvidence()
+    return move_channel(
+        store, live.flow, live.channel, live, "rollback", target.bundle_id, origin, reason, evidence
     )
 
 
-def _named(history: Sequence[Release], name: str) -> Release:
-    """By its number, or by the start of its bundle's id."""
+def _find_release(history: Sequence[Release], name: str) -> Release:
     if name.isdecimal() and len(name) < 6 and 1 <= int(name) <= len(history):
         return history[int(name) - 1]
     found = {each.bundle_id: each for each in history if each.bundle_id.startswith(name)}
@@ -56,8 +49,8 @@ def _named(history: Sequence[Release], name: str) -> Release:
     return found.popitem()[1]
 
 
-def _check_present(store: Store, target: Release) -> None:
-    """By size alone: a rollback must not wait for a large index. Each run checks the hashes."""
+def _check_files_exist(store: Store, target: Release) -> None:
+    # Sizes only: a rollback must not wait for a large index. Each run checks the hashes.
     try:
         files = store.manifest(target.bundle_id).files
         sizes = in_parallel(lambda file: store.backend.size(file.key), files)
@@ -76,8 +69,6 @@ def runs_on(store: Store, flow: str, channel: str, bundle_id: str, most: int) ->
     newest = runs.newest(store, f"bundles/{bundle_id}/{flow}", page=most)
     made: list[runs.Run] = []
     while some := list(islice(newest, most - len(made))):
-        found = filter(
-            None, in_parallel(lambda run_id: runs.load_unless_damaged(store, run_id), some)
-        )
+        found = filter(None, in_parallel(partial(runs.load_unless_damaged, store), some))
         made += [run for run in found if run.plan.actions and run.plan.channel in (channel, None)]
     return made

@@ -1,4 +1,4 @@
-"""One round of the watcher: notice a bad release, prove it, and roll it back.
+"""`pinfold watch`: notice a bad release, prove it, and roll it back.
 
 It keeps no state but the store's, so any number may run at once. It imports none of the
 channel's code: trials, undoing and reprocessing are child processes.
@@ -16,39 +16,38 @@ from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.records.runs import Counts
 from pinfold.releases import recovery, rollback
 from pinfold.releases.lineage import Lineage
-from pinfold.releases.moves import Moved
+from pinfold.releases.moves import ChannelConflict
 from pinfold.store import Store, channels, evidence, runs
 
 RUNS_WATCHED = 200
 
 
 @dataclass
-class Round:
+class WatchResult:
     diagnoses: list[Diagnosis] = field(default_factory=list)
-    """The new ones. An attempt at a run is diagnosed once."""
+    """The new diagnoses. Each attempt at a run is diagnosed only once."""
     rollback: Release | None = None
-    mended: list[recovery.Mended] = field(default_factory=list)
+    mended: list[recovery.RecoveryResult] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)
-    """What it could not do."""
 
 
 def watch(
     store: Store, flow: str, channel: str, scratch: Path, *, undo: bool, reprocess: bool
-) -> Round:
-    history, outcome = channels.history(store, flow, channel), Round()
-    live, good = history[-1], Lineage.of(history).known_good
-    made = [run for run in _runs_of(store, live) if run.start.started_at >= live.at]
-    suspects = _suspects(made, _runs_of(store, good) if good else [])
+) -> WatchResult:
+    history, outcome = channels.history(store, flow, channel), WatchResult()
+    live, good = history[-1], Lineage.from_history(history).known_good
+    made = [run for run in _release_runs(store, live) if run.start.started_at >= live.at]
+    suspects = _suspect_runs(made, _release_runs(store, good) if good else [])
     on_record = {
         (each.run_id, each.attempt): each
-        for each in evidence.about(store, Diagnosis, flow, live.bundle_id)
+        for each in evidence.for_bundle(store, Diagnosis, flow, live.bundle_id)
     }
 
     def alarm(run_id: str, why: str, **more: object) -> None:
         said = {"run_id": run_id, "bundle_id": live.bundle_id, "why": why}
         events.emit("alarm", flow, channel, said | more)
 
-    def trouble(run_id: str, why: str) -> None:
+    def report_error(run_id: str, why: str) -> None:
         outcome.troubles.append(why)
         alarm(run_id, why)
 
@@ -66,45 +65,45 @@ def watch(
         try:
             found = diagnosis(run, why)
             if found.verdict == "release" and not found.new_rules:
-                grounds = ReleaseEvidence(
-                    verdict=found.verdict, run_id=run.id, diagnosis_id=found.id
-                )
+                grounds = ReleaseEvidence(verdict="release", run_id=run.id, diagnosis_id=found.id)
                 outcome.rollback = rollback.roll_back(store, history, reason=why, evidence=grounds)
                 break
-        except Moved as moved:
+        except ChannelConflict as moved:
             logger.info(str(moved))
             break
         except PinfoldError as error:
-            trouble(run.id, f"{why}, and the watcher could not deal with it: {error}")
+            report_error(run.id, f"{why}, and the watcher could not deal with it: {error}")
     if outcome.rollback:
         bad = [run for run, _ in suspects]
         logger.info(f"Release {outcome.rollback.number} rolls {channel} back")
-        outcome.mended = recovery.mend(bad, channel, made, undo=undo, reprocess=reprocess)
+        outcome.mended = recovery.recover(bad, channel, made, undo=undo, reprocess=reprocess)
     for each in outcome.mended:
         if each.error:
-            trouble(each.run_id, f"run {each.run_id} was not made good: {each.error}")
+            why = f"run {each.run_id} could not be undone or reprocessed: {each.error}"
+            report_error(each.run_id, why)
     return outcome
 
 
-def _runs_of(store: Store, release: Release) -> list[runs.Run]:
+def _release_runs(store: Store, release: Release) -> list[runs.Run]:
     """The channel's own runs on a release's bundle, oldest first."""
     found = rollback.runs_on(store, release.flow, release.channel, release.bundle_id, RUNS_WATCHED)
     return [run for run in reversed(found) if run.plan.channel]
 
 
-def _suspects(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> list[tuple[runs.Run, str]]:
-    why = {run_id: f"the pass rate fell in run {run_id}" for run_id in _alarms(made, before)}
-    why |= {
-        run.id: f"run {run.id} {run.status}" for run in made if run.status in ("failed", "crashed")
-    }
+def _suspect_runs(
+    made: Sequence[runs.Run], before: Sequence[runs.Run]
+) -> list[tuple[runs.Run, str]]:
+    why = {run_id: f"the pass rate fell in run {run_id}" for run_id in _rate_drops(made, before)}
+    failed = (run for run in made if run.status in ("failed", "crashed"))
+    why |= {run.id: f"run {run.id} {run.status}" for run in failed}
     return [(run, why[run.id]) for run in made if run.id in why]
 
 
-def _alarms(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[str]:
+def _rate_drops(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[str]:
     """Runs that succeeded, yet in which the gate's pass rate is seen to have dropped."""
     from pinfold.stats import monitor
 
-    watched, healthy = _gated(made), list(_gated(before).values())
+    watched, healthy = _gate_counts(made), list(_gate_counts(before).values())
     if watched and not healthy:
         # With no run of the known-good bundle, this one's first run sets the standard.
         healthy = [watched.pop(next(iter(watched)))]
@@ -116,13 +115,13 @@ def _alarms(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[st
             yield run_id
 
 
-def _gated(made: Sequence[runs.Run]) -> dict[str, Counts]:
-    """The successful runs in which the gate gave a verdict. An errored item is none."""
+def _gate_counts(made: Sequence[runs.Run]) -> dict[str, Counts]:
+    """The counts of the successful runs, unless every item errored."""
     ends = (run.end for run in made if run.end and run.status == "succeeded")
     return {end.run_id: end.counts for end in ends if end.counts.errored < end.counts.total}
 
 
 def _spread_evenly(counts: Counts) -> Iterator[bool]:
-    """In their own order, the verdicts on a sorted input could look like a sudden drop."""
+    """Interleave passes and failures, since a sorted input could look like a sudden drop."""
     passes, items = counts.accepted, counts.accepted + counts.rejected
     return ((n + 1) * passes // items > n * passes // items for n in range(items))

@@ -14,41 +14,38 @@ _HALVINGS = 24
 
 
 class Wealth:
-    """A stake split evenly over several bets, since the best one is not known beforehand."""
+    """A wealth process, split evenly over several bets since the best is not known beforehand."""
 
     def __init__(self, bets: int, alpha: float) -> None:
         if not 0 < alpha < 0.5:
             raise ValueError(f"alpha must lie between 0 and 0.5, not {alpha}")
         self._logs = [0.0] * bets
-        self._bar = -math.log(alpha)
+        self._log_goal = -math.log(alpha)
 
     def multiply(self, payoffs: Sequence[float]) -> None:
-        self._logs = self._after(1, payoffs)
+        self._logs = self._logs_after(1, payoffs)
 
     @property
     def won(self) -> bool:
-        return _log_mean(self._logs) >= self._bar
+        return _log_mean(self._logs) >= self._log_goal
 
     @property
-    def share(self) -> float:
-        """The way come to the bar, from 0 to 1. Logarithmic, so that it grows about evenly."""
-        return min(max(_log_mean(self._logs) / self._bar, 0.0), 1.0)
+    def progress(self) -> float:
+        """Progress to the threshold from 0 to 1, on a log scale."""
+        return min(max(_log_mean(self._logs) / self._log_goal, 0.0), 1.0)
 
     def rounds_to_win(self, payoffs: Sequence[float]) -> int:
-        """How many rounds it takes to reach the bar if each pays this, which must be a gain."""
+        """The rounds needed to reach the threshold if each has these payoffs, all above 1."""
         # The mean lags the best bet by a bounded amount, so count up from where that one wins.
-        rounds = min(
-            max(math.floor((self._bar - log) / math.log(payoff)), 0)
-            for log, payoff in zip(self._logs, payoffs, strict=True)
-        )
-        while _log_mean(self._after(rounds, payoffs)) < self._bar:
+        bets = zip(self._logs, map(math.log, payoffs), strict=True)
+        rounds = min(max(math.floor((self._log_goal - log) / gain), 0) for log, gain in bets)
+        while _log_mean(self._logs_after(rounds, payoffs)) < self._log_goal:
             rounds += 1
         return rounds
 
-    def _after(self, rounds: int, payoffs: Sequence[float]) -> list[float]:
-        return [
-            log + rounds * math.log(payoff) for log, payoff in zip(self._logs, payoffs, strict=True)
-        ]
+    def _logs_after(self, rounds: int, payoffs: Sequence[float]) -> list[float]:
+        bets = zip(self._logs, map(math.log, payoffs), strict=True)
+        return [log + rounds * gain for log, gain in bets]
 
 
 def mean_interval(
@@ -67,12 +64,12 @@ def mean_interval(
             logs = np.log1p(np.outer(_INTERVAL_STAKES, values / mean - 1)) @ times
             return _log_mean(logs.tolist()) >= math.log(2 / alpha)
 
-        return _last_true(refuted)
+        return _bisect(refuted)
 
     return least + span * lower_bound(values), most - span * lower_bound(1 - values)
 
 
-def _last_true(holds: Callable[[float], bool]) -> float:
+def _bisect(holds: Callable[[float], bool]) -> float:
     """Where in 0..1 a condition stops holding, rounded down."""
     low, high = 0.0, 1.0
     for _ in range(_HALVINGS):

@@ -1,4 +1,4 @@
-"""Whether a new bundle is to blame, from trials of the same items on it and on the old one."""
+"""A sequential sign test: is a new bundle worse than the old one on the same items?"""
 
 from pinfold.stats.betting import Wealth
 
@@ -8,7 +8,7 @@ _NEW_LOST = tuple(1 + stake for stake in _STAKES)
 _NEW_WON = tuple(1 - stake for stake in _STAKES)
 
 
-class Blame:
+class PairedSignTest:
     """A sign test that may be read after every pair.
 
     A bundle that is no worse is called `worse` with chance at most alpha. Both trials of a pair
@@ -29,6 +29,6 @@ class Blame:
         """Whether the new bundle has been shown to be worse. Once true, it stays so."""
         return self._wealth.won
 
-    def hopeless(self, remaining: int) -> bool:
+    def is_futile(self, remaining: int) -> bool:
         """Whether `worse` is out of reach even if the new bundle loses every remaining pair."""
         return self._wealth.rounds_to_win(_NEW_LOST) > remaining

@@ -7,7 +7,7 @@ order shuffled beforehand, and not as they finish: failures may be quicker or sl
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Literal, NamedTuple
 
@@ -15,24 +15,26 @@ import numpy as np
 
 from pinfold.stats.betting import Wealth, mean_interval
 
-Verdict = Literal["pass", "fail"]
-
-# Forecasts look no further ahead than this many cases.
-HORIZON = 100_000
-COMPARISON_HORIZON = 5_000
-
 _NEGLIGIBLE = 1e-13
 
 
+class VerdictChances(NamedTuple):
+    passes: float
+    fails: float
+    undecided: float
+
+
 class SequentialTest(ABC):
-    """Two gamblers, one for the bundle and one against it. The first to win gives the verdict."""
+    """One bet for the bundle and one against it. The first to win gives the verdict."""
 
     _worst: float
     _best = 1.0
+    _horizon: int
+    """Forecasts look no further ahead than this many cases."""
 
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
-        self.verdict: Verdict | None = None
+        self.verdict: Literal["pass", "fail"] | None = None
         self.cases = 0
         self._scores: Counter[float] = Counter()
         self._for = Wealth(len(self._payoffs_for(0)), alpha)
@@ -43,6 +45,10 @@ class SequentialTest(ABC):
 
     @abstractmethod
     def _payoffs_against(self, score: float) -> Sequence[float]: ...
+
+    @abstractmethod
+    def _forecast(self, rate: float) -> Iterator[VerdictChances]:
+        """The chances after 0, 1, 2... cases."""
 
     def add(self, score: float) -> None:
         """Count one case. After the verdict, a case still sharpens the mean and the interval."""
@@ -67,7 +73,7 @@ class SequentialTest(ABC):
     @property
     def evidence(self) -> tuple[float, float]:
         """How near a pass is, and how near a fail, each from 0 to 1."""
-        return self._for.share, self._against.share
+        return self._for.progress, self._against.progress
 
     def interval(self) -> tuple[float, float]:
         """Bounds that hold the true mean with chance 1 - alpha, however the test ended.
@@ -86,11 +92,30 @@ class SequentialTest(ABC):
             self._against.rounds_to_win(self._payoffs_against(self._worst)),
         )
 
+    def chances(self, rate: float, cases: int) -> VerdictChances:
+        """How a suite of this size ends, at one trial a case, for a bundle with this pass rate."""
+        if cases < 0:
+            raise ValueError(f"a suite cannot have {cases} cases")
+        *_, last = islice(self._forecast(rate), min(cases, self._horizon) + 1)
+        return last
+
+    def cases_needed(self, rate: float, chance: float = 0.95) -> int | None:
+        """The smallest suite that passes such a bundle with this chance, or None.
+
+        Up to alpha of healthy bundles fail, so a chance above 1 - alpha may be out of reach.
+        """
+        for cases, ending in enumerate(islice(self._forecast(rate), self._horizon + 1)):
+            if ending.passes >= chance:
+                return cases
+            if ending.passes + ending.undecided < chance:
+                break
+        return None
+
 
 class PassRateTest(SequentialTest):
     """Judges scores from 0 to 1. A pass means above `threshold`; a fail means below `target`."""
 
-    _worst = 0.0
+    _worst, _horizon = 0.0, 100_000
 
     def __init__(self, threshold: float, target: float, alpha: float = 0.05) -> None:
         if not 0 < threshold < target < 1:
@@ -105,14 +130,33 @@ class PassRateTest(SequentialTest):
     def _payoffs_against(self, score: float) -> Sequence[float]:
         return (_likelihood_ratio(score, self.threshold, self.target),)
 
+    def _forecast(self, rate: float) -> Iterator[VerdictChances]:
+        """Follows the distribution of the number of failures."""
+        (hit,), (miss,) = np.log(self._payoffs_for(1)), np.log(self._payoffs_for(0))
+        bar = -math.log(self.alpha)
+        passes = fails = 0.0
+        chances, fewest = np.ones(1), 0
+        for cases in count(1):
+            yield VerdictChances(passes, fails, float(chances.sum()))
+            if chances.sum() < _NEGLIGIBLE:
+                return
+            chances = np.convolve(chances, [rate, 1 - rate])
+            misses = fewest + np.arange(len(chances))
+            # On scores of 0 and 1, what one bet gains the other loses.
+            wealth = (cases - misses) * hit + misses * miss
+            passed, failed = wealth >= bar, wealth <= -bar
+            passes += float(chances[passed].sum())
+            fails += float(chances[failed].sum())
+            chances, fewest = chances[~(passed | failed)], fewest + int(passed.sum())
 
-class Comparison(SequentialTest):
+
+class NonInferiorityTest(SequentialTest):
     """Judges each case's difference, candidate minus current, from -1 to 1.
 
     A pass means that the candidate loses less than `margin`; a fail means that it is worse.
     """
 
-    _worst = -1.0
+    _worst, _horizon = -1.0, 5_000
 
     def __init__(self, margin: float, alpha: float = 0.05) -> None:
         if not 0 < margin < 1:
@@ -130,51 +174,42 @@ class Comparison(SequentialTest):
     def _payoffs_against(self, score: float) -> Sequence[float]:
         return [1 - stake * score for stake in self._stakes]
 
+    def _forecast(self, rate: float) -> Iterator[VerdictChances]:
+        """Follows a grid whose rows count the cases won, and whose columns those lost.
 
-class Outlook(NamedTuple):
-    """The chance of each ending."""
+        Both bundles pass every case with chance `rate`, which is the noisiest way to be equal.
+        """
+        if not 0 <= rate <= 1:
+            raise ValueError(f"the rate must be from 0 to 1, not {rate}")
+        differ = rate * (1 - rate)
+        against = np.log([self._payoffs_against(score) for score in (1, 0, -1)])
+        in_favour = np.log([self._payoffs_for(score) for score in (1, 0, -1)])
+        passes = fails = 0.0
+        chances, wins, losses = np.ones((1, 1)), 0, 0
 
-    passes: float
-    fails: float
-    undecided: float
+        def won(log_payoffs: np.ndarray, cases: int) -> np.ndarray:
+            win, tie, loss = log_payoffs
+            corner = wins * win + (cases - wins - losses) * tie + losses * loss
+            rows = np.exp(np.outer(np.arange(chances.shape[0]), win - tie) + corner)
+            columns = np.exp(np.outer(loss - tie, np.arange(chances.shape[1])))
+            return np.asarray(rows @ columns >= len(tie) / self.alpha)
 
-
-def outlook(threshold: float, target: float, cases: int, alpha: float = 0.05) -> Outlook:
-    """How a suite of this size ends, at one trial a case, for a bundle at the target rate."""
-    return _after(min(cases, HORIZON), _forecast(PassRateTest(threshold, target, alpha), target))
-
-
-def cases_needed(
-    threshold: float, target: float, chance: float = 0.95, alpha: float = 0.05
-) -> int | None:
-    """The smallest suite that passes a bundle at the target rate with this chance.
-
-    None if no suite of up to `HORIZON` cases does. Up to alpha of such bundles fail however many
-    cases there are, so a chance above 1 - alpha may be out of reach.
-    """
-    forecast = _forecast(PassRateTest(threshold, target, alpha), target)
-    return _first_to_reach(chance, islice(forecast, HORIZON + 1))
-
-
-def comparison_outlook(margin: float, rate: float, cases: int, alpha: float = 0.05) -> Outlook:
-    """How a comparison of two bundles ends if both pass every case with chance `rate`.
-
-    That is the noisiest way to be equal: bundles that tend to fail the same cases agree more
-    often. Cases beyond `COMPARISON_HORIZON` are not counted.
-    """
-    forecast = _comparison_forecast(Comparison(margin, alpha), rate)
-    return _after(min(cases, COMPARISON_HORIZON), forecast)
-
-
-def comparison_cases_needed(
-    margin: float, rate: float, chance: float = 0.95, alpha: float = 0.05
-) -> int | None:
-    """The smallest suite that passes an equal bundle with this chance.
-
-    None if no suite of up to `COMPARISON_HORIZON` cases does.
-    """
-    forecast = _comparison_forecast(Comparison(margin, alpha), rate)
-    return _first_to_reach(chance, islice(forecast, COMPARISON_HORIZON + 1))
+        for cases in count(1):
+            yield VerdictChances(passes, fails, max(1 - passes - fails, 0.0))
+            if chances.max() < _NEGLIGIBLE:
+                return
+            before, chances = chances, np.zeros((chances.shape[0] + 1, chances.shape[1] + 1))
+            chances[:-1, :-1] = before * (1 - 2 * differ)
+            chances[1:, :-1] += before * differ
+            chances[:-1, 1:] += before * differ
+            failed = won(against, cases)
+            passed = won(in_favour, cases) & ~failed
+            passes += float(chances[passed].sum())
+            fails += float(chances[failed].sum())
+            chances[passed | failed] = 0
+            rows, columns = _nonzero_slice(chances.sum(axis=1)), _nonzero_slice(chances.sum(axis=0))
+            chances = chances[rows, columns]
+            wins, losses = wins + rows.start, losses + columns.start
 
 
 def pass_hat_k(passes_per_case: Sequence[int], trials: int, k: int) -> float:
@@ -192,76 +227,6 @@ def _likelihood_ratio(score: float, rate: float, other: float) -> float:
     return score * rate / other + (1 - score) * (1 - rate) / (1 - other)
 
 
-def _forecast(test: PassRateTest, rate: float) -> Iterator[Outlook]:
-    """The outlook after 0, 1, 2... cases, by following the chance of each count of misses."""
-    (hit,), (miss,) = np.log(test._payoffs_for(1)), np.log(test._payoffs_for(0))
-    bar = -math.log(test.alpha)
-    passes = fails = 0.0
-    chances, fewest = np.ones(1), 0
-    for cases in count(1):
-        yield Outlook(passes, fails, float(chances.sum()))
-        if chances.sum() < _NEGLIGIBLE:
-            return
-        chances = np.convolve(chances, [rate, 1 - rate])
-        misses = fewest + np.arange(len(chances))
-        # On scores of 0 and 1, what one gambler gains the other loses.
-        wealth = (cases - misses) * hit + misses * miss
-        passed, failed = wealth >= bar, wealth <= -bar
-        passes += float(chances[passed].sum())
-        fails += float(chances[failed].sum())
-        chances, fewest = chances[~(passed | failed)], fewest + int(passed.sum())
-
-
-def _comparison_forecast(test: Comparison, rate: float) -> Iterator[Outlook]:
-    """As `_forecast`, over a grid whose rows count the cases won and whose columns those lost."""
-    if not 0 <= rate <= 1:
-        raise ValueError(f"the rate must be from 0 to 1, not {rate}")
-    differ = rate * (1 - rate)
-    against = np.log([test._payoffs_against(score) for score in (1, 0, -1)])
-    in_favour = np.log([test._payoffs_for(score) for score in (1, 0, -1)])
-    passes = fails = 0.0
-    chances, wins, losses = np.ones((1, 1)), 0, 0
-
-    def won(log_payoffs: np.ndarray, cases: int) -> np.ndarray:
-        win, tie, loss = log_payoffs
-        corner = wins * win + (cases - wins - losses) * tie + losses * loss
-        rows = np.exp(np.outer(np.arange(chances.shape[0]), win - tie) + corner)
-        columns = np.exp(np.outer(loss - tie, np.arange(chances.shape[1])))
-        return np.asarray(rows @ columns >= len(tie) / test.alpha)
-
-    for cases in count(1):
-        yield Outlook(passes, fails, max(1 - passes - fails, 0.0))
-        if chances.max() < _NEGLIGIBLE:
-            return
-        before, chances = chances, np.zeros((chances.shape[0] + 1, chances.shape[1] + 1))
-        chances[:-1, :-1] = before * (1 - 2 * differ)
-        chances[1:, :-1] += before * differ
-        chances[:-1, 1:] += before * differ
-        failed = won(against, cases)
-        passed = won(in_favour, cases) & ~failed
-        passes += float(chances[passed].sum())
-        fails += float(chances[failed].sum())
-        chances[passed | failed] = 0
-        rows, columns = _occupied(chances.sum(axis=1)), _occupied(chances.sum(axis=0))
-        chances, wins, losses = chances[rows, columns], wins + rows.start, losses + columns.start
-
-
-def _occupied(chances: np.ndarray) -> slice:
+def _nonzero_slice(chances: np.ndarray) -> slice:
     (kept,) = np.nonzero(chances >= _NEGLIGIBLE)
     return slice(int(kept[0]), int(kept[-1]) + 1) if kept.size else slice(0, 1)
-
-
-def _after(cases: int, forecast: Iterable[Outlook]) -> Outlook:
-    if cases < 0:
-        raise ValueError(f"a suite cannot have {cases} cases")
-    *_, last = islice(forecast, cases + 1)
-    return last
-
-
-def _first_to_reach(chance: float, forecast: Iterable[Outlook]) -> int | None:
-    for cases, ending in enumerate(forecast):
-        if ending.passes >= chance:
-            return cases
-        if ending.passes + ending.undecided < chance:
-            break
-    return None

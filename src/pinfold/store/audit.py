@@ -1,8 +1,7 @@
-"""Checking every hash in the store, and naming what is damaged and whom that affects."""
+"""Checking every hash in the store, and naming what is damaged and the runs affected."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -17,6 +16,7 @@ from pinfold.store.objects import IDENTITY, Store, bundle_key, in_parallel
 from pinfold.store.runs import RunFolder
 
 T = TypeVar("T")
+_Fault = Literal["missing", "damaged"]
 
 _SEQUENCES = ("ledger/", "channels/")
 _SEALED = (*_SEQUENCES, "evals/", "experiments/", "listings/", "claims/", "sweeps/")
@@ -25,55 +25,55 @@ _SEALED = (*_SEQUENCES, "evals/", "experiments/", "listings/", "claims/", "sweep
 @dataclass
 class Problem:
     key: str
-    fault: Literal["missing", "damaged"]
+    fault: _Fault
     what: str
     runs: list[str] = field(default_factory=list)
     sha256: str | None = None
-    """What its bytes should hash to, where something else says so."""
+    """What its bytes should hash to, if another record gives that."""
 
     def __str__(self) -> str:
         return f"{self.what} is {self.fault} ({self.key})"
 
 
 class Audit:
-    """Each object is read once, however many runs share it."""
+    """Checks objects against their hashes, reading each once however many runs share it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._found: dict[str, Problem] = {}
-        self._sound: dict[str, bool] = {}
+        self._problems: dict[str, Problem] = {}
+        self._checked: set[str] = set()
         self._bundles: dict[str, list[str]] = {}
-        self._users: dict[str, set[str]] = defaultdict(set)
+        self._affected: dict[str, set[str]] = defaultdict(set)
 
     @property
     def checked(self) -> int:
-        return len(self._sound)
+        return len(self._checked)
 
     @property
     def problems(self) -> list[Problem]:
-        for problem in self._found.values():
-            problem.runs = sorted(self._users[problem.key])
-        return sorted(self._found.values(), key=lambda problem: problem.key)
+        for problem in self._problems.values():
+            problem.runs = sorted(self._affected[problem.key])
+        return sorted(self._problems.values(), key=lambda problem: problem.key)
 
     def run(self, run_id: str) -> list[str]:
-        """Check a run, and give every key that it consists of."""
+        """Check a run, and return every key that it consists of."""
         folder = RunFolder(self._store, run_id)
-        touched = [IDENTITY, *self._run(folder)]
-        self._record(IDENTITY, Record, "the store's identity")
+        touched = [IDENTITY, *self._check_run(folder)]
+        self._unseal(IDENTITY, Record, "the store's identity")
         for key in touched:
-            if key in self._found:
-                self._users[key].add(run_id)
+            if key in self._problems:
+                self._affected[key].add(run_id)
         return list(dict.fromkeys(touched))
 
     def bundle(self, bundle_id: str) -> list[str]:
-        """Check a bundle, and give its keys."""
+        """Check a bundle, and return its keys."""
         if bundle_id not in self._bundles:
             key, what = bundle_key(bundle_id), f"bundle {bundle_id[:12]}"
-            manifest: Manifest | None = self._try(
+            manifest: Manifest | None = self._check(
                 key, f"the manifest of {what}", lambda: self._store.manifest(bundle_id), bundle_id
             )
             files = manifest.files if manifest else []
-            in_parallel(lambda file: self._blob(file, f"{file.path} of {what}"), files)
+            in_parallel(lambda file: self._check_blob(file, f"{file.path} of {what}"), files)
             self._bundles[bundle_id] = [key, *(file.key for file in files)]
         return self._bundles[bundle_id]
 
@@ -86,43 +86,36 @@ class Audit:
         for key in self._store.keys("bundles/"):
             self.bundle(key.removeprefix("bundles/").removesuffix(".json"))
         for prefix in _SEALED:
-            keys = [key for key in self._store.keys(prefix) if key not in self._sound]
-            in_parallel(lambda key: self._unless_gone(key), keys)
+            keys = [key for key in self._store.keys(prefix) if key not in self._checked]
+            in_parallel(self._check_if_present, keys)
             if prefix in _SEQUENCES:
-                self._gaps(keys)
+                self._check_gaps(keys)
 
-    def _run(self, folder: RunFolder) -> Iterator[str]:
-        """Check a run, and give each key that it depends on."""
+    def _check_run(self, folder: RunFolder) -> Iterator[str]:
         present = set(self._store.keys(folder.prefix))
-        numbered = [
-            key
-            for key in present
-            if key.startswith((f"{folder.prefix}start-", f"{folder.prefix}end-"))
-        ]
-        last = max(
-            (int(key.rpartition("-")[2].removesuffix(".json")) for key in numbered), default=1
-        )
+        numbered = (f"{folder.prefix}start-", f"{folder.prefix}end-")
+        last = runs.last_attempt(key for key in present if key.startswith(numbered)) or 1
         first = None
         for attempt in range(1, last + 1):
             yield (key := f"{folder.prefix}start-{attempt}.json")
-            start = self._record(key, Start, f"a start record of run {folder.run_id}")
+            start = self._unseal(key, Start, f"a start record of run {folder.run_id}")
             first = first or start
             if start and (wheel := start.environment.pinfold):
-                self._blob(wheel, "the Pinfold that a run used")
+                self._check_blob(wheel, "the Pinfold that a run used")
                 yield wheel.key
         if first:
             yield from self.bundle(first.plan.bundle_id)
-            yield self._content(folder.input_key, first.plan.input.sha256, "a run's input")
+            yield self._verify(folder.input_key, first.plan.input.sha256, "a run's input")
         for attempt in range(1, last + 1):
-            yield from self._ending(folder, attempt, first, present)
-        for key in sorted(present - self._sound.keys()):
+            yield from self._check_end(folder, attempt, first, present)
+        for key in sorted(present - self._checked):
             if "/recording/" in key:
-                yield self._segment(key)
+                yield self._check_segment(key)
             elif key.endswith(".json") and not key.startswith(folder.work):
-                self._record(key, Record, f"a record of run {folder.run_id}")
+                self._unseal(key, Record, f"a record of run {folder.run_id}")
                 yield key
 
-    def _ending(
+    def _check_end(
         self, folder: RunFolder, attempt: int, first: Start | None, present: set[str]
     ) -> Iterator[str]:
         key, what = f"{folder.prefix}end-{attempt}.json", f"an end record of run {folder.run_id}"
@@ -130,71 +123,65 @@ class Audit:
         if key not in present and not (marker and self._store.backend.size(marker) is not None):
             return
         yield key
-        if not (end := self._record(key, End, what)):
+        if not (end := self._unseal(key, End, what)):
             return
         for name, sha256 in end.earlier.items():
-            yield self._content(folder.prefix + name, sha256, f"a record of run {folder.run_id}")
+            yield self._verify(folder.prefix + name, sha256, f"a record of run {folder.run_id}")
         for name in end.segments:
-            yield self._segment(f"{folder.prefix}recording/{name}")
+            yield self._check_segment(f"{folder.prefix}recording/{name}")
         if end.results:
-            yield self._content(folder.results_key(attempt), end.results.sha256, "a run's results")
+            yield self._verify(folder.results_key(attempt), end.results.sha256, "a run's results")
         if first and marker:
             started = runs.start_markers(first) if first.attempt == 1 else []
             for listing in [*started, marker]:
                 yield listing
-                if entry := self._record(listing, Marker, f"a listing of run {folder.run_id}"):
-                    yield self._content(folder.prefix + entry.name, entry.sha256, what)
+                if entry := self._unseal(listing, Marker, f"a listing of run {folder.run_id}"):
+                    yield self._verify(folder.prefix + entry.name, entry.sha256, what)
 
-    def _segment(self, key: str) -> str:
+    def _check_segment(self, key: str) -> str:
         sha256 = key.rpartition("-")[2].removesuffix(".jsonl.gz")
-        return self._content(key, sha256, "a part of a run's recording")
+        return self._verify(key, sha256, "a part of a run's recording")
 
-    def _blob(self, blob: Blob, what: str) -> None:
-        if blob.key not in self._sound:
-            self._content(blob.key, blob.sha256, what)
+    def _check_blob(self, blob: Blob, what: str) -> None:
+        if blob.key not in self._checked:
+            self._verify(blob.key, blob.sha256, what)
 
-    def _content(self, key: str, sha256: str, what: str) -> str:
+    def _verify(self, key: str, sha256: str, what: str) -> str:
         def compare() -> None:
             if hashes.sha256_of(self._store.backend.read(key)) != sha256:
                 raise DamageError(key)
 
-        self._try(key, what, compare, sha256)
+        self._check(key, what, compare, sha256)
         return key
 
-    def _record(self, key: str, model: type[R], what: str) -> R | None:
-        return self._try(key, what, lambda: self._store.read(key, model))
+    def _unseal(self, key: str, model: type[R], what: str) -> R | None:
+        return self._check(key, what, lambda: self._store.read(key, model))
 
-    def _unless_gone(self, key: str) -> None:
-        """Claims and marks come and go while the audit is under way."""
-        self._record(key, Record, f"a record in {key.partition('/')[0]}")
-        with suppress(KeyError):
-            if self._found[key].fault == "missing":
-                del self._found[key]
+    def _check_if_present(self, key: str) -> None:
+        # Claims and sweep markers come and go during an audit.
+        self._unseal(key, Record, f"a record in {key.partition('/')[0]}")
+        if key in self._problems and self._problems[key].fault == "missing":
+            del self._problems[key]
 
-    def _gaps(self, keys: list[str]) -> None:
-        """A numbered record vouches for the one before it."""
+    def _check_gaps(self, keys: list[str]) -> None:
         for key in keys:
             folder, _, name = key.rpartition("/")
             if (number := name.removesuffix(".json")).isdigit() and int(number) > 1:
                 before = f"{folder}/{int(number) - 1:0{len(number)}d}.json"
-                if before not in self._sound:
-                    self._record(before, Record, f"a record in {key.partition('/')[0]}")
+                if before not in self._checked:
+                    self._unseal(before, Record, f"a record in {key.partition('/')[0]}")
 
-    def _try(
+    def _check(
         self, key: str, what: str, read: Callable[[], T], sha256: str | None = None
     ) -> T | None:
+        self._checked.add(key)
         try:
-            value = read()
+            return read()
         except DamageError as error:
-            fault: Literal["missing", "damaged"] = (
-                "missing" if isinstance(error, Missing) else "damaged"
-            )
-            problem = self._found.setdefault(key, Problem(key, fault, what))
+            fault: _Fault = "missing" if isinstance(error, Missing) else "damaged"
+            problem = self._problems.setdefault(key, Problem(key, fault, what))
             problem.sha256 = problem.sha256 or sha256
-            self._sound[key] = False
             return None
-        self._sound.setdefault(key, True)
-        return value
 
 
 def all_run_ids(store: Store) -> list[str]:
@@ -205,7 +192,7 @@ def all_run_ids(store: Store) -> list[str]:
 
 
 def replayable(run: runs.Run) -> list[str]:
-    """The keys of a run that has come to an end, once every byte under them has been checked."""
+    """Check that a run has ended and is undamaged, and return its keys."""
     audit = Audit(run.folder.store)
     keys = audit.run(run.id)
     if problems := audit.problems:

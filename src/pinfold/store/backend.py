@@ -1,4 +1,4 @@
-"""The few things that a store needs of the place where its bytes live."""
+"""The interface that a store needs of S3 or a folder."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -11,10 +11,9 @@ from pinfold.errors import DamageError
 class Missing(DamageError):
     def __init__(self, key: str) -> None:
         super().__init__(f"{key} is missing from the store")
-        self.key = key
 
 
-class Listed(NamedTuple):
+class ListEntry(NamedTuple):
     key: str
     size: int
     modified: datetime
@@ -27,19 +26,19 @@ class Backend(Protocol):
         """The bytes under `key`, in chunks. Raises `Missing`."""
 
     def size(self, key: str) -> int | None:
-        """None where there is no such key."""
+        """The size in bytes, or None if the key is missing."""
 
     def create(self, key: str, content: bytes | Path) -> bool:
         """Write `key` whole unless it exists, and say whether this call did."""
 
     def copy(self, key: str, source_url: str, md5: str) -> bool:
-        """Create `key` from a neighbour's object with that MD5, if that saves an upload."""
+        """Create `key` by a server-side copy of an object with this MD5. False if impossible."""
 
     def overwrite(self, key: str, content: bytes | Path) -> None:
-        """For repairs alone."""
+        """Replace the bytes under `key`. Only a repair may."""
 
     def delete(self, key: str) -> None:
-        """A key that is already gone is no error."""
+        """Delete `key` if it exists."""
 
-    def list(self, prefix: str, *, page: int = 1000) -> Iterator[Listed]:
+    def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         """The keys that begin with `prefix`, in order, fetched `page` at a time."""

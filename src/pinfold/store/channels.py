@@ -5,15 +5,14 @@ import re
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.releases import Release
 from pinfold.specs import NAME
-from pinfold.store.objects import Store, in_parallel
+from pinfold.store.objects import Store
 
 DEFAULT = "production"
 
 
 def _prefix(flow: str, channel: str) -> str:
-    for name in (flow, channel):
-        if not re.fullmatch(NAME, name):
-            raise UsageError(f'"{name}" is not a name; use letters, digits, - and _')
+    if invalid := [name for name in (flow, channel) if not re.fullmatch(NAME, name)]:
+        raise UsageError(f'"{invalid[0]}" is not a name; use letters, digits, - and _')
     return f"channels/{flow}/{channel}/"
 
 
@@ -38,9 +37,8 @@ def current(store: Store, flow: str, channel: str) -> Release:
 
 
 def history(store: Store, flow: str, channel: str) -> list[Release]:
-    """Oldest first."""
-    keys = store.keys(_prefix(flow, channel))
-    releases = in_parallel(lambda key: store.read(key, Release), keys)
+    """A channel's releases, oldest first."""
+    releases = store.read_all(_prefix(flow, channel), Release)
     for number, release in enumerate(releases, 1):
         if release.number != number:
             raise DamageError(f"release {number} of {flow}'s channel {channel} is missing")
@@ -48,10 +46,10 @@ def history(store: Store, flow: str, channel: str) -> list[Release]:
 
 
 def every_release(store: Store) -> list[Release]:
-    return in_parallel(lambda key: store.read(key, Release), store.keys("channels/"))
+    return store.read_all("channels/", Release)
 
 
 def append(store: Store, release: Release) -> bool:
-    """False where another release took this number first."""
+    """Store a release. False if another one took its number first."""
     key = f"{_prefix(release.flow, release.channel)}{release.number:06d}.json"
     return store.create(key, release)

@@ -1,14 +1,15 @@
 """Evals and experiments in the store, filed by flow and bundle, newest first."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from pinfold.records.encoding import now
 from pinfold.records.experiments import Attribution, Diagnosis, Eval, Evidence, Shadow
-from pinfold.store.objects import Store, in_parallel
-from pinfold.store.runs import newest_first
+from pinfold.store.objects import Store
+from pinfold.store.runs import newest_first, user_at_host
 
 E = TypeVar("E", bound=Evidence)
 
-_PLACES: dict[type[Evidence], str] = {
+_PREFIXES: dict[type[Evidence], str] = {
     Eval: "evals",
     Diagnosis: "experiments/diagnoses",
     Attribution: "experiments/attributions",
@@ -16,19 +17,21 @@ _PLACES: dict[type[Evidence], str] = {
 }
 
 
-def add(store: Store, record: Evidence) -> None:
+def header(record_id: str, flow: str, bundle_id: str) -> dict[str, Any]:
+    made = {"at": now(), "by": user_at_host()}
+    return {"id": record_id, "flow": flow, "bundle_id": bundle_id, **made}
+
+
+def add(store: Store, record: E) -> E:
     name = f"{newest_first(record.at)}-{record.id}.json"
-    store.create(f"{_PLACES[type(record)]}/{record.flow}/{record.bundle_id}/{name}", record)
+    store.create(f"{_PREFIXES[type(record)]}/{record.flow}/{record.bundle_id}/{name}", record)
+    return record
 
 
-def about(store: Store, kind: type[E], flow: str, bundle_id: str) -> list[E]:
-    return _read(store, kind, f"{_PLACES[kind]}/{flow}/{bundle_id}/")
+def for_bundle(store: Store, kind: type[E], flow: str, bundle_id: str) -> list[E]:
+    return store.read_all(f"{_PREFIXES[kind]}/{flow}/{bundle_id}/", kind)
 
 
 def every(store: Store, kind: type[E]) -> list[E]:
-    found = _read(store, kind, f"{_PLACES[kind]}/")
+    found = store.read_all(f"{_PREFIXES[kind]}/", kind)
     return sorted(found, key=lambda each: each.at, reverse=True)
-
-
-def _read(store: Store, kind: type[E], prefix: str) -> list[E]:
-    return in_parallel(lambda key: store.read(key, kind), store.keys(prefix))

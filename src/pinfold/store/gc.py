@@ -14,10 +14,10 @@ from pinfold.records.encoding import Record, now
 from pinfold.records.runs import Start
 from pinfold.store import audit, channels, runs
 from pinfold.store.backend import Missing
-from pinfold.store.objects import SWEEP_LASTS, Store, bundle_key, in_parallel
+from pinfold.store.objects import SWEEP_TTL, Store, bundle_keys, in_parallel
 
 SETTLE_SECONDS = 2.0
-_CLAIM_LASTS = timedelta(days=1)
+_CLAIM_TTL = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Retention:
 @dataclass(frozen=True)
 class Garbage:
     runs: dict[str, list[str]]
-    """Each run's keys."""
+    """The keys to delete, by run id."""
     others: list[str]
     """Manifests, objects, and what killed writers left behind."""
     sizes: dict[str, int]
@@ -53,40 +53,31 @@ class Garbage:
 
 
 def survey(store: Store, retention: Retention) -> Garbage:
-    # Objects are listed before what refers to them, so a newcomer is never taken for an orphan.
+    # Objects are listed before what refers to them, so a new one is never taken for an orphan.
     places = ("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/")
     listed = {each.key: each for place in places for each in store.backend.list(place)}
     by_run: dict[str, list[str]] = defaultdict(list)
     for key in listed:
         if key.startswith(("runs/", "listings/")):
-            by_run[key.split("/")[1] if key.startswith("runs/") else runs.listed_run(key)].append(
-                key
-            )
+            run_id = key.split("/")[1] if key.startswith("runs/") else runs.listed_run(key)
+            by_run[run_id].append(key)
     try:
         # Claims before runs: a claim is withdrawn only once its run can be seen.
-        claimed = _claimed(store)
+        claimed = _claimed_keys(store)
         begun = [each for each in audit.all_run_ids(store) if each != retention.erase]
         known = in_parallel(lambda run_id: runs.load(store, run_id), begun)
         releases = channels.every_release(store)
-        cited = {
-            each
-            for release in releases
-            for each in (
-                release.evidence.eval_id,
-                release.evidence.run_id,
-                release.evidence.diagnosis_id,
-            )
-            if each
-        }
-        kept = _kept(known, retention, cited, claimed)
-        needed = _needed(store, kept, {release.bundle_id for release in releases}, claimed)
+        grounds = [release.evidence for release in releases]
+        cited = {each for e in grounds for each in (e.eval_id, e.run_id, e.diagnosis_id) if each}
+        kept = _runs_to_keep(known, retention, cited, claimed)
+        needed = _keys_to_keep(store, kept, {release.bundle_id for release in releases}, claimed)
     except DamageError as error:
         raise DamageError(
             f"{error}, so it is unknown what must be kept, and nothing was deleted; see: "
             "pinfold verify"
         ) from None
     if retention.erase:
-        _check_it_is_at_rest(runs.RunFolder(store, retention.erase), claimed)
+        _check_erasable(runs.RunFolder(store, retention.erase), claimed)
     kept_ids = {run.id for run in kept}
     return Garbage(
         runs={
@@ -98,14 +89,14 @@ def survey(store: Store, retention: Retention) -> Garbage:
             key
             for key, each in listed.items()
             if (key.startswith(("files/", "bundles/")) and key not in needed)
-            or (key.startswith(("claims/", "sweeps/")) and now() - each.modified > _CLAIM_LASTS)
+            or (key.startswith(("claims/", "sweeps/")) and now() - each.modified > _CLAIM_TTL)
         ],
         sizes={key: each.size for key, each in listed.items()},
         kept_runs=len(kept),
     )
 
 
-def _check_it_is_at_rest(folder: runs.RunFolder, claimed: Collection[str]) -> None:
+def _check_erasable(folder: runs.RunFolder, claimed: Collection[str]) -> None:
     with suppress(DamageError):
         if runs.load(folder.store, folder.run_id).status == "running":
             raise UsageError(f"run {folder.run_id} is still running; stop it first")
@@ -116,7 +107,7 @@ def _check_it_is_at_rest(folder: runs.RunFolder, claimed: Collection[str]) -> No
         )
 
 
-def _kept(
+def _runs_to_keep(
     known: list[runs.Run], retention: Retention, cited: set[str], claimed: Collection[str]
 ) -> list[runs.Run]:
     newer: dict[str, int] = defaultdict(int)
@@ -136,7 +127,7 @@ def _kept(
     return kept
 
 
-def _needed(
+def _keys_to_keep(
     store: Store, kept: list[runs.Run], released: set[str], claimed: Collection[str]
 ) -> set[str]:
     def starts(run: runs.Run) -> list[Start]:
@@ -145,15 +136,15 @@ def _needed(
     wheels = (start.environment.pinfold for run in kept for start in starts(run))
     needed = {*claimed, *(wheel.key for wheel in wheels if wheel)}
     for manifest in in_parallel(store.manifest, released | {run.plan.bundle_id for run in kept}):
-        needed |= {bundle_key(manifest.id), *(file.key for file in manifest.files)}
+        needed |= set(bundle_keys(manifest))
     return needed
 
 
 def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
     """Delete what was planned and is still garbage: mark it, wait, and look again."""
-    mark = f"sweeps/{secrets.token_hex(8)}.json"
-    deadline = time.monotonic() + SWEEP_LASTS.total_seconds() / 2
-    store.create(mark, Claim(keys=planned.keys))
+    marker = f"sweeps/{secrets.token_hex(8)}.json"
+    deadline = time.monotonic() + SWEEP_TTL.total_seconds() / 2
+    store.create(marker, Claim(keys=planned.keys))
 
     def delete(key: str) -> None:
         if time.monotonic() > deadline:
@@ -167,30 +158,30 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
         spared = {run_id for run_id, keys in again.runs.items() if not marked.issuperset(keys)}
         if retention.erase in spared:
             raise UsageError(f"run {retention.erase} has changed since the plan; run gc again")
-        doomed = Garbage(
+        garbage = Garbage(
             runs={run_id: keys for run_id, keys in again.runs.items() if run_id not in spared},
             # A run that changed meanwhile stays for now, and so must all that it may need.
             others=[] if spared else [key for key in again.others if key in marked],
             sizes=again.sizes,
             kept_runs=again.kept_runs,
         )
-        for run_id, keys in doomed.runs.items():
+        for run_id, keys in garbage.runs.items():
             store.create(f"erasing/{run_id}", Record())
             for place in ("listings/", "runs/"):
                 in_parallel(delete, [key for key in keys if key.startswith(place)])
             delete(f"erasing/{run_id}")
         # A reference goes before what it refers to.
         for places in ("bundles/", ("files/", "claims/", "sweeps/")):
-            in_parallel(delete, [key for key in doomed.others if key.startswith(places)])
-        return doomed
+            in_parallel(delete, [key for key in garbage.others if key.startswith(places)])
+        return garbage
     finally:
-        store.backend.delete(mark)
+        store.backend.delete(marker)
 
 
-def _claimed(store: Store) -> set[str]:
+def _claimed_keys(store: Store) -> set[str]:
     keys: set[str] = set()
     for each in store.backend.list("claims/"):
         with suppress(Missing):
-            if now() - each.modified < _CLAIM_LASTS:
+            if now() - each.modified < _CLAIM_TTL:
                 keys.update(store.read(each.key, Claim).keys)
     return keys

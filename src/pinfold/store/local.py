@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -10,9 +9,9 @@ from pathlib import Path
 
 from pinfold import hashes
 from pinfold.errors import ServiceError
-from pinfold.store.backend import Listed, Missing
+from pinfold.store.backend import ListEntry, Missing
 
-_DRAFTS = ".drafts"
+_STAGING = ".drafts"
 
 
 class LocalBackend:
@@ -21,21 +20,21 @@ class LocalBackend:
         self.url = str(self._root)
 
     def read(self, key: str) -> Iterator[bytes]:
-        with self._explained():
+        with self._wrap_errors():
             try:
                 yield from hashes.chunks(self._root / key)
             except FileNotFoundError:
                 raise Missing(key) from None
 
     def size(self, key: str) -> int | None:
-        with self._explained():
+        with self._wrap_errors():
             try:
                 return (self._root / key).stat().st_size
             except FileNotFoundError:
                 return None
 
     def create(self, key: str, content: bytes | Path) -> bool:
-        with self._drafted(key, content) as (draft, target):
+        with self._staged(key, content) as (draft, target):
             try:
                 os.link(draft, target)
             except FileExistsError:
@@ -46,19 +45,19 @@ class LocalBackend:
         return False
 
     def overwrite(self, key: str, content: bytes | Path) -> None:
-        with self._drafted(key, content) as (draft, target):
+        with self._staged(key, content) as (draft, target):
             draft.replace(target)
 
     def delete(self, key: str) -> None:
-        with self._explained():
+        with self._wrap_errors():
             (self._root / key).unlink(missing_ok=True)
 
-    def list(self, prefix: str, *, page: int = 1000) -> Iterator[Listed]:
+    def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         folder, slash, start = prefix.rpartition("/")
-        with self._explained():
+        with self._wrap_errors():
             yield from self._walk(folder + slash, start)
 
-    def _walk(self, folder: str, start: str) -> Iterator[Listed]:
+    def _walk(self, folder: str, start: str) -> Iterator[ListEntry]:
         try:
             with os.scandir(self._root / folder) as entries:
                 # With its slash, a folder sorts where S3 would put the keys inside it.
@@ -75,23 +74,19 @@ class LocalBackend:
                 continue
             with suppress(FileNotFoundError):
                 stat = (self._root / folder / name).stat()
-                yield Listed(
-                    folder + name, stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC)
-                )
+                modified = datetime.fromtimestamp(stat.st_mtime, UTC)
+                yield ListEntry(folder + name, stat.st_size, modified)
 
     @contextmanager
-    def _drafted(self, key: str, content: bytes | Path) -> Iterator[tuple[Path, Path]]:
-        draft, target = self._root / _DRAFTS / secrets.token_hex(8), self._root / key
-        with self._explained():
+    def _staged(self, key: str, content: bytes | Path) -> Iterator[tuple[Path, Path]]:
+        draft, target = self._root / _STAGING / secrets.token_hex(8), self._root / key
+        chunks = [content] if isinstance(content, bytes) else hashes.chunks(content)
+        with self._wrap_errors():
             draft.parent.mkdir(parents=True, exist_ok=True)
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with draft.open("wb") as file:
-                    if isinstance(content, bytes):
-                        file.write(content)
-                    else:
-                        with content.open("rb") as source:
-                            shutil.copyfileobj(source, file)
+                    file.writelines(chunks)
                     file.flush()
                     os.fsync(file.fileno())
                 yield draft, target
@@ -99,7 +94,7 @@ class LocalBackend:
                 draft.unlink(missing_ok=True)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _wrap_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -20,10 +20,11 @@ from pinfold.store.backend import Backend, Missing
 from pinfold.store.local import LocalBackend
 
 IDENTITY = "store.json"
-SWEEP_LASTS = timedelta(minutes=15)
-"""After this long, a `gc` that has not withdrawn its mark is dead, and deletes no more."""
+SWEEP_TTL = timedelta(minutes=15)
+"""After this long, a sweep marker has expired, and its `gc` deletes no more."""
 
-_PLACE = ("endpointurl", "region", "sse", "sse_kms_key_id")
+_PUBLIC_OPTIONS = ("endpointurl", "region", "sse", "sse_kms_key_id")
+_OPTIONS = (*_PUBLIC_OPTIONS, "profile")
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -46,28 +47,25 @@ class Address:
         """A URL, which may end in options: `s3://bucket/path?endpointurl=…&region=…`."""
         url, _, query = text.partition("?")
         options = dict(parse_qsl(query))
-        for name in options.keys() - {*_PLACE, "profile"}:
-            raise UsageError(
-                f'PINFOLD_STORE takes no option "{name}"; {suggest(name, [*_PLACE, "profile"])}'
-            )
+        if unknown := options.keys() - _OPTIONS:
+            name = min(unknown)
+            raise UsageError(f'PINFOLD_STORE takes no option "{name}"; {suggest(name, _OPTIONS)}')
         return cls(url.rstrip("/"), {**defaults, **options})
 
     @property
     def public_url(self) -> str:
-        """What another machine needs, and nothing that is this one's own."""
-        return self._url_with(_PLACE)
+        """The URL for another machine: with the endpoint, but no profile or credentials."""
+        return self._url_with(_PUBLIC_OPTIONS)
 
     def variables(self) -> dict[str, str]:
         """The environment in which a child process reaches this store from any folder."""
         keys = ("access_key_id", "secret_access_key", "session_token")
         given = {f"AWS_{key.upper()}": self.options[key] for key in keys if key in self.options}
-        return {"PINFOLD_STORE": self._url_with([*_PLACE, "profile"]), **given}
+        return {"PINFOLD_STORE": self._url_with(_OPTIONS), **given}
 
     def _url_with(self, names: Iterable[str]) -> str:
-        query = urlencode(
-            {name: self.options[name] for name in names if name in self.options}, safe=":/"
-        )
-        return f"{self.url}?{query}" if query else self.url
+        options = {name: self.options[name] for name in names if name in self.options}
+        return f"{self.url}?{urlencode(options, safe=':/')}" if options else self.url
 
     def backend(self) -> Backend:
         if self.url.startswith("s3://"):
@@ -83,6 +81,10 @@ class Address:
 
 def bundle_key(bundle_id: str) -> str:
     return f"bundles/{bundle_id}.json"
+
+
+def bundle_keys(manifest: Manifest) -> list[str]:
+    return [bundle_key(manifest.id), *(file.key for file in manifest.files)]
 
 
 class Store:
@@ -112,6 +114,9 @@ class Store:
     def read(self, key: str, model: type[R]) -> R:
         return unseal(model, self.get(key), key)
 
+    def read_all(self, prefix: str, model: type[R]) -> list[R]:
+        return in_parallel(lambda key: self.read(key, model), self.keys(prefix))
+
     def create(self, key: str, record: Record) -> bool:
         """Write a record unless another is there, and say whether `key` now holds this one.
 
@@ -123,7 +128,7 @@ class Store:
         return self.backend.create(key, data) or self.get(key) == data
 
     def first(self, key: str, record: R) -> R:
-        """Write a record unless another is there, and give the one that is."""
+        """Write a record unless another is there, and return whichever is stored."""
         self.probe()
         return record if self.backend.create(key, seal(record)) else self.read(key, type(record))
 
@@ -185,7 +190,7 @@ class Store:
     def _being_swept(self, keys: Collection[str]) -> bool:
         for listed in self.backend.list("sweeps/"):
             with suppress(Missing):
-                live = now() - listed.modified < SWEEP_LASTS
+                live = now() - listed.modified < SWEEP_TTL
                 if live and not set(keys).isdisjoint(self.read(listed.key, Claim).keys):
                     return True
         return False

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -16,9 +16,9 @@ import psutil
 from pinfold import hashes
 from pinfold.errors import DamageError, UsageError
 from pinfold.log import logger
-from pinfold.records.encoding import Record, now, seal, unseal
+from pinfold.records.encoding import Record, now, seal
 from pinfold.records.runs import End, Ending, Marker, Plan, Process, Start
-from pinfold.store.backend import Listed, Missing
+from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import Store, in_parallel
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=90)
@@ -53,7 +53,7 @@ def user_at_host() -> str:
 
 
 def is_gone(process: Process) -> bool:
-    """True only where that is certain: the process was on this machine, and is no more."""
+    """Whether the process has certainly exited, which is known only on its own machine."""
     if process.host != socket.gethostname():
         return False
     try:
@@ -87,6 +87,10 @@ def listed_run(marker_key: str) -> str:
     return marker_key.rpartition("-")[2]
 
 
+def last_attempt(record_keys: Iterable[str]) -> int:
+    return max((int(k.rpartition("-")[2].removesuffix(".json")) for k in record_keys), default=0)
+
+
 class RunFolder:
     """Reads and writes `runs/ID/`."""
 
@@ -97,41 +101,36 @@ class RunFolder:
         self.input_key = f"{self.prefix}input.jsonl"
         self.undone_key = f"{self.prefix}undone.json"
         self.work = f"{self.prefix}work/"
-        """What the flow and its workers hand each other. It is deleted as each attempt ends."""
+        """The prefix of the workers' batches, which is deleted as each attempt ends."""
 
     def results_key(self, attempt: int) -> str:
         return f"{self.prefix}results-{attempt}.jsonl"
 
     def records(self) -> list[str]:
         """The names of the start and end records."""
-        return [
-            key.removeprefix(self.prefix)
-            for kind in ("start-", "end-")
-            for key in self.store.keys(self.prefix + kind)
-        ]
+        keys = [*self.store.keys(f"{self.prefix}start-"), *self.store.keys(f"{self.prefix}end-")]
+        return [key.removeprefix(self.prefix) for key in keys]
 
     def attempts(self) -> int:
-        keys = self.store.keys(f"{self.prefix}start-")
-        return max((int(key.rpartition("-")[2].removesuffix(".json")) for key in keys), default=0)
+        return last_attempt(self.store.keys(f"{self.prefix}start-"))
 
     def start(self, attempt: int) -> Start:
         return self.store.read(f"{self.prefix}start-{attempt}.json", Start)
 
     def end(self, attempt: int) -> End | None:
-        key = f"{self.prefix}end-{attempt}.json"
         try:
-            return unseal(End, self.store.get(key), key)
+            return self.store.read(f"{self.prefix}end-{attempt}.json", End)
         except Missing:
             return None
 
     def delete_work(self) -> None:
         in_parallel(self.store.backend.delete, self.store.keys(self.work))
 
-    def segments(self, start: str = "") -> list[Listed]:
+    def segments(self, start: str = "") -> list[ListEntry]:
         return list(self.store.backend.list(f"{self.prefix}recording/{start}"))
 
     def has_heartbeat(self, since: datetime, journal: str = "") -> bool:
-        """Whether the run, or one journal of it, has lately shown that it lives."""
+        """Whether the run, or one of its journals, wrote within the heartbeat timeout."""
         heard = max([since, *(each.modified for each in self.segments(journal))])
         return now() - heard <= HEARTBEAT_TIMEOUT
 
@@ -200,7 +199,7 @@ class Run:
         if self.status == "running":
             raise UsageError(
                 f"run {self.id} is still running on {self.start.started_by.host}; it counts as "
-                f"crashed after {HEARTBEAT_TIMEOUT.seconds} seconds without a sign of life"
+                f"crashed after {HEARTBEAT_TIMEOUT.seconds} seconds without a heartbeat"
             )
 
     def check_has_input(self) -> None:
@@ -228,7 +227,7 @@ def load(store: Store, run_id: str, attempt: int = 0) -> Run:
 
 
 def load_unless_damaged(store: Store, run_id: str) -> Run | None:
-    """For listings, where one damaged run must not hide the others."""
+    # In a listing, one damaged run must not hide the others.
     try:
         return load(store, run_id)
     except DamageError as error:
@@ -248,7 +247,7 @@ def being_erased(store: Store) -> set[str]:
 def resolve(store: Store, name: str) -> str:
     """The id of the run that `name` means: `latest`, or a unique prefix."""
     if name == "latest":
-        for run_id in newest(store, page=1):
+        if run_id := next(newest(store, page=1), None):
             return run_id
         raise UsageError(f"there is no run yet in {store.backend.url}; start one: pinfold run")
     found: set[str] = set()

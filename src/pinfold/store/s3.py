@@ -13,17 +13,18 @@ from botocore.config import Config
 
 from pinfold import hashes
 from pinfold.errors import ServiceError, UsageError
-from pinfold.store.backend import Listed, Missing
+from pinfold.store.backend import ListEntry, Missing
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _MULTIPART_BYTES = 256 << 20
-_TRIES = 4
+_ATTEMPTS = 4
+_PUT_ARGS = {"acl": "ACL", "sse": "ServerSideEncryption", "sse_kms_key_id": "SSEKMSKeyId"}
 _DENIALS = ("403", "AccessDenied", "ExpiredToken", "InvalidAccessKeyId", "SignatureDoesNotMatch")
 
 
-def split(url: str) -> tuple[str, str]:
+def split_url(url: str) -> tuple[str, str]:
     bucket, _, key = url.removeprefix("s3://").partition("/")
     return bucket, key
 
@@ -45,7 +46,7 @@ def _client(options: Mapping[str, Any]) -> "S3Client":
         config=Config(
             connect_timeout=options.get("connect_timeout", 5),
             read_timeout=options.get("read_timeout", 30),
-            retries={"mode": "standard", "total_max_attempts": _TRIES},
+            retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
             max_pool_connections=32,
             # Some compatible stores refuse boto3's own checksums, and all is hashed here anyway.
             request_checksum_calculation="when_required",
@@ -61,29 +62,21 @@ def _code(error: exceptions.ClientError) -> str:
 class S3Backend:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url.rstrip("/")
-        self._bucket, prefix = split(self.url)
+        self._bucket, prefix = split_url(self.url)
         self._prefix = f"{prefix}/" if prefix else ""
         self._endpoint = options.get("endpointurl")
-        self._on_write: dict[str, Any] = {
-            argument: options[option]
-            for option, argument in [
-                ("acl", "ACL"),
-                ("sse", "ServerSideEncryption"),
-                ("sse_kms_key_id", "SSEKMSKeyId"),
-            ]
-            if option in options
-        }
-        with self._explained():
+        self._put_args = {to: options[key] for key, to in _PUT_ARGS.items() if key in options}
+        with self._wrap_errors():
             self._s3 = _client(options)
 
     def read(self, key: str) -> Iterator[bytes]:
         received = 0
-        with self._explained():
-            for tries_left in reversed(range(_TRIES)):
+        with self._wrap_errors():
+            for tries_left in reversed(range(_ATTEMPTS)):
                 rest: dict[str, Any] = {"Range": f"bytes={received}-"} if received else {}
                 try:
                     # The body's own context yields a raw stream, which raises urllib3's errors.
-                    with closing(self._s3.get_object(**self._at(key), **rest)["Body"]) as body:
+                    with closing(self._s3.get_object(**self._object(key), **rest)["Body"]) as body:
                         while chunk := body.read(hashes.CHUNK):
                             received += len(chunk)
                             yield chunk
@@ -100,9 +93,9 @@ class S3Backend:
                         raise
 
     def size(self, key: str) -> int | None:
-        with self._explained():
+        with self._wrap_errors():
             try:
-                return self._s3.head_object(**self._at(key))["ContentLength"]
+                return self._s3.head_object(**self._object(key))["ContentLength"]
             except exceptions.ClientError as error:
                 if _code(error) in ("404", "NoSuchKey"):
                     return None
@@ -114,8 +107,8 @@ class S3Backend:
             if absent := self.size(key) is None:
                 self.overwrite(key, content)
             return absent
-        with self._explained():
-            for _ in range(_TRIES):
+        with self._wrap_errors():
+            for _ in range(_ATTEMPTS):
                 try:
                     self._put(key, content, IfNoneMatch="*")
                     return True
@@ -129,33 +122,33 @@ class S3Backend:
     def copy(self, key: str, source_url: str, md5: str) -> bool:
         if not source_url.startswith("s3://"):
             return False
-        bucket, source = split(source_url)
+        bucket, source = split_url(source_url)
         try:
             # An ETag that is not the MD5 means damage, or only a multipart upload. Either way
             # the copy is refused, and the caller uploads bytes that it has checked.
             self._s3.copy_object(
-                **self._at(key),
+                **self._object(key),
                 CopySource={"Bucket": bucket, "Key": source},
                 CopySourceIfMatch=f'"{md5}"',
-                **self._on_write,
+                **self._put_args,
             )
         except (exceptions.ClientError, exceptions.BotoCoreError):
             return False
         return True
 
     def overwrite(self, key: str, content: bytes | Path) -> None:
-        with self._explained():
+        with self._wrap_errors():
             if isinstance(content, bytes):
                 self._put(key, content)
             else:
-                self._s3.upload_file(str(content), **self._at(key), ExtraArgs=self._on_write)
+                self._s3.upload_file(str(content), **self._object(key), ExtraArgs=self._put_args)
 
     def delete(self, key: str) -> None:
-        with self._explained():
-            self._s3.delete_object(**self._at(key))
+        with self._wrap_errors():
+            self._s3.delete_object(**self._object(key))
 
-    def list(self, prefix: str, *, page: int = 1000) -> Iterator[Listed]:
-        with self._explained():
+    def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
+        with self._wrap_errors():
             for found in self._s3.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket,
                 Prefix=self._prefix + prefix,
@@ -163,13 +156,13 @@ class S3Backend:
             ):
                 for entry in found.get("Contents", ()):
                     key = entry["Key"].removeprefix(self._prefix)
-                    yield Listed(key, entry["Size"], entry["LastModified"])
+                    yield ListEntry(key, entry["Size"], entry["LastModified"])
 
-    def _at(self, key: str) -> dict[str, Any]:
+    def _object(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _put(self, key: str, content: bytes | Path, **condition: Any) -> None:
-        arguments = self._at(key) | self._on_write | condition
+        arguments = self._object(key) | self._put_args | condition
         if isinstance(content, bytes):
             self._s3.put_object(Body=content, **arguments)
         else:
@@ -177,7 +170,7 @@ class S3Backend:
                 self._s3.put_object(Body=file, **arguments)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _wrap_errors(self) -> Iterator[None]:
         place = f"{self.url} at {self._endpoint}" if self._endpoint else self.url
         try:
             yield

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from pinfold.stats.attribution import Cause, Probe, Search
+from pinfold.stats.attribution import BayesianSearch, TrialSpec
+from pinfold.stats.attribution.conclusion import FactorGroup
 
 
 def pipeline(*terms, works=0.95, broken=0.05, seed=0):
@@ -21,7 +22,7 @@ def drive(search, run, wave=1, waves=1_000):
 
 
 def conclude(run, factors=12, *, wave=1, budget=200, **options):
-    search = Search(factors, 20, seed=0, budget=budget, **options)
+    search = BayesianSearch(factors, 20, seed=0, budget=budget, **options)
     drive(search, run, wave, waves=budget)
     return search.conclusion()
 
@@ -29,13 +30,13 @@ def conclude(run, factors=12, *, wave=1, budget=200, **options):
 @pytest.mark.parametrize(
     ("terms", "causes"),
     [
-        ([{3}], [Cause((3,), "any")]),
-        ([{3}, {7}], [Cause((3, 7), "any")]),
-        ([{3, 7}], [Cause((3, 7), "all")]),
-        ([{1, 3, 7}], [Cause((1, 3, 7), "all")]),
-        ([{0}, {2}, {4}, {9}, {11}], [Cause((0, 2, 4, 9, 11), "any")]),
-        ([{5}, {3, 7}], [Cause((5,), "any"), Cause((3, 7), "all")]),
-        ([{3, 5}, {3, 7}], [Cause((3, 5), "all"), Cause((3, 7), "all")]),
+        ([{3}], [FactorGroup((3,), "any")]),
+        ([{3}, {7}], [FactorGroup((3, 7), "any")]),
+        ([{3, 7}], [FactorGroup((3, 7), "all")]),
+        ([{1, 3, 7}], [FactorGroup((1, 3, 7), "all")]),
+        ([{0}, {2}, {4}, {9}, {11}], [FactorGroup((0, 2, 4, 9, 11), "any")]),
+        ([{5}, {3, 7}], [FactorGroup((5,), "any"), FactorGroup((3, 7), "all")]),
+        ([{3, 5}, {3, 7}], [FactorGroup((3, 5), "all"), FactorGroup((3, 7), "all")]),
     ],
     ids=str,
 )
@@ -49,7 +50,7 @@ def test_planted_causes_are_named_and_other_factors_are_idle(terms, causes):
 
 
 def test_a_pair_is_found_among_a_hundred_factors():
-    assert conclude(pipeline({17, 80}), 100).causes == [Cause((17, 80), "all")]
+    assert conclude(pipeline({17, 80}), 100).causes == [FactorGroup((17, 80), "all")]
 
 
 @pytest.mark.parametrize("works", [0, 0.9, 1])
@@ -76,7 +77,7 @@ def test_the_budget_is_obeyed_and_leaves_it_undecided():
 
 
 def test_it_begins_with_the_baseline_and_measures_a_shaky_one_for_longer():
-    steady, shaky = (Search(12, 20, seed=0, budget=100) for _ in range(2))
+    steady, shaky = (BayesianSearch(12, 20, seed=0, budget=100) for _ in range(2))
     drive(steady, lambda mask: True, waves=3)
     drive(shaky, lambda mask: False, waves=16)
     assert (steady.conclusion().baseline, shaky.conclusion().baseline) == ((3, 3), (0, 16))
@@ -84,13 +85,13 @@ def test_it_begins_with_the_baseline_and_measures_a_shaky_one_for_longer():
 
 
 def test_every_case_has_its_turn_and_awaited_probes_count_against_the_budget():
-    search = Search(12, 10, seed=0, budget=10)
+    search = BayesianSearch(12, 10, seed=0, budget=10)
     assert sorted(probe.case for probe in search.ask(4) + search.ask(40)) == list(range(10))
     assert search.ask(1) == []
 
 
 def test_telling_stored_results_resumes_the_same_search():
-    first, resumed = (Search(12, 20, seed=5, budget=100) for _ in range(2))
+    first, resumed = (BayesianSearch(12, 20, seed=5, budget=100) for _ in range(2))
     told = drive(first, pipeline({3, 7}), wave=4, waves=3)
     first.exclude(0)
     resumed.exclude(0)
@@ -101,7 +102,7 @@ def test_telling_stored_results_resumes_the_same_search():
 
 
 def test_an_excluded_factor_is_not_probed_again_and_stays_unknown():
-    search = Search(12, 20, seed=0, budget=200)
+    search = BayesianSearch(12, 20, seed=0, budget=200)
     run, wave = pipeline({7}), search.ask(8)
     assert any(4 in probe.mask for probe in wave)
     search.exclude(4)
@@ -110,15 +111,18 @@ def test_an_excluded_factor_is_not_probed_again_and_stays_unknown():
             search.tell(probe, run(probe.mask))
     assert not any(4 in probe.mask for probe, _ in drive(search, run))
     found = search.conclusion()
-    assert (found.causes, found.effects[4].state) == ([Cause((7,), "any")], "unknown")
+    assert (found.causes, found.effects[4].state) == ([FactorGroup((7,), "any")], "unknown")
 
 
 def test_a_single_factor_can_be_the_cause():
-    assert conclude(pipeline({0}), 1).causes == [Cause((0,), "any")]
+    assert conclude(pipeline({0}), 1).causes == [FactorGroup((0,), "any")]
 
 
 def test_with_no_factor_to_try_there_is_nothing_to_ask():
-    empty, emptied = Search(0, 1, seed=0, budget=10), Search(1, 1, seed=0, budget=10)
+    empty, emptied = (
+        BayesianSearch(0, 1, seed=0, budget=10),
+        BayesianSearch(1, 1, seed=0, budget=10),
+    )
     emptied.exclude(0)
     assert empty.ask(1) == emptied.ask(1) == []
     assert (empty.conclusion().verdict, emptied.conclusion().verdict) == ("none", "undecided")
@@ -126,4 +130,4 @@ def test_with_no_factor_to_try_there_is_nothing_to_ask():
 
 def test_an_unknown_factor_is_refused():
     with pytest.raises(ValueError, match="3 is not one"):
-        Search(3, 1, seed=0, budget=10).tell(Probe(frozenset({3}), 0), True)
+        BayesianSearch(3, 1, seed=0, budget=10).tell(TrialSpec(frozenset({3}), 0), True)

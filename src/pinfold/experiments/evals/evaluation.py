@@ -11,31 +11,29 @@ from statistics import fmean
 from pinfold import progress, tables
 from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import PinfoldError, ServiceError, UsageError
-from pinfold.experiments import trials as benches
 from pinfold.experiments.evals.suites import Judge
-from pinfold.experiments.trials import Trial, TrialRunner, concurrently
+from pinfold.experiments.trials import Trial, TrialRunner, concurrently, run_experiment
 from pinfold.log import logger
 from pinfold.progress import counted
-from pinfold.records.encoding import now
 from pinfold.records.experiments import Case, Eval
-from pinfold.specs import RunSettings
+from pinfold.specs import RunSettings, Suite
 from pinfold.stats import sequential
 from pinfold.store import Store, evidence, runs
 
 UNDECIDED = 3
-_STATUS = {"pass": 0, "fail": 1, "undecided": UNDECIDED}
+_EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": UNDECIDED}
 _GOOD_CHANCE = 0.95
 
 
-class Unfinished(PinfoldError):
+class EvalAborted(PinfoldError):
     """The eval cannot go on, and that says nothing about the bundle."""
 
     exit_status = UNDECIDED
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """How the suite ends for a healthy bundle."""
+class SuiteForecast:
+    """The chances that a suite passes a healthy bundle, or leaves it undecided."""
 
     cases: int
     passes: float
@@ -49,32 +47,30 @@ class Outlook:
         )
         if self.passes >= _GOOD_CHANCE:
             return said
+        goal = f"{_GOOD_CHANCE:.0%}"
         if self.cases_needed is None:
-            return f"{said} No number of cases brings that to {_GOOD_CHANCE:.0%}."
-        return (
-            f"{said} To pass {_GOOD_CHANCE:.0%} of the time it needs {self.cases_needed:,} cases."
-        )
+            return f"{said} No number of cases brings that to {goal}."
+        return f"{said} To pass {goal} of the time it needs {self.cases_needed:,} cases."
 
 
-def outlook(judge: Judge, *, comparing: bool) -> Outlook:
-    spec, cases = judge.spec, len(judge.cases)
+def _new_test(suite: Suite, comparing: bool) -> sequential.SequentialTest:
     if comparing:
-        chances = sequential.comparison_outlook(spec.margin, spec.target, cases)
-        needed = sequential.comparison_cases_needed(spec.margin, spec.target)
-    else:
-        chances = sequential.outlook(spec.threshold, spec.target, cases)
-        needed = sequential.cases_needed(spec.threshold, spec.target)
-    return Outlook(cases, chances.passes, chances.undecided, needed)
+        return sequential.NonInferiorityTest(suite.margin)
+    return sequential.PassRateTest(suite.threshold, suite.target)
+
+
+def outlook(judge: Judge, *, comparing: bool) -> SuiteForecast:
+    test, rate, cases = _new_test(judge.spec, comparing), judge.spec.target, len(judge.cases)
+    chances = test.chances(rate, cases)
+    return SuiteForecast(cases, chances.passes, chances.undecided, test.cases_needed(rate))
 
 
 def on_this_suite(
     store: Store, flow: str, bundle_id: str, judge: Judge, against: str | None = None
 ) -> list[Eval]:
-    """Oldest first: the plain evals, or else the comparisons with the bundle `against`."""
-    found = evidence.about(store, Eval, flow, bundle_id)
-    return [
-        each for each in reversed(found) if (each.suite, each.against) == (judge.digest, against)
-    ]
+    """A bundle's evals on this suite, oldest first: plain ones, or comparisons with `against`."""
+    found = evidence.for_bundle(store, Eval, flow, bundle_id)
+    return [each for each in found[::-1] if (each.suite, each.against) == (judge.digest, against)]
 
 
 def evaluate(
@@ -88,15 +84,11 @@ def evaluate(
     against: PinnedBundle | None = None,
     seed: int | None = None,
 ) -> Eval:
-    """Every eval that tried a case is stored, however it ends."""
+    """Run an eval. If it tried any case, it is stored however it ends."""
     spec = judge.spec
     logger.info(str(outlook(judge, comparing=against is not None)))
     record = Eval(
-        id=runs.new_id(),
-        flow=flow,
-        bundle_id=pinned.bundle.id,
-        at=now(),
-        by=runs.user_at_host(),
+        **evidence.header(runs.new_id(), flow, pinned.bundle.id),
         commit=pinned.origin.commit,
         dirty=pinned.origin.dirty,
         suite=judge.digest,
@@ -108,46 +100,42 @@ def evaluate(
     )
     sides = [pinned, *([against] if against else [])]
 
-    def work(bench: TrialRunner) -> Eval:
-        return _Evaluation(bench, record, judge, sides, settings).conclude()
+    def work(runner: TrialRunner) -> Eval:
+        return _EvalLoop(runner, record, judge, sides, settings).run()
 
-    return benches.run_experiment("eval", record.id, flow, store, scratch, work)
+    return run_experiment("eval", record.id, flow, store, scratch, work)
 
 
-class _Evaluation:
+class _EvalLoop:
     def __init__(
         self,
-        bench: TrialRunner,
+        runner: TrialRunner,
         record: Eval,
         judge: Judge,
         sides: list[PinnedBundle],
         settings: RunSettings,
     ) -> None:
-        self.bench, self.record, self.judge, self.sides = bench, record, judge, sides
+        self.runner, self.record, self.judge, self.sides = runner, record, judge, sides
         self.settings, self.trials = settings, judge.spec.trials
         self.cases: list[Case] = []
-        self.test = (
-            sequential.Comparison(record.margin)
-            if record.margin
-            else sequential.PassRateTest(record.threshold, record.target)
-        )
+        self.test = _new_test(judge.spec, comparing=len(sides) > 1)
 
-    def conclude(self) -> Eval:
+    def run(self) -> Eval:
         try:
             with progress.meter("Cases", len(self.judge.cases)) as advance:
                 for wave in self._waves():
-                    self._try(wave)
+                    self._run_wave(wave)
                     advance(len(self.cases))
-        except (ServiceError, Unfinished) as error:
-            return self._stored(str(error), error.exit_status)
+        except (ServiceError, EvalAborted) as error:
+            return self._save(str(error), error.exit_status)
         except BaseException as error:
             if self.cases:
-                self._stored(str(error) or "it was interrupted", UNDECIDED)
+                self._save(str(error) or "it was interrupted", UNDECIDED)
             raise
-        return self._stored(None if self.test.verdict else "the cases ran out", None)
+        return self._save(None if self.test.verdict else "the cases ran out", None)
 
     def _waves(self) -> Iterator[list[tables.Row]]:
-        """No wave is much larger than the fewest cases that could still decide."""
+        """Batches of cases, none much larger than the fewest that could still decide."""
         left = random.Random(self.record.seed).sample(self.judge.cases, len(self.judge.cases))
         at_once = math.ceil(self.settings.concurrency / self.trials / len(self.sides))
         while left and self.test.verdict is None:
@@ -155,7 +143,7 @@ class _Evaluation:
             yield left[:size]
             del left[:size]
 
-    def _try(self, wave: list[tables.Row]) -> None:
+    def _run_wave(self, wave: list[tables.Row]) -> None:
         plans = [(side, n) for side in range(len(self.sides)) for n in range(self.trials)]
         share = max(self.settings.concurrency // len(plans), 1)
         settings = self.settings.model_copy(update={"concurrency": share})
@@ -163,16 +151,16 @@ class _Evaluation:
         def run(plan: tuple[int, int]) -> Trial:
             side, name = self.sides[plan[0]], f"{len(self.cases)} {plan}"
             arguments = (name, side.bundle, side.origin, wave, settings)
-            trial = self.bench.trial(*arguments)
-            return self.bench.trial(*arguments, again=True) if trial.failures else trial
+            trial = self.runner.trial(*arguments)
+            return self.runner.trial(*arguments, again=True) if trial.failures else trial
 
         done = concurrently(run, plans, width=self.settings.concurrency)
         # In their shuffled order, not as they finished: a failure may be quicker than a pass.
         for row in wave:
             if self.test.verdict is None:
-                self._count(row.id, done[: self.trials], done[self.trials :])
+                self._score_case(row.id, done[: self.trials], done[self.trials :])
 
-    def _count(self, case: str, trials: Sequence[Trial], before: Sequence[Trial]) -> None:
+    def _score_case(self, case: str, trials: Sequence[Trial], before: Sequence[Trial]) -> None:
         faults, faults_before = (
             [self._faults(trial, case) for trial in side] for side in (trials, before)
         )
@@ -194,26 +182,24 @@ class _Evaluation:
             kinds = {kind.exit_status: kind for kind in (UsageError, ServiceError)}
             raise kinds.get(error.exit_status, PinfoldError)(str(error))
         if failure := trial.failures.get(case):
-            kind = Unfinished if failure.kind == "stopped" else ServiceError
+            kind = EvalAborted if failure.kind == "stopped" else ServiceError
             raise kind(f"the case {case} errored, which is no verdict on it: {failure.message}")
         return self.judge.faults(trial.results[case])
 
-    def _stored(self, reason: str | None, exit_status: int | None) -> Eval:
+    def _save(self, reason: str | None, exit_status: int | None) -> Eval:
         verdict, passes = self.test.verdict or "undecided", [sum(c.passed) for c in self.cases]
-        repeated = self.trials > 1 and self.cases
+        k = self.trials
+        pass_all = sequential.pass_hat_k(passes, k, k) if k > 1 and passes else None
         record = self.record.model_copy(
             update={
                 "verdict": verdict,
                 "reason": reason,
-                "exit_status": _STATUS[verdict] if exit_status is None else exit_status,
+                "exit_status": _EXIT_STATUS[verdict] if exit_status is None else exit_status,
                 "pass_rate": fmean(passes) / self.trials if passes else None,
                 "interval": self.test.interval(),
-                "pass_all_trials": sequential.pass_hat_k(passes, self.trials, self.trials)
-                if repeated
-                else None,
+                "pass_all_trials": pass_all,
                 "cases": self.cases,
-                "usage": self.bench.usage,
+                "usage": self.runner.usage,
             }
         )
-        evidence.add(self.bench.store, record)
-        return record
+        return evidence.add(self.runner.store, record)

@@ -23,8 +23,8 @@ def write(record: Eval, path: Path) -> None:
             ElementTree.SubElement(case, "system-out").text = text
 
     outage = record.exit_status == ServiceError.exit_status
-    trouble = None if record.verdict == "pass" else "error" if outage else "failure"
-    add("verdict", trouble, f"{record.verdict}: {record.meaning}")
+    problem = None if record.verdict == "pass" else "error" if outage else "failure"
+    add("verdict", problem, f"{record.verdict}: {record.meaning}")
     for each in record.cases:
         missed = "failure" if each.reasons and record.verdict == "fail" else None
         add(f"case {each.id}", missed, "; ".join(each.reasons) or "passed")

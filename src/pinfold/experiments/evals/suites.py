@@ -1,4 +1,4 @@
-"""An eval suite: its cases, split into what the flow gets and what only the judge does."""
+"""Loading an eval suite: its cases, their withheld columns, and its expectations."""
 
 import copy
 import inspect
@@ -31,20 +31,20 @@ Expect = Callable[[dict[str, Any], Item], bool]
 
 @dataclass(frozen=True)
 class Judge:
-    """The same judge faces every bundle, so that only the bundle varies."""
+    """Scores results by a suite's expectations, the same for every bundle."""
 
     spec: Suite
     cases: list[tables.Row]
-    """As the flow gets them."""
+    """The cases without their withheld columns."""
     digest: str
-    _whole: dict[str, dict[str, Any]]
+    _full_cases: dict[str, dict[str, Any]]
     _expectations: Mapping[str, Expect]
 
     def faults(self, line: Mapping[str, Any]) -> list[str]:
         """Why a line of a results file does not pass. It names no expected value."""
         if line["status"] != "accepted":
             return [failure_reason(line)]
-        case = self._whole[line["id"]]
+        case = self._full_cases[line["id"]]
         outputs = dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
         result = Item(line["id"], case, outputs)
         return [fault for name in self._expectations if (fault := self._fault(name, case, result))]
@@ -61,13 +61,13 @@ class Judge:
             return f"{name} raised {Secrets.of().clean(code.describe_error(error))}"
 
 
-def path_of(project: Project, flow: str) -> Path | None:
+def suite_path(project: Project, flow: str) -> Path | None:
     found = (project.root / FOLDER / f"{flow}{ending}" for ending in (".yaml", ".yml"))
     return next((path for path in found if path.exists()), None)
 
 
-def document_of(project: Project, flow: str) -> yaml_reader.Document:
-    if (path := path_of(project, flow)) is None:
+def _read_suite(project: Project, flow: str) -> yaml_reader.Document:
+    if (path := suite_path(project, flow)) is None:
         raise UsageError(
             f"there is no {FOLDER}/{flow}.yaml; write one with cases, expect, threshold and target"
         )
@@ -75,8 +75,8 @@ def document_of(project: Project, flow: str) -> yaml_reader.Document:
 
 
 def declared_factors(project: Project | None, flow: str) -> Factors:
-    if project and path_of(project, flow):
-        return document_of(project, flow).validate(Suite).factors
+    if project and suite_path(project, flow):
+        return _read_suite(project, flow).validate(Suite).factors
     return Factors()
 
 
@@ -88,8 +88,8 @@ def load(
     scratch: Path,
     overrides: Mapping[str, Any],
 ) -> Judge:
-    """`cases` in `overrides` is a path from here; in the suite, from the project."""
-    document = document_of(project, flow)
+    """Load a flow's suite. An overriding `cases` path is relative to the working directory."""
+    document = _read_suite(project, flow)
     given = {name: value for name, value in overrides.items() if value is not None}
     spec = document.validate(Suite).model_copy(update=given)
     if not 0 < spec.threshold < spec.target < 1:
@@ -103,42 +103,38 @@ def load(
     def withheld(column: str) -> bool:
         return column in spec.withheld or column.lower().startswith("expected")
 
-    for column in filter(withheld, needs):
+    if column := next(filter(withheld, needs), None):
         raise UsageError(
             f'{document.where("withheld")}: an agent sees "{column}", which is for the judge '
             'alone; take it out of "sees"'
         )
     columns = dict.fromkeys(["id", *(column for row in rows for column in row.fields)])
-    if "withheld" in spec.model_fields_set:
-        for column in (each for each in spec.withheld if each not in columns):
-            raise UsageError(
-                f'{document.where("withheld")}: {spec.cases} has no column "{column}"; '
-                f"{suggest(column, columns)}"
-            )
+    absent = [each for each in spec.withheld if each not in columns]
+    if absent and "withheld" in spec.model_fields_set:
+        raise UsageError(
+            f'{document.where("withheld")}: {spec.cases} has no column "{absent[0]}"; '
+            f"{suggest(absent[0], columns)}"
+        )
     agents = dict.fromkeys(agent for each in bundles for agent in each.catalog.agents)
     scope = {"case": columns, "output": None, "outputs": agents or None}
     expectations = {
-        name: _condition(Condition(each, where), scope)
+        name: _cel_expectation(Condition(each, where), scope)
         if isinstance(each, str)
-        else _function(project, each.python, where)
+        else _python_expectation(project, each.python, where)
         for name, each in spec.expect.items()
         for where in [document.where("expect", name)]
     }
-    whole = {row.id: {"id": row.id, **row.fields} for row in rows}
+    full_cases = {row.id: {"id": row.id, **row.fields} for row in rows}
     judging = spec.model_dump(exclude={"cases", "factors", "margin"})
-    return Judge(
-        spec,
-        [
-            tables.Row(row.id, {k: v for k, v in row.fields.items() if not withheld(k)}, row.line)
-            for row in rows
-        ],
-        hashes.digest([judging, whole, _own_code(project, spec)]),
-        whole,
-        expectations,
-    )
+    digest = hashes.digest([judging, full_cases, _code_hashes(spec)])
+    cases = [
+        tables.Row(row.id, {k: v for k, v in row.fields.items() if not withheld(k)}, row.line)
+        for row in rows
+    ]
+    return Judge(spec, cases, digest, full_cases, expectations)
 
 
-def _condition(condition: Condition, scope: Mapping[str, Any]) -> Expect:
+def _cel_expectation(condition: Condition, scope: Mapping[str, Any]) -> Expect:
     condition.check_names(scope)
 
     def holds(case: dict[str, Any], result: Item) -> bool:
@@ -153,7 +149,7 @@ def _condition(condition: Condition, scope: Mapping[str, Any]) -> Expect:
     return holds
 
 
-def _function(project: Project, reference: str, where: str) -> Expect:
+def _python_expectation(project: Project, reference: str, where: str) -> Expect:
     if str(project.root) not in sys.path:
         sys.path.insert(0, str(project.root))
     function = code.resolve(reference, where)
@@ -171,10 +167,7 @@ def _function(project: Project, reference: str, where: str) -> Expect:
     return holds
 
 
-def _own_code(project: Project, spec: Suite) -> list[str]:
-    """The hashes of the modules that hold its Python expectations."""
-    names = [
-        each.python.partition(":")[0] for each in spec.expect.values() if not isinstance(each, str)
-    ]
-    files = [sys.modules[name].__file__ for name in names]
+def _code_hashes(spec: Suite) -> list[str]:
+    references = [each.python for each in spec.expect.values() if not isinstance(each, str)]
+    files = [sys.modules[each.partition(":")[0]].__file__ for each in references]
     return [hashes.of_file(Path(file)).sha256 for file in files if file]

@@ -1,12 +1,11 @@
 """Which factors carry a pass rate: adaptive Bayesian group testing, for ablate and bisect.
 
-`explanations` says what could be going on and `rates` how well each explanation fits. `belief`
-keeps a sample of those that do, `design` picks the trial that tells them apart best, and `search`
-runs that loop until there is a `conclusion`.
+`explanations` defines the hypotheses and `rates` their likelihood. `posterior` samples them,
+`design` picks the most informative trial, and `search` loops until there is a `conclusion`.
 """
 
-from pinfold.stats.attribution.conclusion import Cause, Conclusion
-from pinfold.stats.attribution.effects import Effect, paired_effect
-from pinfold.stats.attribution.search import Probe, Search
+from pinfold.stats.attribution.conclusion import Conclusion
+from pinfold.stats.attribution.effects import EffectEstimate, paired_effect
+from pinfold.stats.attribution.search import BayesianSearch, TrialSpec
 
-__all__ = ["Cause", "Conclusion", "Effect", "Probe", "Search", "paired_effect"]
+__all__ = ["BayesianSearch", "Conclusion", "EffectEstimate", "TrialSpec", "paired_effect"]

@@ -1,4 +1,4 @@
-"""Reading causes and effects off a belief."""
+"""Extracting causes and effects from the posterior."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from pinfold.stats.attribution.belief import Belief, Finding
 from pinfold.stats.attribution.bits import Flags
-from pinfold.stats.attribution.effects import Effect, Tally, contrast
+from pinfold.stats.attribution.effects import EffectEstimate, PassCount, contrast
+from pinfold.stats.attribution.posterior import PosteriorSampler, SignedTerm
 
 # In an unfinished search, a factor this likely to play a part is not called idle,
 _SUSPICIOUS = 0.05
@@ -18,7 +18,7 @@ _LOOSEST_BOUND = 0.5
 
 
 @dataclass(frozen=True)
-class Cause:
+class FactorGroup:
     """Perturbing `any` one of these factors does harm, or only perturbing `all` of them does."""
 
     factors: tuple[int, ...]
@@ -27,7 +27,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Conclusion:
-    """What a search knows so far.
+    """The result of a search so far.
 
     The factors that each matter alone form one `any` cause, which comes first. A factor that
     `harms` makes the verdict `found`, but is in `effects` only. `complete` says that the search
@@ -37,47 +37,49 @@ class Conclusion:
 
     verdict: Literal["found", "none", "undecided"]
     trials: int
-    baseline: Tally
-    causes: list[Cause]
+    baseline: PassCount
+    causes: list[FactorGroup]
     complete: bool
-    effects: list[Effect]
+    effects: list[EffectEstimate]
 
 
-def likely_findings(belief: Belief, certainty: float) -> list[Finding]:
-    chances: dict[Finding, float] = defaultdict(float)
-    for account, chance in belief.posterior.accounts.items():
-        for finding in account:
+def likely_findings(sampler: PosteriorSampler, certainty: float) -> list[SignedTerm]:
+    chances: dict[SignedTerm, float] = defaultdict(float)
+    for term_set, chance in sampler.posterior.term_sets.items():
+        for finding in term_set:
             chances[finding] += chance
     likely = (finding for finding, chance in chances.items() if chance >= certainty)
     return sorted(likely, key=lambda finding: (len(finding.term), sorted(finding.term)))
 
 
-def causes_of(findings: Iterable[Finding], names: Sequence[int]) -> list[Cause]:
+def causes_of(findings: Iterable[SignedTerm], names: Sequence[int]) -> list[FactorGroup]:
     terms = [tuple(names[i] for i in sorted(term)) for term, helps in findings if not helps]
     alone = tuple(term[0] for term in terms if len(term) == 1)
-    groups = [Cause(term, "all") for term in terms if len(term) > 1]
-    return [Cause(alone, "any"), *groups] if alone else groups
+    groups = [FactorGroup(term, "all") for term in terms if len(term) > 1]
+    return [FactorGroup(alone, "any"), *groups] if alone else groups
 
 
-def effects_of(belief: Belief, findings: Sequence[Finding], complete: bool) -> list[Effect]:
+def effects_of(
+    sampler: PosteriorSampler, findings: Sequence[SignedTerm], complete: bool
+) -> list[EffectEstimate]:
     """Each factor's effect, from the trials in which no other known or suspected cause acted."""
-    masks = belief.masks
-    suspects = _suspects(belief) - {factor for term, _ in findings for factor in term}
+    masks = sampler.masks
+    suspects = _suspects(sampler) - {factor for term, _ in findings for factor in term}
     terms = [term for term, _ in findings] + [frozenset({factor}) for factor in suspects]
     fired = {term: masks[:, sorted(term)].all(axis=1) for term in terms}
     firing = sum(fired.values(), np.zeros(len(masks), dtype=int))
 
-    def tally(trials: Flags) -> Tally:
-        return int(belief.passed[trials].sum()), int(trials.sum())
+    def tally(trials: Flags) -> PassCount:
+        return int(sampler.passed[trials].sum()), int(trials.sum())
 
-    def effect(factor: int) -> Effect:
+    def effect(factor: int) -> EffectEstimate:
         term = next((term for term in terms if factor in term), frozenset({factor}))
         perturbed = masks[:, sorted(term)].all(axis=1)
         clear = firing == fired.get(term, 0)
         measured = contrast("unknown", tally(clear & ~perturbed), tally(clear & perturbed))
-        if Finding(term, helps=False) in findings:
+        if SignedTerm(term, helps=False) in findings:
             return replace(measured, state="matters")
-        if Finding(term, helps=True) in findings:
+        if SignedTerm(term, helps=True) in findings:
             return replace(measured, state="harms")
         if complete or (factor not in suspects and measured.bound <= _LOOSEST_BOUND):
             return replace(measured, state="idle")
@@ -86,9 +88,9 @@ def effects_of(belief: Belief, findings: Sequence[Finding], complete: bool) -> l
     return [effect(factor) for factor in range(masks.shape[1])]
 
 
-def _suspects(belief: Belief) -> set[int]:
+def _suspects(sampler: PosteriorSampler) -> set[int]:
     chances: dict[int, float] = defaultdict(float)
-    for account, chance in belief.posterior.accounts.items():
-        for factor in {factor for term, _ in account for factor in term}:
+    for term_set, chance in sampler.posterior.term_sets.items():
+        for factor in {factor for term, _ in term_set for factor in term}:
             chances[factor] += chance
     return {factor for factor, chance in chances.items() if chance >= _SUSPICIOUS}

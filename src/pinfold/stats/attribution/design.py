@@ -2,40 +2,39 @@
 
 import numpy as np
 
-from pinfold.stats.attribution.belief import Belief
 from pinfold.stats.attribution.bits import Flags
 from pinfold.stats.attribution.explanations import Floats
+from pinfold.stats.attribution.posterior import PosteriorSampler
 
 _RANDOM_STARTS, _SUSPECTS = 24, 6
 _CLIMBS = 2
 _FUTURES = 32
-_SCEPTIC = 0.25
+_NULL_WEIGHT = 0.25
 
 
-class Design:
-    """Plans masks one by one, each to add most to those whose outcomes are still awaited.
+class TrialDesign:
+    """Chooses masks greedily, each to add most information to the trials still pending.
 
-    Nothing is named until a constant pass rate is refuted. So a sceptic who believes in one stands
-    beside the explanations, with a weight that fades as the evidence grows.
+    Nothing is named until a constant pass rate is refuted. So that null hypothesis is included
+    with the explanations, with a weight that fades as the evidence grows.
     """
 
-    def __init__(self, belief: Belief, rng: np.random.Generator) -> None:
-        self._posterior, self._rng = belief.posterior, rng
-        self._factors = belief.masks.shape[1]
-        self._constant = (belief.passed.sum() + 1) / (len(belief.passed) + 2)
-        chances = np.append(self._posterior.chances, _SCEPTIC * belief.p_value)
-        # The chances as they may stand once the awaited outcomes are in, a future in each row.
+    def __init__(self, sampler: PosteriorSampler, rng: np.random.Generator) -> None:
+        self._posterior, self._rng = sampler.posterior, rng
+        self._factors = sampler.masks.shape[1]
+        self._constant = (sampler.passed.sum() + 1) / (len(sampler.passed) + 2)
+        chances = np.append(self._posterior.chances, _NULL_WEIGHT * sampler.p_value)
+        # The chances as they may stand once the pending outcomes are in, a future in each row.
         self._futures = chances[None] / chances.sum()
 
-    def expect(self, mask: Flags) -> None:
-        """Take account of a trial that is under way."""
+    def add_pending(self, mask: Flags) -> None:
         passes = self._predict(mask[None])[:, 0]
         passed = self._rng.random(_FUTURES) < self._futures @ passes
         futures = self._futures * np.where(passed[:, None], passes, 1 - passes)
         self._futures = futures / futures.sum(axis=1, keepdims=True)
 
     def best_mask(self) -> Flags:
-        best = self._best_of(self._starts())
+        best = self._best_of(self._initial_masks())
         flips = np.eye(self._factors, dtype=bool)
         for _ in range(_CLIMBS):
             # Rank the single flips, then take as many of the best together as still helps.
@@ -43,7 +42,7 @@ class Design:
             best = self._best_of(np.vstack([best, best ^ np.logical_or.accumulate(ranked)]))
         return best
 
-    def _starts(self) -> Flags:
+    def _initial_masks(self) -> Flags:
         """Masks of every density, and those that would confirm or go beyond a likely cause."""
         densities = np.linspace(0, 1, _RANDOM_STARTS)[:, None] ** 1.5
         starts = list(self._rng.random((_RANDOM_STARTS, self._factors)) < densities)

@@ -1,4 +1,4 @@
-"""What could be going on: the explanations, their prior, and small random edits to them.
+"""The hypotheses of the search: explanations, their prior, and MCMC proposals for them.
 
 An explanation is a list of terms, and a term is a set of factors. A term fires in a trial that
 perturbs all of its factors. The first term to fire sets the pass rate, and where none does the
@@ -20,7 +20,7 @@ Indices = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
 # The prior on the number of terms, from none. None is set low because that verdict ends the
-# inquiry, and a weak cause is easily mistaken for it. The long tail says that a pipeline with
+# search, and a weak cause is easily mistaken for it. The long tail says that a pipeline with
 # several causes may well have more.
 _LENGTHS = np.array([0.03, 0.5, 0.25, *(0.08 * 0.6 ** np.arange(18))])
 _LENGTHS /= _LENGTHS.sum()
@@ -97,7 +97,7 @@ class Explanations:
     def where(self, condition: Flags, other: Self) -> Self:
         """These explanations where the condition holds, and the others elsewhere."""
         depth = max(len(self.used), len(other.used))
-        members = np.where(condition, self._to_depth(depth), other._to_depth(depth))
+        members = np.where(condition, self._padded(depth), other._padded(depth))
         depth = max(int((members[0] != self.factors).any(axis=1).sum()), 1)
         return type(self)(self.factors, members[:, :depth])
 
@@ -106,9 +106,9 @@ class Explanations:
 
     def add_or_drop_term(self, rng: np.random.Generator) -> tuple[Self, Floats]:
         adding = rng.random(len(self)) < 0.5
-        place = _below(self.lengths + adding, rng)
+        place = _randint(self.lengths + adding, rng)
         slots = np.arange(len(self.used) + 1)[:, None]
-        members = self._to_depth(len(slots))
+        members = self._padded(len(slots))
         added = np.where(slots < place, members, np.roll(members, 1, axis=1))
         added = np.where(slots == place, _random_terms(self.factors, (1, len(self)), rng), added)
         dropped = np.where(slots < place, members, np.roll(members, -1, axis=1))
@@ -120,39 +120,35 @@ class Explanations:
     def add_or_drop_factor(self, rng: np.random.Generator) -> tuple[Self, Floats]:
         place, size = self._pick_term(rng)
         adding = (rng.random(len(self)) < 0.5) & (size > 0)
-        member = np.where(adding, np.minimum(size, _WIDEST - 1), _below(size, rng))
+        member = np.where(adding, np.minimum(size, _WIDEST - 1), _randint(size, rng))
         factor = np.where(adding, rng.integers(self.factors, size=len(self)), self.factors)
         prior = np.append(_SIZES, 0)
         odds = prior[size + np.where(adding, 1, -1)] / prior[np.maximum(size, 1)]
-        return self._with(member, place, factor), odds
+        return self._with_factor(member, place, factor), odds
 
     def replace_factor(self, rng: np.random.Generator) -> tuple[Self, Floats]:
         place, size = self._pick_term(rng)
         factor = rng.integers(self.factors, size=len(self))
-        return self._with(_below(size, rng), place, factor), (size > 0).astype(float)
+        return self._with_factor(_randint(size, rng), place, factor), (size > 0).astype(float)
 
     def swap_terms(self, rng: np.random.Generator) -> tuple[Self, Floats]:
-        one, other, each = (
-            _below(self.lengths, rng),
-            _below(self.lengths, rng),
-            np.arange(len(self)),
-        )
-        members = self.members.copy()
+        one, other = _randint(self.lengths, rng), _randint(self.lengths, rng)
+        members, each = self.members.copy(), np.arange(len(self))
         members[:, one, each] = self.members[:, other, each]
         members[:, other, each] = self.members[:, one, each]
         return type(self)(self.factors, members), (one != other).astype(float)
 
     def _pick_term(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
-        place = _below(self.lengths, rng)
+        place = _randint(self.lengths, rng)
         return place, (self.members[:, place, np.arange(len(self))] != self.factors).sum(axis=0)
 
-    def _with(self, member: Indices, place: Indices, factor: Indices) -> Self:
+    def _with_factor(self, member: Indices, place: Indices, factor: Indices) -> Self:
         members, each = self.members.copy(), np.arange(len(self))
         members[member, place, each] = factor
         members[:, place, each] = np.sort(members[:, place, each], axis=0)
         return type(self)(self.factors, members)
 
-    def _to_depth(self, depth: int) -> Indices:
+    def _padded(self, depth: int) -> Indices:
         members = np.full((_WIDEST, depth, len(self)), self.factors)
         members[:, : len(self.used)] = self.members
         return members
@@ -174,6 +170,5 @@ def _random_terms(factors: int, shape: tuple[int, int], rng: np.random.Generator
     return np.sort(np.where(np.arange(_WIDEST)[:, None, None] < sizes, members, factors), axis=0)
 
 
-def _below(limits: Indices, rng: np.random.Generator) -> Indices:
-    """A random index below each limit, or 0 where the limit is 0."""
+def _randint(limits: Indices, rng: np.random.Generator) -> Indices:
     return (rng.random(len(limits)) * limits).astype(np.intp)

@@ -19,7 +19,7 @@ _OUTRIGHT = 0.6
 _TINY = 1e-300
 
 
-class Counts(NamedTuple):
+class OutcomeCounts(NamedTuple):
     """Passes and failures, along the first axis, as each explanation divides them up."""
 
     base: Indices
@@ -27,30 +27,30 @@ class Counts(NamedTuple):
     used: Flags
 
 
-class Rates:
+class RatePrior:
     """The prior on rates: a term moves the base rate by at least `smallest`."""
 
     def __init__(self, smallest: float, helpful: bool) -> None:
         loss, gap = _GRID[:, None] - _GRID, smallest - 1e-9
         allowed = (loss >= gap) + _WEIGHT_OF_A_GAIN * helpful * (-loss >= gap)
-        self._shared, self._own = _Shift(allowed * loss**4), _Shift(allowed)
+        self._shared, self._own = _TermPrior(allowed * loss**4), _TermPrior(allowed)
 
-    def log_fit(self, counts: Counts) -> Floats:
+    def log_fit(self, counts: OutcomeCounts) -> Floats:
         """The log-likelihood of each explanation."""
-        ways = self._ways(counts)
+        ways = self._log_joint(counts)
         top = ways.max(axis=(0, 1))
-        return np.asarray(top + np.log(_shares(ways - top).sum(axis=(0, 1))))
+        return np.asarray(top + np.log(_exp32(ways - top).sum(axis=(0, 1))))
 
-    def expected(self, counts: Counts) -> tuple[Floats, Floats]:
+    def expected(self, counts: OutcomeCounts) -> tuple[Floats, Floats]:
         """The posterior mean of each explanation's base rate, and of the rate of each term."""
-        ways = self._ways(counts)
-        chances = _shares(ways - ways.max(axis=(0, 1)))
+        ways = self._log_joint(counts)
+        chances = _exp32(ways - ways.max(axis=(0, 1)))
         outright, graded = chances / chances.sum(axis=(0, 1))
         shared = (outright * self._shared.mean(counts.by_term.sum(axis=1))).sum(axis=0)
         own = (graded[:, None] * self._own.mean(counts.by_term)).sum(axis=0)
         return _GRID @ (outright + graded), shared + own
 
-    def _ways(self, counts: Counts) -> Floats:
+    def _log_joint(self, counts: OutcomeCounts) -> Floats:
         """Log joint chances: outright or not, by base rate, by explanation."""
         base = _LOG_CHANCES @ counts.base + np.log(_BASE_PRIOR)[:, None]
         shared = self._shared.log_fit(counts.by_term.sum(axis=1, keepdims=True), counts.used[:1])
@@ -58,7 +58,7 @@ class Rates:
         return np.stack([base + shared + np.log(_OUTRIGHT), base + own + np.log(1 - _OUTRIGHT)])
 
 
-class _Shift:
+class _TermPrior:
     """A prior on the rate of a term, with a row for each base rate."""
 
     def __init__(self, weights: Floats) -> None:
@@ -98,6 +98,6 @@ def _likelihood(tallies: Indices) -> tuple[Floats, Floats]:
     return np.exp(logs - top), top
 
 
-def _shares(logs: Floats) -> NDArray[np.float32]:
-    """Most of a search's time goes here, and single precision is several times faster."""
+def _exp32(logs: Floats) -> NDArray[np.float32]:
+    # Most of a search's time goes here, and single precision is several times faster.
     return np.exp(np.maximum(logs, -80).astype(np.float32))

@@ -1,38 +1,38 @@
-"""The search for causes, which hands out probes and is told how they went."""
+"""The search for causes, with an ask-and-tell interface."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from pinfold.stats.attribution.belief import Belief, Finding
 from pinfold.stats.attribution.bits import Flags
 from pinfold.stats.attribution.conclusion import Conclusion, causes_of, effects_of, likely_findings
-from pinfold.stats.attribution.design import Design
-from pinfold.stats.attribution.effects import UNTESTED, Tally
-from pinfold.stats.attribution.rates import Rates
+from pinfold.stats.attribution.design import TrialDesign
+from pinfold.stats.attribution.effects import UNTESTED, PassCount
+from pinfold.stats.attribution.posterior import PosteriorSampler, SignedTerm
+from pinfold.stats.attribution.rates import RatePrior
 
 _FEWEST_BASELINE, _MOST_BASELINE = 3, 16
 _FALSE_ATTRIBUTION = 0.05
 # A sample can lose a close rival to its favourite. Look this hard for one before stopping.
-_LAST_LOOK = 6
+_FINAL_ROUNDS = 6
 
-# Separate random streams, so that asking never changes what is believed.
-_BELIEF, _DESIGN, _CASES = range(3)
+# Separate random streams, so that asking never changes the posterior.
+_SAMPLER, _DESIGN, _CASES = range(3)
 
 
 @dataclass(frozen=True)
-class Probe:
+class TrialSpec:
     """One fresh trial: run this case with these factors perturbed."""
 
     mask: frozenset[int]
     case: int
 
 
-class Search:
+class BayesianSearch:
     """Finds the factors, numbered from 0, whose perturbation changes a pass rate.
 
     It looks for changes of at least `smallest`, and for gains as well as losses if `helpful`. It
-    stops when one account of them is all but certain, or after `budget` trials.
+    stops when one explanation is all but certain, or after `budget` trials.
 
     Its state follows from the seed, the excluded factors and the results in the order told. To
     resume, tell a new search the stored results in that order; there is no need to ask first.
@@ -53,98 +53,97 @@ class Search:
         if not 0 < smallest <= 0.9:
             raise ValueError(f"the smallest effect must be above 0 and at most 0.9, not {smallest}")
         self._factors, self._cases, self._seed, self._budget = factors, cases, seed, budget
-        self._rates = Rates(smallest, helpful)
-        # The belief knows only the factors that run, and numbers them by their place here.
+        self._rates = RatePrior(smallest, helpful)
+        # The sampler knows only the factors that run, and numbers them by their place here.
         self._active = list(range(factors))
-        self._told: list[tuple[Probe, bool]] = []
-        self._awaited: list[Probe] = []
-        self._rethink()
+        self._results: list[tuple[TrialSpec, bool]] = []
+        self._pending: list[TrialSpec] = []
+        self._rebuild()
 
-    def ask(self, n: int = 1) -> list[Probe]:
-        """Up to `n` probes to run at once, besides any still awaited. Empty when done."""
-        begun = len(self._told) + len(self._awaited)
-        if self._belief is None or self._complete:
+    def ask(self, n: int = 1) -> list[TrialSpec]:
+        """Up to `n` probes to run at once, besides any still pending. Empty when done."""
+        begun = len(self._results) + len(self._pending)
+        if self._sampler is None or self._complete:
             return []
-        design = Design(self._belief, self._rng(_DESIGN, begun))
-        for probe in self._awaited:
-            design.expect(self._flags(probe))
-        owed = self._baseline_owed() - sum(not probe.mask for probe in self._awaited)
-        probes: list[Probe] = []
+        design = TrialDesign(self._sampler, self._rng(_DESIGN, begun))
+        for probe in self._pending:
+            design.add_pending(self._flags(probe))
+        owed = self._baseline_due() - sum(not probe.mask for probe in self._pending)
+        probes: list[TrialSpec] = []
         for number in range(begun, min(begun + n, self._budget)):
             places = () if len(probes) < owed else np.flatnonzero(design.best_mask())
-            probes.append(Probe(frozenset(self._active[i] for i in places), self._case(number)))
-            design.expect(self._flags(probes[-1]))
-        self._awaited += probes
+            probes.append(TrialSpec(frozenset(self._active[i] for i in places), self._case(number)))
+            design.add_pending(self._flags(probes[-1]))
+        self._pending += probes
         return probes
 
-    def tell(self, probe: Probe, passed: bool) -> None:
+    def tell(self, probe: TrialSpec, passed: bool) -> None:
         """Report a trial. Tell a wave in the order asked: failures may finish sooner or later."""
         self._require_known(probe.mask)
-        if probe in self._awaited:
-            self._awaited.remove(probe)
-        self._learn(probe, bool(passed))
+        if probe in self._pending:
+            self._pending.remove(probe)
+        self._observe(probe, bool(passed))
 
     def exclude(self, factor: int) -> None:
-        """Give up a factor whose perturbation cannot run, and the awaited probes that hold it."""
+        """Give up a factor whose perturbation cannot run, and the pending probes that hold it."""
         self._require_known(frozenset({factor}))
         if factor in self._active:
             self._active.remove(factor)
-            self._awaited = [probe for probe in self._awaited if factor not in probe.mask]
-            self._rethink()
+            self._pending = [probe for probe in self._pending if factor not in probe.mask]
+            self._rebuild()
 
     def conclusion(self) -> Conclusion:
-        """What is known so far. It may be asked for at any time."""
-        findings: list[Finding] = []
+        findings: list[SignedTerm] = []
         effects = {}
-        if self._belief is not None:
-            if self._belief.p_value <= _FALSE_ATTRIBUTION:
-                findings = likely_findings(self._belief, self._certainty())
-            measured = effects_of(self._belief, findings, self._complete)
+        if self._sampler is not None:
+            if self._sampler.p_value <= _FALSE_ATTRIBUTION:
+                findings = likely_findings(self._sampler, self._certainty())
+            measured = effects_of(self._sampler, findings, self._complete)
             effects = dict(zip(self._active, measured, strict=True))
         return Conclusion(
             verdict="found" if findings else "none" if self._complete else "undecided",
-            trials=len(self._told),
+            trials=len(self._results),
             baseline=self._baseline(),
             causes=causes_of(findings, self._active),
             complete=self._complete,
             effects=[effects.get(factor, UNTESTED) for factor in range(self._factors)],
         )
 
-    def _rethink(self) -> None:
-        """Build the belief anew, so that it is the same whenever a factor was excluded."""
-        self._belief = None
+    def _rebuild(self) -> None:
+        """Build the sampler anew, so that it is the same whenever a factor was excluded."""
+        self._sampler = None
         self._complete = self._factors == 0
         if self._active:
-            self._belief = Belief(len(self._active), self._rates, self._rng(_BELIEF))
-        told, self._told = self._told, []
+            self._sampler = PosteriorSampler(len(self._active), self._rates, self._rng(_SAMPLER))
+        told, self._results = self._results, []
         for probe, passed in told:
-            self._learn(probe, passed)
+            self._observe(probe, passed)
 
-    def _learn(self, probe: Probe, passed: bool) -> None:
-        self._told.append((probe, passed))
-        if (belief := self._belief) is None:
+    def _observe(self, probe: TrialSpec, passed: bool) -> None:
+        self._results.append((probe, passed))
+        if (sampler := self._sampler) is None:
             return
-        belief.observe(self._flags(probe), passed)
-        if self._is_settled(belief) and not self._complete:
-            belief.explore(_LAST_LOOK)
-        self._complete = self._is_settled(belief)
+        sampler.observe(self._flags(probe), passed)
+        if self._has_converged(sampler) and not self._complete:
+            sampler.rejuvenate(_FINAL_ROUNDS)
+        self._complete = self._has_converged(sampler)
 
-    def _is_settled(self, belief: Belief) -> bool:
-        if self._baseline_owed() > 0:
+    def _has_converged(self, sampler: PosteriorSampler) -> bool:
+        if self._baseline_due() > 0:
             return False
-        account = belief.posterior.favourite(self._certainty())
-        return account is not None and (not account or belief.p_value <= _FALSE_ATTRIBUTION)
+        term_set = sampler.posterior.likely_terms(self._certainty())
+        return term_set is not None and (not term_set or sampler.p_value <= _FALSE_ATTRIBUTION)
 
     def _certainty(self) -> float:
-        """A long search has had more chances to be misled, and a few more trials cost it little."""
-        return float(np.interp(len(self._told), (40, 100), (0.96, 0.99)))
+        # A long search has had more chances to be misled, and a few more trials cost it little.
+        return float(np.interp(len(self._results), (40, 100), (0.96, 0.99)))
 
-    def _baseline(self) -> Tally:
-        outcomes = [passed for probe, passed in self._told if not probe.mask]
+    def _baseline(self) -> PassCount:
+        outcomes = [passed for probe, passed in self._results if not probe.mask]
         return sum(outcomes), len(outcomes)
 
-    def _baseline_owed(self) -> int:
-        """A shaky baseline, with a failure in every four trials, is measured for longer."""
+    def _baseline_due(self) -> int:
+        """A noisy baseline, with a failure in every four trials, is measured for longer."""
         passes, trials = self._baseline()
         wanted = 4 * (trials - passes) + 1
         return min(max(wanted, _FEWEST_BASELINE), _MOST_BASELINE) - trials
@@ -154,7 +153,7 @@ class Search:
         lap, place = divmod(number, self._cases)
         return int(self._rng(_CASES, lap).permutation(self._cases)[place])
 
-    def _flags(self, probe: Probe) -> Flags:
+    def _flags(self, probe: TrialSpec) -> Flags:
         return np.array([factor in probe.mask for factor in self._active])
 
     def _rng(self, *stream: int) -> np.random.Generator:

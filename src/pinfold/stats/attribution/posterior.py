@@ -12,10 +12,10 @@ from scipy.special import xlogy
 from pinfold.stats.attribution import bits
 from pinfold.stats.attribution.bits import Flags
 from pinfold.stats.attribution.explanations import Explanations, Floats, Term, by_factor
-from pinfold.stats.attribution.rates import Counts, Rates
+from pinfold.stats.attribution.rates import OutcomeCounts, RatePrior
 
-_SAMPLE = 600
-_EDITS = (
+_PARTICLES = 600
+_PROPOSALS = (
     Explanations.add_or_drop_term,
     Explanations.replace_factor,
     Explanations.add_or_drop_factor,
@@ -25,7 +25,7 @@ _EDITS = (
 )
 
 
-class Finding(NamedTuple):
+class SignedTerm(NamedTuple):
     term: Term
     helps: bool
 
@@ -46,32 +46,33 @@ class Posterior:
         return np.asarray(self.base[:, None] + shifts)
 
     @cached_property
-    def accounts(self) -> dict[frozenset[Finding], float]:
-        """The chance of each set of findings, whatever the order of its terms."""
-        accounts: dict[frozenset[Finding], float] = defaultdict(float)
+    def term_sets(self) -> dict[frozenset[SignedTerm], float]:
+        """The chance of each set of terms, whatever their order."""
+        term_sets: dict[frozenset[SignedTerm], float] = defaultdict(float)
         helps = (self.by_term > self.base).T.tolist()
         for index, chance in enumerate(self.chances.tolist()):
-            accounts[frozenset(map(Finding, self.explanations.terms(index), helps[index]))] += (
-                chance
-            )
-        return accounts
+            terms = frozenset(map(SignedTerm, self.explanations.terms(index), helps[index]))
+            term_sets[terms] += chance
+        return term_sets
 
-    def favourite(self, certainty: float) -> frozenset[Finding] | None:
-        """The set of findings that has at least this chance, if one has."""
-        # Lengths must agree for findings to, and are far quicker to compare.
+    def likely_terms(self, certainty: float) -> frozenset[SignedTerm] | None:
+        """The set of terms that has at least this chance, if one has."""
+        # Lengths must agree for term sets to, and are far quicker to compare.
         if np.bincount(self.explanations.lengths, self.chances).max() < certainty:
             return None
-        return next((found for found, chance in self.accounts.items() if chance >= certainty), None)
+        return next(
+            (found for found, chance in self.term_sets.items() if chance >= certainty), None
+        )
 
 
-class Belief:
-    def __init__(self, factors: int, rates: Rates, rng: np.random.Generator) -> None:
+class PosteriorSampler:
+    def __init__(self, factors: int, rates: RatePrior, rng: np.random.Generator) -> None:
         self.masks: Flags = np.zeros((0, factors), dtype=bool)
         self.passed: Flags = np.zeros(0, dtype=bool)
         self._rates, self._rng = rates, rng
-        self._log_foresight = 0.0
+        self._log_predictive = 0.0
         self._index_trials()
-        self._sample = Explanations.from_prior(factors, 4 * _SAMPLE, rng)
+        self._sample = Explanations.from_prior(factors, 4 * _PARTICLES, rng)
         self._weights: Floats = self._sample.valid().astype(float)
         self._resample()
         self._summarise()
@@ -79,61 +80,59 @@ class Belief:
     def observe(self, mask: Flags, passed: bool) -> None:
         chances = self.posterior.predict(mask[None])[self._kinds, 0]
         self._weights *= chances if passed else 1 - chances
-        self._log_foresight += math.log(self._weights.sum())
+        self._log_predictive += math.log(self._weights.sum())
         self._weights /= self._weights.sum()
         self.masks, self.passed = np.vstack([self.masks, mask]), np.append(self.passed, passed)
         self._index_trials()
-        if 1 / (self._weights**2).sum() < 0.8 * _SAMPLE:
+        if 1 / (self._weights**2).sum() < 0.8 * _PARTICLES:
             self._resample()
-            self.explore(rounds=1)
+            self.rejuvenate(rounds=1)
         elif len(self.passed) % 3 == 0:
-            self.explore(rounds=1)
+            self.rejuvenate(rounds=1)
         else:
             self._summarise()
 
-    def explore(self, rounds: int) -> None:
-        """Edit the sample at random, in a way that leaves it a sample of the posterior."""
+    def rejuvenate(self, rounds: int) -> None:
+        """Apply Metropolis-Hastings moves, which preserve the posterior."""
         fit = self._rates.log_fit(self._counts(self._sample))
-        for edit in _EDITS * rounds:
+        for edit in _PROPOSALS * rounds:
             edited, odds = edit(self._sample, self._rng)
             (live,) = np.nonzero((odds > 0) & edited.valid())
             if not live.size:
                 continue
-            new_fit = np.full(_SAMPLE, -np.inf)
+            new_fit = np.full(_PARTICLES, -np.inf)
             new_fit[live] = self._rates.log_fit(self._counts(edited.select(live)))
-            accepted = self._rng.random(_SAMPLE) < odds * np.exp(np.minimum(new_fit - fit, 50))
-            self._sample, fit = (
-                edited.where(accepted, self._sample),
-                np.where(accepted, new_fit, fit),
-            )
+            accepted = self._rng.random(_PARTICLES) < odds * np.exp(np.minimum(new_fit - fit, 50))
+            self._sample = edited.where(accepted, self._sample)
+            fit = np.where(accepted, new_fit, fit)
         self._summarise()
 
     @property
     def p_value(self) -> float:
-        """How well the best constant rate fits the trials, relative to how they were foretold.
+        """The likelihood of the best constant rate, relative to that of the predictions made.
 
         If no factor has an effect, the chance that this ever falls to alpha is at most alpha,
         however wrong the prior or poor the sample.
         """
         counts = np.array([self.passed.sum(), (~self.passed).sum()])
-        hindsight = xlogy(counts, counts / max(len(self.passed), 1)).sum()
-        return math.exp(min(hindsight - self._log_foresight, 0))
+        log_best_constant = xlogy(counts, counts / max(len(self.passed), 1)).sum()
+        return math.exp(min(log_best_constant - self._log_predictive, 0))
 
     def _index_trials(self) -> None:
         self._by_factor = by_factor(self.masks)
         self._by_outcome = bits.pack(np.column_stack([self.passed, ~self.passed]))
 
-    def _counts(self, explanations: Explanations) -> Counts:
+    def _counts(self, explanations: Explanations) -> OutcomeCounts:
         fired = explanations.first_to_fire(self._by_factor)
         by_term = bits.count(fired[:, None] & self._by_outcome[:, :, None, None])
         base = bits.count(self._by_outcome)[:, None] - by_term.sum(axis=1)
-        return Counts(base, by_term, explanations.used)
+        return OutcomeCounts(base, by_term, explanations.used)
 
     def _resample(self) -> None:
         ladder = self._weights.cumsum()
-        rungs = (np.arange(_SAMPLE) + self._rng.random()) / _SAMPLE * ladder[-1]
+        rungs = (np.arange(_PARTICLES) + self._rng.random()) / _PARTICLES * ladder[-1]
         self._sample = self._sample.select(np.searchsorted(ladder, rungs))
-        self._weights = np.full(_SAMPLE, 1 / _SAMPLE)
+        self._weights = np.full(_PARTICLES, 1 / _PARTICLES)
 
     def _summarise(self) -> None:
         examples, self._kinds = self._sample.distinct()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pinfold.stats.attribution import explanations, rates
-from pinfold.stats.attribution.belief import Belief
-from pinfold.stats.attribution.rates import Rates
+from pinfold.stats.attribution.posterior import PosteriorSampler
+from pinfold.stats.attribution.rates import RatePrior
 
 FACTORS = 3
 GRID = [(2 * step + 1) / 20 for step in range(10)]
@@ -59,31 +59,31 @@ def likelihood(terms):
 
 
 @pytest.fixture
-def belief():
-    belief = Belief(FACTORS, Rates(0.3, helpful=False), np.random.default_rng(0))
+def sampler():
+    sampler = PosteriorSampler(FACTORS, RatePrior(0.3, helpful=False), np.random.default_rng(0))
     for mask, passed in TRIALS:
-        belief.observe(np.array([factor in mask for factor in range(FACTORS)]), passed)
-    return belief
+        sampler.observe(np.array([factor in mask for factor in range(FACTORS)]), passed)
+    return sampler
 
 
-def test_the_sample_follows_the_exact_posterior(belief):
+def test_the_sample_follows_the_exact_posterior(sampler):
     exact, sampled = Counter(), Counter()
     for terms in every_explanation():
         exact[frozenset(terms)] += prior(terms) * likelihood(terms)
     for _ in range(40):
-        belief.explore(rounds=1)
-        for account, chance in belief.posterior.accounts.items():
-            sampled[frozenset(finding.term for finding in account)] += chance / 40
+        sampler.rejuvenate(rounds=1)
+        for term_set, chance in sampler.posterior.term_sets.items():
+            sampled[frozenset(finding.term for finding in term_set)] += chance / 40
     assert sampled.keys() <= exact.keys()
     for terms, chance in exact.items():
         assert sampled[terms] == pytest.approx(chance / exact.total(), abs=0.015)
 
 
-def test_the_trials_are_foretold_as_the_whole_mixture_foretells_them(belief):
+def test_the_trials_are_foretold_as_the_whole_mixture_foretells_them(sampler):
     listed = list(every_explanation())
     # With no room below it, a low base rate rules out every explanation that has a term.
     room = sum(rates._BASE_PRIOR[3:])
     mixture = sum(prior(terms) * likelihood(terms) for terms in listed)
     mixture /= sum(prior(terms) * (room if terms else 1) for terms in listed)
     constant = (6 / 11) ** 6 * (5 / 11) ** 5
-    assert belief.p_value == pytest.approx(constant / mixture, rel=0.15)
+    assert sampler.p_value == pytest.approx(constant / mixture, rel=0.15)
