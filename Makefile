@@ -5,16 +5,28 @@ PEERS := benchmarks/peers
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run test lint bench up down docs lock
+.PHONY: run test test-cold lint bench up down docs lock
 
+# A project commits its dvc.lock. Here one would go stale with each edit, and hash an index whose
+# bytes vary by machine. DVC refuses one that git ignores, so between runs it is kept in build/.
+# A dvc.lock that is already here is yours, and stays.
 run: .venv/.run
-	@$(BIN)/pinfold run
+	@if [ ! -e dvc.lock ]; then \
+	  trap '[ ! -e dvc.lock ] || { mkdir -p build && mv dvc.lock build/; }' EXIT; \
+	  trap 'exit 130' HUP INT TERM; \
+	  [ ! -e build/dvc.lock ] || mv build/dvc.lock .; \
+	fi; \
+	$(BIN)/pinfold run
 	@echo
 	@echo "For these commands, first: . .venv/bin/activate"
 
 test: .venv/.dev
 	@$(BIN)/python -m compileall -q -x templates src
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+# With no warm forks, as a user's commands start.
+test-cold: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --cold -m cold
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
