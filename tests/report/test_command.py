@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from pinfold.errors import ServiceError, UsageError
-from pinfold.report import contents, items, writing
+from pinfold.report import items, output, site
 
 TICKETS = {"1": "Hello"}
 
@@ -29,16 +29,16 @@ def test_an_empty_store_has_an_overview_that_may_be_one_file(scribe):
 
 def test_an_eval_or_an_ablation_is_named_like_a_run(scribe):
     bundle = scribe.bundle()
-    assert "<h1>Eval" in contents.about(scribe.store, scribe.eval(bundle)[:8])()
-    assert "<h1>Ablation" in contents.about(scribe.store, scribe.ablation(bundle))()
+    assert "<h1>Eval" in site.single_page(scribe.store, scribe.eval(bundle)[:8])()
+    assert "<h1>Ablation" in site.single_page(scribe.store, scribe.ablation(bundle))()
     with pytest.raises(UsageError, match='no run "nothing"'):
-        contents.about(scribe.store, "nothing")
+        site.single_page(scribe.store, "nothing")
 
 
 def test_a_new_report_removes_its_own_old_pages_and_nothing_else(scribe):
     folder, bundle = scribe.folder / "out", scribe.bundle()
     old = scribe.run(TICKETS, bundle)
-    writing.several(folder, contents.of_project(scribe.store, 1))
+    output.write_site(folder, site.project_pages(scribe.store, 1))
     shutil.copy(folder / f"run-{old}.html", folder / "incident.html")
     (folder / "run-notes.html").write_text("mine")
     new = scribe.run(TICKETS, bundle)
@@ -59,19 +59,19 @@ def test_a_report_that_fails_half_way_changes_nothing(scribe):
         raise ServiceError("the store is down")
 
     folder = scribe.folder / "out"
-    writing.several(folder, contents.of_project(scribe.store, 1))
+    output.write_site(folder, site.project_pages(scribe.store, 1))
     before = files_in(folder)
     scribe.run(TICKETS, scribe.bundle())
     for target in folder, folder / "new":
         with pytest.raises(ServiceError):
-            writing.several(target, contents.of_project(scribe.store, 1) | {"last.html": outage})
+            output.write_site(target, site.project_pages(scribe.store, 1) | {"last.html": outage})
     assert files_in(folder) == before
 
 
 def test_a_damaged_run_costs_only_its_own_page(scribe):
     run = scribe.run(TICKETS, scribe.bundle())
     (scribe.folder / "store" / "runs" / run / "input.jsonl").unlink()
-    pages = contents.of_project(scribe.store, 5)
+    pages = site.project_pages(scribe.store, 5)
     assert "input.jsonl is missing" in pages[f"run-{run}.html"]()
     assert f'href="run-{run}.html"' in pages["index.html"]()
 
@@ -79,7 +79,7 @@ def test_a_damaged_run_costs_only_its_own_page(scribe):
 def test_past_its_limit_a_page_lists_what_went_wrong_and_says_so(scribe, monkeypatch):
     monkeypatch.setattr(items, "MOST_LISTED", 2)
     tickets = {"1": "first", "2": "second", "3": "reject the third"}
-    html = contents.about(scribe.store, scribe.run(tickets, scribe.bundle()))()
+    html = site.single_page(scribe.store, scribe.run(tickets, scribe.bundle()))()
     assert "lists 2 of 3 items" in html
     assert "reject the third" in html
     assert '"second"' not in html

@@ -6,7 +6,8 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from pinfold.report import contents, items, writing
+from pinfold.report import items, output
+from pinfold.report.site import single_page
 
 MARKUP = "</script><script>document.title='ran'</script><!--\"'><img src=x>&amp;#%+" + "w" * 80
 TICKETS = {
@@ -155,7 +156,7 @@ def test_ten_thousand_items_keep_the_document_small(scribe, visit, monkeypatch):
     monkeypatch.setattr(items, "MOST_DETAILED", 200)
     tickets = {f"T-{n}": f"Parcel number {n}." for n in range(10_000)} | {"T-9990": "reject"}
     path = scribe.folder / "large.html"
-    writing.one(path, contents.about(scribe.store, scribe.run(tickets, scribe.bundle())))
+    output.write_page(path, single_page(scribe.store, scribe.run(tickets, scribe.bundle())))
 
     page = visit(path, "#item=T-9990")
     expect(page.locator("#item")).to_contain_text("broke plain")

@@ -1,28 +1,21 @@
-"""The command line: arguments in, tables or JSON out. Commands import what they need late."""
+"""The command line. Each command parses its arguments, calls a layer below and prints the result.
+
+Every module here is imported at start-up, so each command imports the layers below it late.
+"""
 
 import importlib
+import pkgutil
 
 from pinfold import heap, log
-from pinfold.cli.frame import app, take_termination_as_interruption
+from pinfold.cli.command import app, interrupt_on_termination
 
-# Each adds its commands as it is imported, and `--help` lists them in this order.
-for _group in (
-    "projects",
-    "running",
-    "inspecting",
-    "rebuilding",
-    "judging",
-    "production",
-    "varying",
-    "reporting",
-    "undoing",
-    "upkeep",
-):
-    importlib.import_module(f"{__name__}.{_group}")
+# Importing a module registers its commands.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def main() -> None:
     heap.tune()
     log.to_stderr()
-    take_termination_as_interruption()
+    interrupt_on_termination()
     app(prog_name="pinfold")

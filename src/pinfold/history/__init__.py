@@ -1,1 +1,1 @@
-"""Past runs and releases: find, query, compare, check out, repair and undo them."""
+"""Operations on stored runs, each returning a typed result for the command line to show."""

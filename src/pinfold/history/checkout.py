@@ -51,7 +51,7 @@ Hand over the whole folder: a git clone lacks `.dvc/cache`.
 """
 
 
-def write(run: runs.Run, target: Path) -> None:
+def check_out(run: runs.Run, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is not an empty folder; name a new one")
     source = run.folder.store
@@ -61,7 +61,7 @@ def write(run: runs.Run, target: Path) -> None:
         store = Store(Address(str(target / _STORE)))
         in_parallel(lambda key: hashes.save(source.backend.read(key), target / _STORE / key), keys)
         audit.replayable(runs.load(store, run.id))
-        _fill(run, store, target.absolute())
+        _write_project(run, store, target.absolute())
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
         if existed:
@@ -69,7 +69,7 @@ def write(run: runs.Run, target: Path) -> None:
         raise
 
 
-def _fill(run: runs.Run, store: Store, root: Path) -> None:
+def _write_project(run: runs.Run, store: Store, root: Path) -> None:
     manifest = store.manifest(run.plan.bundle_id)
     for file in manifest.files:
         if {".git", ".dvc", ".pinfold"} & set(file.path.casefold().split("/")):
@@ -99,7 +99,7 @@ def _fill(run: runs.Run, store: Store, root: Path) -> None:
 
 
 def check_sources(manifest: Manifest, folder: Path) -> None:
-    """The files that a reader sees in `folder` must be the ones that the replay executes."""
+    """Fail unless the files in `folder` are the ones that the replay executes."""
     for path, sha256 in [(MANIFEST, manifest.id), *((f.path, f.sha256) for f in manifest.files)]:
         file = folder / path
         if not file.is_file() or hashes.sha256_of(hashes.chunks(file)) != sha256:

@@ -1,18 +1,24 @@
-"""What differs between two runs beyond their bundles: what drifted, and which outcomes moved."""
+"""Comparing two bundles or runs: what the team changed, what drifted, and which results differ."""
 
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from pinfold import hashes
+from pinfold import cache, hashes
+from pinfold.bundles import diff as bundle_diff
 from pinfold.bundles.bundle import Bundle, code_digest
+from pinfold.bundles.project import Project
 from pinfold.engine import outputs
 from pinfold.environments import lockfile, snapshot
+from pinfold.history.queries import RunSummary, run_summary
+from pinfold.history.references import Reference, resolve
+from pinfold.history.serialization import NotInJson
 from pinfold.progress import counted
 from pinfold.recording.reader import Recording
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call
+from pinfold.store import Store
 from pinfold.store.runs import Run
 
 MOST_LISTED = 1000
@@ -30,11 +36,12 @@ class Drift(Part):
         return self.detail or f"{self.before or 'absent'} → {self.after or 'absent'}"
 
 
-class Moved(Part):
+class ChangedItem(Part):
+    """An item's line in each of two results files."""
+
     id: str
     before: dict[str, Any]
     after: dict[str, Any]
-    """Lines of the two results files."""
 
 
 class Agreement(Part):
@@ -44,12 +51,54 @@ class Agreement(Part):
     same_status: int
     only_before: int
     only_after: int
-    changed: list[Moved]
+    changed: list[ChangedItem]
     """At most `MOST_LISTED`."""
 
 
+class DiffSide(Part):
+    bundle_id: str
+    run_id: str | None
+    title: NotInJson[str]
+    run: NotInJson[RunSummary | None]
+
+
+class DiffReport(Part):
+    """The last three fields are None unless both sides are runs."""
+
+    a: DiffSide
+    b: DiffSide
+    changes: list[bundle_diff.Change]
+    drift: list[Drift] | None
+    same_input: bool | None
+    agreement: Agreement | None
+
+
+def diff(store: Store, project: Project | None, a: str, b: str, flow: str | None) -> DiffReport:
+    """Compare two runs, channels, bundles or commits, given by name."""
+    with cache.scratch() as scratch:
+        before = resolve(a, store, project, flow, scratch / "a")
+        return diff_references(before, resolve(b, store, project, flow, scratch / "b"))
+
+
+def diff_references(a: Reference, b: Reference) -> DiffReport:
+    runs = (a.run, b.run) if a.run and b.run else None
+    return DiffReport(
+        a=_side(a),
+        b=_side(b),
+        changes=bundle_diff.compare(a.bundle, b.bundle),
+        drift=drift(*runs, (a.bundle, b.bundle)) if runs else None,
+        same_input=runs[0].plan.input.sha256 == runs[1].plan.input.sha256 if runs else None,
+        agreement=compare_results(*runs) if runs else None,
+    )
+
+
+def _side(side: Reference) -> DiffSide:
+    run_id, run = (side.run.id, run_summary(side.run)) if side.run else (None, None)
+    return DiffSide(bundle_id=side.bundle.id, run_id=run_id, title=side.title, run=run)
+
+
 def drift(before: Run, after: Run, bundles: tuple[Bundle, Bundle]) -> list[Drift]:
-    """What changed although nobody asked for it."""
+    """List what differs outside the bundles: packages, platform, models and tool results."""
     old, new = before.start.environment, after.start.environment
     pins = [lockfile.pins_in(each.root) for each in bundles]
     asked_for = {name for name, _ in pins[0] ^ pins[1]}
@@ -68,12 +117,12 @@ def drift(before: Run, after: Run, bundles: tuple[Bundle, Bundle]) -> list[Drift
         found.append(
             Drift(kind="platform", name="platform", before=old.platform, after=new.platform)
         )
-    found += _models(before, after)
+    found += _model_drift(before, after)
     same_code = len({code_digest(bundle.manifest) for bundle in bundles}) == 1
-    return [*found, *(_tools(before, after) if same_code else ())]
+    return [*found, *(_tool_drift(before, after) if same_code else ())]
 
 
-def _models(before: Run, after: Run) -> Iterator[Drift]:
+def _model_drift(before: Run, after: Run) -> Iterator[Drift]:
     earlier = {step.name: step for step in before.end.steps} if before.end else {}
     for step in after.end.steps if after.end else ():
         if (old := earlier.get(step.name)) is None or old.asked != step.asked:
@@ -83,29 +132,28 @@ def _models(before: Run, after: Run) -> Iterator[Drift]:
             yield Drift(kind="model", name=step.name, before=answered[0], after=answered[1])
 
 
-def _tools(before: Run, after: Run) -> Iterator[Drift]:
+def _tool_drift(before: Run, after: Run) -> Iterator[Drift]:
     """Tools that gave another answer to the same arguments."""
 
     def calls(run: Run) -> Iterator[Call]:
-        archive = Recording.of(run)
-        made = (call for outcome in archive.outcomes() for call in archive.behind(outcome))
+        recording = Recording.of(run)
+        made = (call for outcome in recording.outcomes() for call in recording.behind(outcome))
         return (call for call in made if call.kind == "tool" and not call.failure)
 
     answers: dict[str, set[str]] = {}
     for call in calls(before):
         answers.setdefault(call.key, set()).add(hashes.digest(call.response))
-    moved = Counter(
+    changed = Counter(
         call.name
         for call in calls(after)
         if call.key in answers and hashes.digest(call.response) not in answers[call.key]
     )
-    for name, number in sorted(moved.items()):
+    for name, number in sorted(changed.items()):
         detail = f"{counted(number, 'call')} with the same arguments got another result"
         yield Drift(kind="tool", name=name, before=None, after=None, detail=detail)
 
 
-def agreement(before: Path, after: Path) -> Agreement:
-    """Compares two results files by item id."""
+def _compare_files(before: Path, after: Path) -> Agreement:
     offsets: dict[str, int] = {}
     with before.open("rb") as file:
         position = 0
@@ -121,16 +169,16 @@ def agreement(before: Path, after: Path) -> Agreement:
             old = outputs.parse_result(file.readline())
             counts.update(compared=1, same=old == new, same_status=old["status"] == new["status"])
             if old != new and counts["compared"] - counts["same"] <= MOST_LISTED:
-                changed.append(Moved(id=new["id"], before=old, after=new))
+                changed.append(ChangedItem(id=new["id"], before=old, after=new))
     totals = {name: int(counts[name]) for name in ("compared", "same", "same_status", "only_after")}
     return Agreement(**totals, only_before=len(offsets), changed=changed)
 
 
-def of_runs(before: Run, after: Run, scratch: Path) -> Agreement | None:
-    """None where one of them has no results."""
-    paths = scratch / "before.jsonl", scratch / "after.jsonl"
-    for run, path in zip((before, after), paths, strict=True):
-        if not (run.end and run.end.results):
-            return None
-        run.download_results(path)
-    return agreement(*paths)
+def compare_results(before: Run, after: Run) -> Agreement | None:
+    """Compare two runs' results by item id. Return None if either has no results."""
+    if not all(run.end and run.end.results for run in (before, after)):
+        return None
+    with cache.scratch() as scratch:
+        before.download_results(scratch / "before.jsonl")
+        after.download_results(scratch / "after.jsonl")
+        return _compare_files(scratch / "before.jsonl", scratch / "after.jsonl")

@@ -1,13 +1,14 @@
-"""The bundle that a word means: a run, a channel, a bundle id, or a commit."""
+"""Resolving a reference to a bundle: a run, a channel, a bundle id, a commit or `.`."""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from pinfold.bundles import git, transfer
+from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
 from pinfold.engine import planner
@@ -20,16 +21,17 @@ _SHORTEST_ID = 4
 
 
 @dataclass(frozen=True)
-class Named:
+class Reference:
     title: str
-    pinned: PinnedBundle
+    bundle: Bundle
+    commit: str | None = None
     run: runs.Run | None = None
 
 
-def bundle_ids(store: Store, start: str) -> list[str]:
-    if not re.fullmatch("[0-9a-f]{1,64}", start):
+def _bundle_ids(store: Store, prefix: str) -> list[str]:
+    if not re.fullmatch("[0-9a-f]{1,64}", prefix):
         return []
-    return [key.split("/")[1].removesuffix(".json") for key in store.keys(f"bundles/{start}")]
+    return [key.split("/")[1].removesuffix(".json") for key in store.keys(f"bundles/{prefix}")]
 
 
 def from_channel(
@@ -41,7 +43,7 @@ def from_channel(
 
 
 def flow_of_channel(store: Store, flow: str | None, channel: str) -> str:
-    """The flow may be left out where only one has this channel."""
+    """Choose the flow of a channel. It may be left out where only one flow has that channel."""
     known = channels.names(store)
     flows = {each: None for each, name in known if name == channel}
     if not flows:
@@ -55,51 +57,50 @@ def flow_of_channel(store: Store, flow: str | None, channel: str) -> str:
 
 def resolve(
     name: str, store: Store, project: Project | None, flow: str | None, scratch: Path
-) -> Named:
-    """`run:`, `channel:`, `bundle:` or `rev:` in front settles a word that could be several."""
+) -> Reference:
+    """Load what `name` refers to. A `run:`, `channel:`, `bundle:` or `rev:` prefix says which."""
     kind, colon, rest = name.partition(":")
     if not (colon and kind in ("run", "channel", "bundle", "rev")):
         kind, rest = "", name
-    meanings = {
-        title: load
-        for title, load in _meanings(rest, store, project, flow, scratch)
-        if title.startswith(kind)
-    }
-    if not meanings:
+    candidates = _candidates(rest, store, project, flow, scratch)
+    matches = {title: load for title, load in candidates if title.startswith(kind)}
+    if not matches:
         raise UsageError(f'"{name}" is no run, channel, bundle or commit here; see: pinfold runs')
-    if len(meanings) > 1:
-        raise UsageError(f'"{name}" could be {" or ".join(meanings)}; write one of those')
-    [(title, load)] = meanings.items()
-    return Named(title.replace(":", " ", 1), *load())
+    if len(matches) > 1:
+        raise UsageError(f'"{name}" could be {" or ".join(matches)}; write one of those')
+    [(title, load)] = matches.items()
+    return load(title.replace(":", " ", 1))
 
 
-def _meanings(
+def _candidates(
     name: str, store: Store, project: Project | None, flow: str | None, scratch: Path
-) -> Iterator[tuple[str, Callable[[], tuple[PinnedBundle, runs.Run | None]]]]:
-    def stored(bundle_id: str, origin: Origin) -> PinnedBundle:
-        return PinnedBundle(
-            transfer.materialise(store, bundle_id, scratch / "bundle"), origin, project
-        )
+) -> Iterator[tuple[str, Callable[[str], Reference]]]:
+    """Yield each thing that `name` could mean, with a function that loads it under a title."""
 
-    def of_run(run_id: str) -> tuple[PinnedBundle, runs.Run]:
+    def load_bundle(bundle_id: str, title: str) -> Reference:
+        return Reference(title, transfer.materialise(store, bundle_id, scratch / "bundle"))
+
+    def load_run(run_id: str, title: str) -> Reference:
         run = runs.load(store, run_id)
-        return stored(run.plan.bundle_id, Origin(run.plan.commit, run.plan.dirty)), run
+        return replace(load_bundle(run.plan.bundle_id, title), commit=run.plan.commit, run=run)
 
-    def of_bundle(bundle_id: str) -> tuple[PinnedBundle, None]:
-        return stored(bundle_id, Origin(None, dirty=True)), None
+    def load_channel(title: str) -> Reference:
+        release = channels.current(store, flow_of_channel(store, flow, name), name)
+        return replace(load_bundle(release.bundle_id, title), commit=release.commit)
 
-    def of_channel() -> tuple[PinnedBundle, None]:
-        return from_channel(store, project, flow_of_channel(store, flow, name), name, scratch), None
+    def load_revision(project: Project, commit: str | None, title: str) -> Reference:
+        pinned = planner.pin(project, commit, scratch)
+        return Reference(title, pinned.bundle, pinned.origin.commit)
 
     if len(name) >= _SHORTEST_ID:
         with suppress(UsageError):
             run_id = runs.resolve(store, name)
-            yield f"run:{run_id}", lambda: of_run(run_id)
-        for found in bundle_ids(store, name):
-            yield f"bundle:{found[:12]}", partial(of_bundle, found)
+            yield f"run:{run_id}", partial(load_run, run_id)
+        for bundle_id in _bundle_ids(store, name):
+            yield f"bundle:{bundle_id[:12]}", partial(load_bundle, bundle_id)
     if any(channel == name for _, channel in channels.names(store)):
-        yield f"channel:{name}", of_channel
+        yield f"channel:{name}", load_channel
     if project and name == WORKING_TREE:
-        yield "the working tree", lambda: (planner.pin(project, None, scratch), None)
+        yield "the working tree", partial(load_revision, project, None)
     elif project and (commit := git.commit_of(project.root, name)):
-        yield f"rev:{commit[:12]}", lambda: (planner.pin(project, commit, scratch), None)
+        yield f"rev:{commit[:12]}", partial(load_revision, project, commit)

@@ -1,30 +1,54 @@
-"""Undoing a run, with the code that the run itself had."""
+"""`pinfold undo`: reversing a run's actions, with the code that the run itself had."""
+
+from collections.abc import Callable
 
 from pinfold import cache, progress
 from pinfold.actions import undo
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import activated
 from pinfold.errors import UsageError
-from pinfold.records.encoding import Record
+from pinfold.records.encoding import Part, Record
 from pinfold.store.runs import Run
 
 
-def plan(run: Run) -> list[undo.ActionInEffect]:
+class PlannedUndo(Part):
+    action: str
+    key: str
+    item: str
+    reversible: bool
+
+
+class UndoReport(Part):
+    """A run's actions in effect, newest first, and once confirmed, the result of undoing each."""
+
+    run_id: str
+    planned: list[PlannedUndo]
+    undone: list[undo.UndoResult] = []
+    remaining: list[undo.UndoResult] = []
+
+    @property
+    def applied(self) -> bool:
+        return bool(self.undone or self.remaining)
+
+
+def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
+    """Undo the run's actions if `confirm` accepts the plan. Otherwise return just the plan."""
     if run.status == "running":
         raise UsageError(f"run {run.id} is still running; stop it, or wait for it to end")
-    return undo.in_effect(run.folder.store, run.id)
-
-
-def carry_out(run: Run, taken: list[undo.ActionInEffect]) -> list[undo.UndoResult]:
-    reversals = []
+    store = run.folder.store
+    actions = undo.in_effect(store, run.id)
+    plan = UndoReport(run_id=run.id, planned=[PlannedUndo(**dict(a.request)) for a in actions])
+    if not (actions and confirm(plan)):
+        return plan
+    undone: list[undo.UndoResult] = []
+    remaining: list[undo.UndoResult] = []
     with (
         cache.scratch() as scratch,
-        activated(transfer.materialise(run.folder.store, run.plan.bundle_id, scratch)),
-        progress.meter("Undoing", len(taken)) as advance,
+        activated(transfer.materialise(store, run.plan.bundle_id, scratch)),
+        progress.meter("Undoing", len(actions)) as advance,
     ):
-        if taken:
-            run.folder.store.create(run.folder.undone_key, Record())
-        for reversal in undo.undo(taken):
-            reversals.append(reversal)
-            advance(len(reversals))
-    return reversals
+        store.create(run.folder.undone_key, Record())
+        for done, result in enumerate(undo.undo(actions), 1):
+            (undone if result.settled else remaining).append(result)
+            advance(done)
+    return plan.model_copy(update={"undone": undone, "remaining": remaining})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from pinfold.report import figures
+from pinfold.report import formatting
 
 _MOST_GAPS = 5
 """More labels than this would collide on a phone."""
@@ -24,47 +24,47 @@ class Axis:
     ticks: dict[float, str]
     title: str = ""
 
-    def across(self, value: float) -> float:
+    def x_percent(self, value: float) -> float:
         return round((value - self.low) / (self.high - self.low) * 100, 2)
 
-    def down(self, value: float) -> float:
-        return round(100 - self.across(value), 2)
+    def y_percent(self, value: float) -> float:
+        return round(100 - self.x_percent(value), 2)
 
 
-SHARE = Axis(0, 1, {n / 4: figures.percent(n / 4) for n in range(5)})
-DIFFERENCE = Axis(-1, 1, {n / 2: figures.points(n / 2) for n in range(-2, 3)})
+SHARE = Axis(0, 1, {n / 4: formatting.percent(n / 4) for n in range(5)})
+DIFFERENCE = Axis(-1, 1, {n / 2: formatting.points(n / 2) for n in range(-2, 3)})
 
 
-def from_zero(most: float, label: Callable[[float], str]) -> Axis:
+def value_axis(most: float, label: Callable[[float], str]) -> Axis:
     most = most or 1
     step = _round_step(most / 4)
     steps = math.ceil(most / step)
     return Axis(0, steps * step, {n * step: label(n * step) for n in range(steps + 1)})
 
 
-def counting(most: int, title: str) -> Axis:
+def count_axis(most: int, title: str) -> Axis:
     most = max(most, 1)
     step = max(int(_round_step(most / _MOST_GAPS)), 1)
-    return Axis(0, most, {n: figures.number(n) for n in range(0, most + 1, step)}, title)
+    return Axis(0, most, {n: formatting.number(n) for n in range(0, most + 1, step)}, title)
 
 
-def of_time(moments: Collection[datetime]) -> Axis:
-    """Its values are POSIX timestamps."""
+def time_axis(moments: Collection[datetime]) -> Axis:
+    """Build an axis whose values are POSIX timestamps."""
     first, last = min(moments).timestamp(), max(moments).timestamp()
-    room = max((last - first) * 0.03, _MINUTE)
-    low, high = first - room, last + room
+    padding = max((last - first) * 0.03, _MINUTE)
+    low, high = first - padding, last + padding
     least = (high - low) / _MOST_GAPS
     step = next((each for each in _TIME_STEPS if each >= least), math.ceil(least))
 
-    def written(value: float, form: str) -> str:
+    def formatted(value: float, form: str) -> str:
         return datetime.fromtimestamp(value, UTC).strftime(form)
 
     def label(value: float) -> str:
-        return written(value, "%H:%M" if value % _DAY and step < _DAY else date)
+        return formatted(value, "%H:%M" if value % _DAY and step < _DAY else date)
 
     date = "%b %Y" if step > 56 * _DAY else "%-d %b"
     ticks = range(math.ceil(low / step) * step, math.floor(high) + 1, step)
-    days = dict.fromkeys(written(each, "%-d %b %Y") for each in (first, last))
+    days = dict.fromkeys(formatted(each, "%-d %b %Y") for each in (first, last))
     return Axis(low, high, {each: label(each) for each in ticks}, f"{' to '.join(days)}, UTC")
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pinfold.models import http_bodies
 from pinfold.records.recording import Call, Reply
-from pinfold.report import figures
+from pinfold.report import formatting
 
 LONGEST_PASSAGE = 50_000
 
@@ -18,42 +18,39 @@ class Passage(NamedTuple):
 
 
 def passages(call: Call) -> list[Passage]:
-    """A shape that is not known here is shown as JSON."""
-    found = _request(call)
+    """Split a call's request and response into passages. An unknown shape is shown as JSON."""
+    found = _request_passages(call)
     if call.failure:
         found.append(Passage("failure", call.failure.message, "failed", call.failure.kind))
     else:
-        found += _response(call)
-    return [each._replace(text=figures.clipped(each.text, LONGEST_PASSAGE)) for each in found]
+        found += _response_passages(call)
+    return [each._replace(text=formatting.truncate(each.text, LONGEST_PASSAGE)) for each in found]
 
 
-def _request(call: Call) -> list[Passage]:
+def _request_passages(call: Call) -> list[Passage]:
     request: Any = call.request
-    if (
-        call.kind == "model"
-        and isinstance(request, dict)
-        and (said := http_bodies.transcript(request))
-    ):
-        return [Passage(role, text, "asked") for role, text in said]
+    is_chat = call.kind == "model" and isinstance(request, dict)
+    if is_chat and (messages := http_bodies.transcript(request)):
+        return [Passage(role, text, "asked") for role, text in messages]
     if call.kind == "retrieval" and _has_texts(request, "query"):
         return [Passage("query", request["query"], "asked")]
     label = "request" if call.kind == "model" else "arguments"
-    return [Passage(label, figures.plain(request, 2), "asked")] if request else []
+    return [Passage(label, formatting.as_text(request, 2), "asked")] if request else []
 
 
-def _response(call: Call) -> list[Passage]:
+def _response_passages(call: Call) -> list[Passage]:
     response: Any = call.response
-    if call.kind == "model" and (said := list(_reply(response))):
-        return said
+    if call.kind == "model" and (reply := list(_reply_passages(response))):
+        return reply
     if call.kind == "retrieval" and _are_hits(response):
         return [
             Passage("document", hit["text"], "answered", f"{hit['id']}, score {hit['score']:.3g}")
             for hit in response
-        ] or [Passage("documents", "None was found.", "answered")]
-    return [Passage("result", figures.plain(response, 2), "answered")]
+        ] or [Passage("documents", "None were found.", "answered")]
+    return [Passage("result", formatting.as_text(response, 2), "answered")]
 
 
-def _reply(response: Any) -> Iterator[Passage]:
+def _reply_passages(response: Any) -> Iterator[Passage]:
     try:
         reply = Reply.model_validate(response)
     except ValueError:

@@ -1,4 +1,4 @@
-"""What a chart shows. templates/charts.html draws it."""
+"""The data of a chart. templates/charts.html draws it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ class Point(NamedTuple):
     link: str | None = None
 
 
-class Line(NamedTuple):
+class Series(NamedTuple):
     name: str
     points: Sequence[Point]
     tone: Literal["accent", "good", "bad"] = "accent"
 
 
-class Mark(NamedTuple):
-    """An upright line at the moment of a release."""
+class ReleaseMarker(NamedTuple):
+    """A vertical line at the moment of a release."""
 
     x: float
     kind: Literal["promote", "rollback"]
@@ -37,8 +37,8 @@ class Chart:
     measure: str
     x: Axis
     y: Axis
-    lines: Sequence[Line]
-    marks: Sequence[Mark] = ()
+    lines: Sequence[Series]
+    marks: Sequence[ReleaseMarker] = ()
     note: str = ""
 
     @property

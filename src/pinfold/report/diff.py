@@ -1,48 +1,74 @@
-"""The page that sets two bundles, or two runs, side by side."""
+"""The page that compares two bundles or runs, and its side-by-side layout of a text diff."""
 
-from typing import NamedTuple
+import difflib
+import re
+from collections.abc import Iterator
+from itertools import groupby, zip_longest
+from typing import Literal, NamedTuple
 
 from pinfold import cache
 from pinfold.bundles import transfer
-from pinfold.bundles.bundle import Bundle
-from pinfold.bundles.diff import compare
-from pinfold.history import compare as run_comparison
+from pinfold.history.compare import DiffReport, diff_references
+from pinfold.history.references import Reference
 from pinfold.records.releases import Release
-from pinfold.report import columns, pages
-from pinfold.report.pages import Place
+from pinfold.report.rendering import PageLinks, render
 from pinfold.store import Store
-from pinfold.store.runs import Run
+
+_MOST_WORDS = 500
+"""Matching words takes quadratic time, so a longer line is marked as a whole."""
+
+Spans = list[tuple[str, bool]]
+"""The pieces of a line, each with whether it differs from the other side."""
 
 
-class Side(NamedTuple):
-    title: str
-    bundle: Bundle
-    run: Run | None = None
+class DiffRow(NamedTuple):
+    kind: Literal["same", "changed", "remark"]
+    before: Spans | None
+    after: Spans | None
 
 
-def page(a: Side, b: Side, place: Place, release: Release | None = None) -> str:
-    drift = agreement = None
-    if a.run and b.run:
-        drift = run_comparison.drift(a.run, b.run, (a.bundle, b.bundle))
-        with cache.scratch() as scratch:
-            agreement = run_comparison.of_runs(a.run, b.run, scratch)
-    return pages.render(
-        "diff.html",
-        place,
-        a=a,
-        b=b,
-        release=release,
-        changes=compare(a.bundle, b.bundle),
-        drift=drift,
-        agreement=agreement,
-        side_by_side=columns.side_by_side,
-    )
+def diff_page(report: DiffReport, links: PageLinks, release: Release | None = None) -> str:
+    return render("diff.html", links, **dict(report), release=release, side_by_side=side_by_side)
 
 
-def release_page(store: Store, release: Release, place: Place) -> str:
+def release_page(store: Store, release: Release, links: PageLinks) -> str:
     assert release.previous
     with cache.scratch() as scratch:
         before = transfer.materialise(store, release.previous, scratch / "before")
         after = transfer.materialise(store, release.bundle_id, scratch / "after")
-        a, b = (Side(f"bundle {each.id[:12]}", each) for each in (before, after))
-        return page(a, b, place, release)
+        a, b = (Reference(f"bundle {each.id[:12]}", each) for each in (before, after))
+        return diff_page(diff_references(a, b), links, release)
+
+
+def side_by_side(unified: str) -> Iterator[DiffRow]:
+    """Lay a unified diff out in two columns, with the changed words marked."""
+    for changed, group in groupby(unified.splitlines(), lambda line: line.startswith(("+", "-"))):
+        lines = list(group)
+        if changed:
+            old, new = ([line[1:] for line in lines if line[0] == sign] for sign in "-+")
+            yield from (_changed_row(*pair) for pair in zip_longest(old, new))
+        else:
+            yield from map(_context_row, lines)
+
+
+def _context_row(line: str) -> DiffRow:
+    if line.startswith(" "):
+        return DiffRow("same", [(line[1:], False)], [(line[1:], False)])
+    hunk = re.match(r"@@ \S+ \+(\d+)", line)
+    return DiffRow("remark", [(f"from line {max(int(hunk[1]), 1)}" if hunk else line, False)], None)
+
+
+def _changed_row(old: str | None, new: str | None) -> DiffRow:
+    before, after = (re.findall(r"\w+|\W", line or "") for line in (old, new))
+    if old is None or new is None or max(len(before), len(after)) > _MOST_WORDS:
+        return DiffRow("changed", _unhighlighted(old), _unhighlighted(new))
+    codes = difflib.SequenceMatcher(str.isspace, before, after).get_opcodes()
+    return DiffRow(
+        "changed",
+        [("".join(before[start:end]), tag != "equal") for tag, start, end, _, _ in codes],
+        [("".join(after[start:end]), tag != "equal") for tag, _, _, start, end in codes],
+    )
+
+
+def _unhighlighted(line: str | None) -> Spans | None:
+    return None if line is None else [(line, False)]

@@ -3,78 +3,63 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from pinfold.history.evidence import case_trend, ranked_effects
 from pinfold.records.experiments import Attribution, Case, Eval, Probe
-from pinfold.report import axes, pages
-from pinfold.report.charts import Chart, Line, Point
-from pinfold.report.pages import Place
+from pinfold.report import axes
+from pinfold.report.charts import Chart, Point, Series
+from pinfold.report.rendering import PageLinks, render
 
 MOST_ROWS = 2000
-_STATES = ["matters", "harms", "unknown", "idle", "cannot run"]
-_FINDINGS = ["regressed", "missed", "flaky", "improved", "passed"]
+_CASE_ORDER = ["regressed", "missed", "flaky", "improved", "passed"]
 
 
-def eval_page(record: Eval, place: Place) -> str:
-    cases = [(number, case, _finding(case)) for number, case in enumerate(record.cases, 1)]
-    cases.sort(key=lambda each: _FINDINGS.index(each[2]))
-    return pages.render(
-        "eval.html", place, record=record, chart=_race(record), cases=cases[:MOST_ROWS]
+def eval_page(record: Eval, links: PageLinks) -> str:
+    cases = [(number, case, _case_label(case)) for number, case in enumerate(record.cases, 1)]
+    cases.sort(key=lambda each: _CASE_ORDER.index(each[2]))
+    return render(
+        "eval.html", links, record=record, chart=_evidence_chart(record), cases=cases[:MOST_ROWS]
     )
 
 
-def _finding(case: Case) -> str:
+def _case_label(case: Case) -> str:
     rate = fmean(case.passed)
-    if case.passed_before and rate != (before := fmean(case.passed_before)):
-        return "improved" if rate > before else "regressed"
-    return "passed" if rate == 1 else "flaky" if rate else "missed"
+    return case_trend(case) or ("passed" if rate == 1 else "flaky" if rate else "missed")
 
 
-def _race(record: Eval) -> Chart:
-    def towards(side: int) -> list[Point]:
-        nearness = [0, *(case.evidence[side] for case in record.cases)]
-        return [Point(number, share) for number, share in enumerate(nearness)]
+def _evidence_chart(record: Eval) -> Chart:
+    def progress(side: int) -> list[Point]:
+        shares = [0, *(case.evidence[side] for case in record.cases)]
+        return [Point(number, share) for number, share in enumerate(shares)]
 
-    return Chart(
-        "Evidence",
-        "the first line to reach 100% decides",
-        axes.counting(len(record.cases), "cases tried"),
-        axes.SHARE,
-        [Line("for a pass", towards(0), "good"), Line("for a fail", towards(1), "bad")],
-    )
+    lines = [Series("for a pass", progress(0), "good"), Series("for a fail", progress(1), "bad")]
+    x = axes.count_axis(len(record.cases), "cases tried")
+    return Chart("Evidence", "the first line to reach 100% decides", x, axes.SHARE, lines)
 
 
-def attribution_page(record: Attribution, place: Place) -> str:
-    return pages.render(
-        "attribution.html",
-        place,
-        record=record,
-        effects=sorted(record.effects, key=lambda each: _STATES.index(each.state)),
-        chart=_divergence(record),
-        probes=record.probes[:MOST_ROWS],
-    )
+def attribution_page(record: Attribution, links: PageLinks) -> str:
+    tables = {"effects": ranked_effects(record), "probes": record.probes[:MOST_ROWS]}
+    chart = _pass_rate_chart(record)
+    return render("attribution.html", links, record=record, chart=chart, **tables)
 
 
-def _divergence(record: Attribution) -> Chart:
-    def meets_a_cause(probe: Probe) -> bool:
+def _pass_rate_chart(record: Attribution) -> Chart:
+    def has_cause(probe: Probe) -> bool:
         return any(
             (all if cause.relation == "all" else any)(f in probe.factors for f in cause.factors)
             for cause in record.causes
         )
 
     harmed, others = (
-        _running_rate([(n, p) for n, p in enumerate(record.probes, 1) if meets_a_cause(p) == meets])
-        for meets in (True, False)
+        _running_rate([(n, p) for n, p in enumerate(record.probes, 1) if has_cause(p) == wanted])
+        for wanted in (True, False)
     )
     lines = [
-        Line("the other trials" if harmed else "all trials", others, "good"),
-        Line("with a cause changed", harmed, "bad"),
+        Series("the other trials" if harmed else "all trials", others, "good"),
+        Series("with a cause changed", harmed, "bad"),
     ]
-    return Chart(
-        "Pass rate so far",
-        "after each trial",
-        axes.counting(len(record.probes), "trials"),
-        axes.SHARE,
-        [line for line in lines if line.points],
-    )
+    x = axes.count_axis(len(record.probes), "trials")
+    drawn = [line for line in lines if line.points]
+    return Chart("Pass rate so far", "after each trial", x, axes.SHARE, drawn)
 
 
 def _running_rate(numbered: Sequence[tuple[int, Probe]]) -> list[Point]:

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pinfold.engine import outputs
+from pinfold.history.queries import ItemStep
 from pinfold.items import ItemState
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import Call, Outcome
-from pinfold.report import calls, figures, pages
+from pinfold.records.recording import Outcome
+from pinfold.report import rendering
+from pinfold.report.formatting import as_text, result_fields, truncate
 from pinfold.store.runs import Run
 
 MOST_LISTED = 50_000
@@ -22,18 +24,10 @@ MOST_DETAIL_BYTES = 20_000_000
 _BLOCK = 50
 """Items that are packed, and so unpacked, together. Their prompts are much alike."""
 _INDEX_CHARACTERS = 4_000_000
-"""Shared out among the items' inputs, and as many again among their results."""
+"""The index's total for all inputs, and again for all results."""
 
 
-class Told(NamedTuple):
-    """What one step did with one item. A crash leaves calls with no outcome."""
-
-    step: str
-    outcome: Outcome | None
-    calls: list[Call]
-
-
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """A line of the index, in the order in which assets/items.js reads it."""
 
     id: str
@@ -41,62 +35,61 @@ class Entry(NamedTuple):
     input: str
     result: str
     catches: list[tuple[str, str]]
-    """Steps and their rules."""
+    """Each step and rule that caught something."""
     address: tuple[int, int] | None = None
     """The block that holds its steps, and their place in it."""
 
 
 @dataclass(frozen=True)
-class Items:
-    index: list[Entry]
+class PackedItems:
+    index: list[IndexEntry]
     blocks: list[str]
     searched_characters: int | None
-    """None where no item's text had to be cut."""
+    """How much of each item's text is indexed. None where no text had to be cut."""
 
     @property
     def detailed(self) -> int:
         return sum(entry.address is not None for entry in self.index)
 
 
-def pack(run: Run, archive: Recording, steps: Sequence[str], scratch: Path) -> Items:
-    """Where a limit is reached, the items that went wrong are the last to be left out."""
+def pack_items(run: Run, recording: Recording, steps: Sequence[str], scratch: Path) -> PackedItems:
+    """Index and render a run's items. At a limit, those that went wrong are left out last."""
     if not run.plan.input.read:
-        return Items([], [], None)
+        return PackedItems([], [], None)
     run.download_input(snapshot := scratch / "input.jsonl")
-    room = _INDEX_CHARACTERS // max(min(run.plan.input.items, MOST_LISTED), 1)
-    kept: list[list[tuple[int, Entry]]] = [[], [], []]
+    max_length = _INDEX_CHARACTERS // max(min(run.plan.input.items, MOST_LISTED), 1)
+    kept: list[list[tuple[int, IndexEntry]]] = [[], [], []]
     for offset, row, result in _rows(run, snapshot, scratch):
-        outcomes = [each for step in steps if (each := archive.outcome(step, row.id))]
-        entry = _entry(row, outcomes, result, room)
-        if len(peers := kept[_rank(entry)]) < MOST_LISTED:
+        outcomes = [each for step in steps if (each := recording.outcome(step, row.id))]
+        entry = _index_entry(row, outcomes, result, max_length)
+        if len(peers := kept[_priority(entry)]) < MOST_LISTED:
             peers.append((offset, entry))
     listed = dict(islice((pair for peers in kept for pair in peers), MOST_LISTED))
 
-    tell = pages.macro("item.html", "item")
+    render_item = rendering.macro("item.html", "item")
     blocks: list[str] = []
     waiting = islice(list(listed), MOST_DETAILED)
     with snapshot.open("rb") as file:
         while sum(map(len, blocks)) < MOST_DETAIL_BYTES and (some := list(islice(waiting, _BLOCK))):
-            told = []
+            fragments = []
             for position, offset in enumerate(some):
                 file.seek(offset)
                 row = ItemState.model_validate_json(file.readline())
-                told.append(tell(row.fields, story(archive, steps, row.id), calls.passages))
+                fragments.append(render_item(row.fields, item_steps(recording, steps, row.id)))
                 listed[offset] = listed[offset]._replace(address=(len(blocks), position))
-            blocks.append(_packed(told))
+            blocks.append(_compress(fragments))
     index = [listed[offset] for offset in sorted(listed)]
-    cut = any(room in (len(entry.input), len(entry.result)) for entry in index)
-    return Items(index, blocks, room if cut else None)
+    cut = any(max_length in (len(entry.input), len(entry.result)) for entry in index)
+    return PackedItems(index, blocks, max_length if cut else None)
 
 
-def story(archive: Recording, steps: Sequence[str], item: str) -> list[Told]:
-    """Unlike `Archive.story` this names the steps, and so need not scan the whole recording."""
-    told = [
-        Told(step, outcome, archive.behind(outcome) if outcome else archive.calls(step, item))
-        for step in steps
-        for outcome in [archive.outcome(step, item)]
-    ]
-    return [each for each in told if each.outcome or each.calls]
+def item_steps(recording: Recording, steps: Sequence[str], item: str) -> Iterator[ItemStep]:
+    """Like `queries.item_history`, but given the steps, so that it need not scan the recording."""
+    for step in steps:
+        outcome = recording.outcome(step, item)
+        calls = recording.behind(outcome) if outcome else recording.calls(step, item)
+        if outcome or calls:
+            yield ItemStep(step=step, outcome=outcome, calls=calls)
 
 
 def _rows(
@@ -114,19 +107,18 @@ def _rows(
             offset += len(line)
 
 
-def _entry(
-    row: ItemState, outcomes: list[Outcome], result: dict[str, Any] | None, room: int
-) -> Entry:
-    result = result or _result_so_far(row, outcomes)
-    given = " · ".join(figures.plain(value) for name, value in row.fields.items() if name != "id")
-    said = " · ".join(f"{label}: {text}" for label, text in figures.fate(result))
+def _index_entry(
+    row: ItemState, outcomes: list[Outcome], result: dict[str, Any] | None, max_length: int
+) -> IndexEntry:
+    result = result or _partial_result(row, outcomes)
+    given = " · ".join(as_text(value) for name, value in row.fields.items() if name != "id")
+    answer = " · ".join(f"{label}: {text}" for label, text in result_fields(result))
     catches = [(each.step, rule) for each in outcomes for rule in each.catches]
-    return Entry(
-        row.id, result["status"], figures.clipped(given, room), figures.clipped(said, room), catches
-    )
+    given, answer = truncate(given, max_length), truncate(answer, max_length)
+    return IndexEntry(row.id, result["status"], given, answer, catches)
 
 
-def _result_so_far(row: ItemState, outcomes: list[Outcome]) -> dict[str, Any]:
+def _partial_result(row: ItemState, outcomes: list[Outcome]) -> dict[str, Any]:
     for outcome in outcomes:
         if outcome.status != "accepted":
             return row.stopped_by(outcome).result()
@@ -134,9 +126,9 @@ def _result_so_far(row: ItemState, outcomes: list[Outcome]) -> dict[str, Any]:
     return row.model_copy(update={"outputs": passed}).result() | {"status": "unfinished"}
 
 
-def _rank(entry: Entry) -> int:
+def _priority(entry: IndexEntry) -> int:
     return 0 if entry.status in ("rejected", "errored") else 1 if entry.catches else 2
 
 
-def _packed(fragments: list[str]) -> str:
+def _compress(fragments: list[str]) -> str:
     return base64.b64encode(gzip.compress(json.dumps(fragments).encode(), 6, mtime=0)).decode()

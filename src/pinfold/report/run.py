@@ -6,42 +6,41 @@ from pinfold.log import logger
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import FLOW
 from pinfold.records.runs import StepSummary
-from pinfold.report import calls, items, pages
-from pinfold.report.pages import Place
+from pinfold.report import items, rendering
+from pinfold.report.rendering import PageLinks
 from pinfold.store.runs import Run
 
-_QUICKLY_READ = 1000
+_LOG_ABOVE_ITEMS = 1000
 
 
-def page(run: Run, place: Place) -> str:
-    if run.plan.input.items > _QUICKLY_READ:
+def run_page(run: Run, links: PageLinks) -> str:
+    if run.plan.input.items > _LOG_ABOVE_ITEMS:
         logger.info(f"Reading the {run.plan.input.items:,} items of run {run.id}")
     manifest = run.folder.store.manifest(run.plan.bundle_id)
     flow = manifest.flows.get(run.plan.flow)
     agents = flow.agents if flow else []
-    archive = Recording.of(run)
+    recording = Recording.of(run)
     finished = run.end if run.end and run.end.results else None
-    steps = finished.steps if finished else _steps_so_far(archive)
+    steps = finished.steps if finished else _steps_so_far(recording)
     names = list(dict.fromkeys([*(step.name for step in steps), *agents]))
     with cache.scratch() as scratch:
-        packed = items.pack(run, archive, names, scratch)
-    return pages.render(
+        packed = items.pack_items(run, recording, names, scratch)
+    return rendering.render(
         "run.html",
-        place,
+        links,
         run=run,
         manifest=manifest,
         steps=steps,
-        usage=finished.usage if finished else archive.usage(),
+        usage=finished.usage if finished else recording.usage(),
         items=packed,
-        own_calls=[call for told in items.story(archive, [FLOW], "") for call in told.calls],
-        passages=calls.passages,
+        own_calls=[call for step in items.item_steps(recording, [FLOW], "") for call in step.calls],
     )
 
 
-def _steps_so_far(archive: Recording) -> list[StepSummary]:
-    """What the end record would have said of the steps, had the run reached its end."""
+def _steps_so_far(recording: Recording) -> list[StepSummary]:
+    """Summarise the steps from the recording, for a run that has no results."""
     tallies: dict[str, StepTally] = {}
-    for outcome in archive.outcomes():
+    for outcome in recording.outcomes():
         if outcome.step not in tallies:
             # The recording does not tell the kinds of step apart, and the page does not show them.
             tallies[outcome.step] = StepTally(outcome.step, "agent", tolerance=1)

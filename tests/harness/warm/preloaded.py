@@ -27,7 +27,7 @@ for name in [
     "prefect.task_engine",
     "prefect.utilities.visualization",
     "scipy.special",
-    "pinfold.cli.run_views",
+    "pinfold.history.queries",
     "pinfold.models.providers",
     "pinfold.stages.bundle_stage",
     "pinfold.flows.launcher",

@@ -1,12 +1,12 @@
-"""Numbers, times and results in the words that the pages use."""
+"""Formatting numbers, times and results. Every function here is also a template filter."""
 
 import json
 from datetime import UTC, datetime
 from typing import Any
 
 
-def when(moment: datetime) -> str:
-    """Always UTC, since a report is read far from where it was made."""
+def utc_time(moment: datetime) -> str:
+    """Format a time in UTC, since a report is read far from where it was made."""
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M}"
 
 
@@ -15,7 +15,7 @@ def number(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never 100% or 0% for a share that is only near them."""
+    """Format a share, never as 100% or 0% if it is only near them."""
     rounded = round(share * 100, 1)
     if 0 < share < 1 and rounded in (0, 100):
         return ">99.9%" if rounded else "<0.1%"
@@ -41,34 +41,34 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:.1f} h"
 
 
-def round_money(cost: float) -> str:
-    """For the tick of an axis, which has few digits and needs all of them."""
+def money_tick(cost: float) -> str:
+    """Format an axis label, which has few digits and needs all of them."""
     digits = number(cost)
     return f"${digits}0" if digits[-2:-1] == "." else f"${digits}"
 
 
-def round_duration(seconds: float) -> str:
+def time_tick(seconds: float) -> str:
     return f"{number(seconds * 1000)} ms" if 0 < seconds < 1 else f"{number(seconds)} s"
 
 
-def plain(value: Any, indent: int | None = None) -> str:
-    """Text as it is, and any other value as JSON."""
+def as_text(value: Any, indent: int | None = None) -> str:
+    """Return text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, indent=indent, ensure_ascii=False)
 
 
-def clipped(text: str, most: int) -> str:
+def truncate(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def fate(result: dict[str, Any]) -> list[tuple[str, str]]:
-    """What a line of a results file says beyond its id and status, as labels and values."""
+def result_fields(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """List the error, violations or outputs in a line of a results file, as labels and values."""
     if result["error"]:
         return [("error", result["error"])]
     if result["violations"]:
         return [(each["rule"], each["message"]) for each in result["violations"]]
     outputs = [*result["earlier"].items(), (result["agent"], result["output"])]
     return [
-        (name, plain(value))
+        (name, as_text(value))
         for agent, output in outputs
         if output is not None
         for name, value in (output if isinstance(output, dict) else {agent: output}).items()

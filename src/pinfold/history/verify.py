@@ -1,44 +1,74 @@
-"""`pinfold verify --repair`: putting back the right bytes, from wherever a good copy survives."""
+"""`pinfold verify`: checking the store, and repairing it from wherever a good copy survives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from pinfold import cache, hashes
 from pinfold.bundles.project import Project
 from pinfold.environments import wheels
 from pinfold.errors import PinfoldError
 from pinfold.records.bundles import BUNDLE_FOLDER
-from pinfold.records.encoding import Record, seal
+from pinfold.records.encoding import Part, Record, seal
 from pinfold.store import Store, runs
-from pinfold.store.audit import Problem
+from pinfold.store.audit import Audit, Problem
 from pinfold.store.objects import IDENTITY
 
 
-def repair(
-    store: Store, project: Project | None, audit: Callable[[], list[Problem]]
-) -> tuple[list[Problem], list[Problem]]:
-    """What was mended, and what is left. A mended manifest may show damage behind it."""
-    mended: list[Problem] = []
-    with cache.scratch() as scratch:
-        copies = _Copies(store, project, scratch)
-        while True:
-            problems, tried = audit(), {each.key for each in mended}
-            fresh = [each for each in problems if each.key not in tried and copies.restore(each)]
-            if not fresh:
-                return mended, problems
-            mended += fresh
+class StoreProblem(Part):
+    key: str
+    fault: Literal["missing", "damaged"]
+    what: str
+    runs: list[str]
 
 
-class _Copies:
+class VerifyReport(Part):
+    ok: bool
+    checked: int
+    problems: list[StoreProblem]
+    repaired: list[StoreProblem]
+
+
+def verify_store(
+    store: Store, project: Project | None, run_id: str | None = None, *, repair: bool = False
+) -> VerifyReport:
+    """Check one run or the whole store. With `repair`, restore what has a good copy."""
+    audit = _audit(store, run_id)
+    repaired: dict[str, Problem] = {}
+    if repair:
+        with cache.scratch() as scratch:
+            restore = _Restorer(store, project, scratch).restore
+            # A repaired manifest may reveal damage to the files that it lists.
+            while restored := [p for p in audit.problems if p.key not in repaired and restore(p)]:
+                repaired |= {each.key: each for each in restored}
+                audit = _audit(store, run_id)
+    return VerifyReport(
+        ok=not audit.problems,
+        checked=audit.checked,
+        problems=[StoreProblem(**vars(each)) for each in audit.problems],
+        repaired=[StoreProblem(**vars(each)) for each in repaired.values()],
+    )
+
+
+def _audit(store: Store, run_id: str | None) -> Audit:
+    audit = Audit(store)
+    if run_id:
+        audit.run(run_id)
+    else:
+        audit.everything()
+    return audit
+
+
+class _Restorer:
     def __init__(self, store: Store, project: Project | None, scratch: Path) -> None:
         self._store, self._project, self._checked = store, project, scratch / "checked"
 
     def restore(self, problem: Problem) -> bool:
         with suppress(PinfoldError):
-            if derived := self._derived(problem):
-                self._store.backend.overwrite(problem.key, derived)
+            if rebuilt := self._rebuild(problem):
+                self._store.backend.overwrite(problem.key, rebuilt)
                 return True
         for candidate in self._candidates(problem) if problem.sha256 else ():
             with suppress(PinfoldError, OSError):
@@ -49,8 +79,8 @@ class _Copies:
         self._store.backend.overwrite(problem.key, self._checked)
         return True
 
-    def _derived(self, problem: Problem) -> bytes | None:
-        """Listings hold nothing of their own, so they can be written anew."""
+    def _rebuild(self, problem: Problem) -> bytes | None:
+        """Listings are derived from other records, so they need no copy."""
         if problem.key == IDENTITY:
             return seal(Record())
         if not problem.key.startswith("listings/"):
@@ -72,7 +102,7 @@ class _Copies:
             with suppress(PinfoldError):
                 if remote := self._project.remote:
                     yield remote.backend().read(problem.key)
-        if found := self._on_disk.get(str(problem.sha256)):
+        if found := self._local_files.get(str(problem.sha256)):
             yield hashes.chunks(found)
 
     @property
@@ -83,8 +113,8 @@ class _Copies:
         )
 
     @cached_property
-    def _on_disk(self) -> dict[str, Path]:
-        """The last resort, for what has no DVC address on record: manifests and results."""
+    def _local_files(self) -> dict[str, Path]:
+        """Local files by SHA-256, for manifests and results, which have no DVC address."""
         assert self._project
         folders = (self._dvc_cache / "files", self._project.root / BUNDLE_FOLDER)
         files = (file for folder in folders for file in folder.rglob("*") if file.is_file())

@@ -1,4 +1,4 @@
-"""Putting pages on disk whole, and never in the place of a file that someone else made."""
+"""Writing pages atomically, and never over a file that is not a report."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -6,23 +6,23 @@ from pathlib import Path
 
 from pinfold import files, progress
 from pinfold.errors import UsageError
-from pinfold.report.pages import OVERVIEW
+from pinfold.report.rendering import OVERVIEW
 
-Page = Callable[[], str]
+PageRenderer = Callable[[], str]
 
 _HEAD_BYTES = 1024
 _SIGNATURE = '<meta name="generator" content="Pinfold">'
 _NAME = '<meta name="pinfold-page" content="{}">'
 
 
-def one(path: Path, page: Page) -> None:
+def write_page(path: Path, page: PageRenderer) -> None:
     _check_replaceable(path)
     with files.replacing(path) as draft:
         _save(page(), draft)
 
 
-def several(folder: Path, pages: Mapping[str, Page]) -> None:
-    """Every page is made before any is moved in. Pages of an earlier report there are removed."""
+def write_site(folder: Path, pages: Mapping[str, PageRenderer]) -> None:
+    """Render every page, then move them all in and remove an earlier report's other pages."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; give --out a folder, or a name that ends in .html")
     for name in pages:
@@ -49,7 +49,7 @@ def _save(html: str, path: Path) -> None:
 
 def _check_replaceable(path: Path) -> None:
     if path.exists() and not _head_has(path, _SIGNATURE):
-        raise UsageError(f"{path} is there and is not a report; move it, or give another --out")
+        raise UsageError(f"{path} exists and is not a report; move it, or give another --out")
 
 
 def _head_has(path: Path, tag: str) -> bool:

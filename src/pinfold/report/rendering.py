@@ -1,7 +1,8 @@
-"""A template made into one self-contained page, which may fetch nothing."""
+"""Rendering a template as one self-contained page, which may fetch nothing."""
 
 import base64
 import hashlib
+import inspect
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
@@ -14,12 +15,13 @@ from markupsafe import Markup
 from pinfold.progress import counted
 from pinfold.records.encoding import now
 from pinfold.records.releases import Release
-from pinfold.report import axes, figures
+from pinfold.report import axes, formatting
+from pinfold.report.calls import passages
 
 OVERVIEW = "index.html"
 
 
-def name_of(kind: str, identifier: str) -> str:
+def file_name(kind: str, identifier: str) -> str:
     return f"{kind}-{identifier}.html"
 
 
@@ -28,25 +30,25 @@ def release_id(release: Release) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a page lies among others. One that stands alone has no name, and links nowhere."""
+class PageLinks:
+    """A page's file name and the pages that it may link to. A lone page has neither."""
 
     name: str | None = None
-    neighbours: Collection[str] = ()
+    targets: Collection[str] = ()
 
-    def link(self, kind: str, identifier: str | None) -> str | None:
-        name = name_of(kind, identifier or "")
-        return name if name in self.neighbours else None
+    def to(self, kind: str, identifier: str | None) -> str | None:
+        name = file_name(kind, identifier or "")
+        return name if name in self.targets else None
 
 
 class _Asset(NamedTuple):
     text: Markup
     hash: str
-    """By which the Content-Security-Policy allows this text, and no other, to take effect."""
+    """Listed in the Content-Security-Policy, which then allows this text and no other."""
 
 
-def render(template: str, place: Place, /, **context: Any) -> str:
-    return _templates().get_template(template).render(place=place, made=now(), **context)
+def render(template: str, links: PageLinks, /, **context: Any) -> str:
+    return _templates().get_template(template).render(links=links, made=now(), **context)
 
 
 def macro(template: str, name: str) -> Any:
@@ -70,18 +72,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(asset=_asset, axes=axes, overview=OVERVIEW)
-    environment.filters.update(
-        clipped=figures.clipped,
-        counted=counted,
-        duration=figures.duration,
-        fate=figures.fate,
-        money=figures.money,
-        number=figures.number,
-        percent=figures.percent,
-        plain=figures.plain,
-        points=figures.points,
-        release_id=release_id,
-        when=figures.when,
-    )
+    filters = inspect.getmembers(formatting, inspect.isfunction)
+    environment.filters.update(filters, counted=counted, passages=passages, release_id=release_id)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     return environment

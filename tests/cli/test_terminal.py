@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness.commands import Started
-from pinfold.cli.screen import Screen
+from pinfold.cli.terminal import line, table
 
 GREEN = "\x1b[32m"
 
@@ -23,7 +23,7 @@ def test_no_cell_is_cut_however_narrow_the_terminal(terminal, capsys, columns):
     terminal.setenv("COLUMNS", str(columns))
     header = ["run", "started", "flow", "accepted", "bundle", "note"]
     short = ["3f8bc486b578a6aa", "2026-12-25 20:52:08", "振り分け", "6/6", "43c8508f1218"]
-    Screen().table(header, [[*short, "§" * 100]])
+    table(header, [[*short, "§" * 100]])
 
     shown = re.sub(r"\x1b\[\d+m", "", capsys.readouterr().out)
     assert [each for each in header + short if each not in shown] == []
@@ -31,11 +31,11 @@ def test_no_cell_is_cut_however_narrow_the_terminal(terminal, capsys, columns):
 
 
 def test_no_color_takes_the_colour_away(terminal, capsys):
-    Screen().line("accepted")
+    line("accepted")
     assert GREEN in capsys.readouterr().out
 
     terminal.setenv("NO_COLOR", "1")
-    Screen().line("accepted")
+    line("accepted")
     assert capsys.readouterr().out == "accepted\n"
 
 

@@ -1,0 +1,170 @@
+"""`pinfold ablate` and `bisect`: find the factors or changes that cause a result."""
+
+import secrets
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from pinfold.cli import options, terminal
+from pinfold.cli.command import UNDECIDED, Output, command
+from pinfold.errors import ServiceError, UsageError
+
+if TYPE_CHECKING:
+    from pinfold.experiments.queries import Culprit
+    from pinfold.records.experiments import Attribution, Effect
+
+SeedOpt = Annotated[int | None, Option(min=0, help="Give an earlier seed to reuse its trials.")]
+_REFERENCE = "a commit, run, channel or bundle id, or `.` for the working tree."
+_NO_CAUSE = {
+    "ablate": "varying these made no difference that the trials could see",
+    "bisect": "the bad side did no worse than the good, as far as the trials could see",
+}
+
+
+@command()
+def ablate(
+    flow: options.FlowArg = None,
+    run: Annotated[
+        str | None, Option("--run", metavar="RUN", help="Explain this run, with no labels.")
+    ] = None,
+    item: options.ItemOpt = None,
+    fields: options.FieldOpt = None,
+    only: options.FactorOpt = None,
+    settings: options.SetOpt = None,
+    rev: options.RevOpt = None,
+    cases: options.CasesOpt = None,
+    budget: options.BudgetOpt = 200,
+    budget_usd: options.BudgetUsdOpt = None,
+    seed: SeedOpt = None,
+    concurrency: options.ConcurrencyOpt = None,
+) -> Output:
+    """Find which factors a pass rate or a run's outcome depends on."""
+    from pinfold import cache
+    from pinfold.bundles.project import Project
+    from pinfold.engine import planner
+    from pinfold.experiments import ablation, cause_search, forks
+    from pinfold.experiments.evals import suites
+    from pinfold.store import runs
+
+    if (rev or cases) if run else (item or fields):
+        raise UsageError("--item and --field go with --run; --rev and --cases go without it")
+    store, overrides = options.open_store(), {"concurrency": concurrency}
+    with cache.scratch() as scratch:
+        if run:
+            project, explained = Project.around(), runs.find(store, run)
+            explained.check_flow(flow)
+            run_settings = planner.merge_settings(explained.start.settings, overrides)
+            subject = ablation.of_run(explained, run_settings, item, fields or (), scratch)
+        else:
+            project = Project.find()
+            bundle = planner.pin(project, rev, scratch).bundle
+            flow = planner.choose_flow(flow, bundle.manifest.flows)
+            judge = suites.load(project, store, flow, [bundle], scratch, {"cases": cases})
+            run_settings = planner.settings_of(project, flow, overrides)
+            subject = ablation.of_suite(flow, bundle, run_settings, judge)
+        declared = suites.declared_factors(project, subject.flow)
+        given = dict(map(forks.setting, settings or ()))
+        declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
+        allowance = cause_search.Allowance(budget, budget_usd)
+        record = ablation.ablate(
+            store, subject, declared, only or (), given, allowance, _seed(seed), scratch
+        )
+    return _output(record)
+
+
+@command()
+def bisect(
+    good: Annotated[str, Option(metavar="REV", help=f"The good version: {_REFERENCE}")],
+    bad: Annotated[str, Option(metavar="REV", help=f"The bad version: {_REFERENCE}")],
+    flow: options.FlowArg = None,
+    cases: options.CasesOpt = None,
+    budget: options.BudgetOpt = 200,
+    budget_usd: options.BudgetUsdOpt = None,
+    seed: SeedOpt = None,
+    concurrency: options.ConcurrencyOpt = None,
+) -> Output:
+    """Find the smallest set of changes that causes a regression."""
+    from pinfold import cache
+    from pinfold.bundles.project import Project
+    from pinfold.engine import planner
+    from pinfold.experiments import bisection, cause_search, queries
+    from pinfold.experiments.evals import suites
+    from pinfold.history import references
+
+    project, store = Project.find(), options.open_store()
+    with cache.scratch() as scratch:
+        a = references.resolve(good, store, project, flow, scratch / "good")
+        b = references.resolve(bad, store, project, flow, scratch / "bad")
+        flow = flow or (b.run.plan.flow if b.run else None)
+        flow = planner.choose_flow(flow, b.bundle.manifest.flows)
+        planner.choose_flow(flow, a.bundle.manifest.flows)
+        judge = suites.load(project, store, flow, [a.bundle, b.bundle], scratch, {"cases": cases})
+        allowance = cause_search.Allowance(budget, budget_usd)
+        settings = planner.settings_of(project, flow, {"concurrency": concurrency})
+        record, blamed = bisection.bisect(
+            store, flow, a.bundle, b.bundle, judge, allowance, _seed(seed), settings, scratch
+        )
+    return _output(record, [queries.culprit(project, each, a.commit, b.commit) for each in blamed])
+
+
+def _seed(given: int | None) -> int:
+    return secrets.randbits(31) if given is None else given
+
+
+def _output(record: "Attribution", culprits: "Sequence[Culprit]" = ()) -> Output:
+    def render() -> None:
+        _print_attribution(record)
+        for each in culprits:
+            terminal.heading(f"{each.factor} ({each.path})")
+            terminal.diff(each.diff)
+            origin = f"came with {each.commit[:12]} {each.subject}" if each.commit else ""
+            terminal.indented(origin or "no commit between the two has this change")
+
+    status = UNDECIDED if record.verdict == "undecided" else 0
+    extra = {"trials": record.trials, **({"culprits": culprits} if record.kind == "bisect" else {})}
+    return Output(record, render, ServiceError.exit_status if record.stopped else status, extra)
+
+
+def format_effect(effect: "Effect") -> str:
+    if effect.state == "cannot run" or effect.effect is None or effect.interval is None:
+        return terminal.one_line(effect.detail, 160)
+    if effect.state == "idle":
+        cost = f"; costs about {effect.tokens:,} tokens a call" if effect.tokens else ""
+        return f"no effect above {(effect.bound or 0) * 100:.0f} points{cost}"
+    low, high = (-100 * end for end in reversed(effect.interval))
+    span = f"{low:+.0f} to {high:+.0f}"
+    if effect.state == "unknown":
+        return f"not yet known ({span} points)"
+    return f"{-100 * effect.effect:+.0f} points ({span}) when {effect.detail or 'perturbed'}"
+
+
+def _print_attribution(record: "Attribution") -> None:
+    from pinfold.history.evidence import ranked_effects
+
+    passes, trials = record.baseline
+    baseline = "On the good side" if record.kind == "bisect" else "With nothing changed"
+    passed = "gave the run's result" if record.run_id else "passed"
+    terminal.line()
+    if trials:
+        terminal.line(f"{baseline}, {passes} of {trials} trials {passed}.")
+    rows = ([each.factor, each.state, format_effect(each)] for each in ranked_effects(record))
+    terminal.table(["factor", "finding", ""], rows)
+    terminal.line()
+    usage = terminal.format_usage(record.usage)
+    terminal.line(record.verdict, f" after {record.trials:,} trials ({usage})")
+    for cause in record.causes:
+        names = ", ".join(cause.factors)
+        if len(cause.factors) == 1:
+            terminal.indented(f"changing this does the harm: {names}")
+        elif cause.relation == "any":
+            terminal.indented(f"changing any one of these does the harm: {names}")
+        else:
+            terminal.indented(f"only changing all of these together does the harm: {names}")
+    if record.verdict == "none":
+        terminal.indented(_NO_CAUSE[record.kind])
+    if record.stopped:
+        terminal.indented(f"It stopped early: {record.stopped}")
+    elif not record.complete:
+        flags = f"--seed {record.seed} with a larger --budget"
+        terminal.indented(f"More may be found. To go on, add: {flags}")

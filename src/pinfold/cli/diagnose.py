@@ -1,0 +1,105 @@
+"""`pinfold diagnose` and `watch`: find out why a run failed, and roll back a bad release."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from pinfold.cli import options, terminal
+from pinfold.cli.command import UNDECIDED, Output, command
+from pinfold.errors import PinfoldError
+from pinfold.progress import counted
+
+if TYPE_CHECKING:
+    from pinfold.records.experiments import Diagnosis
+    from pinfold.records.releases import Release
+    from pinfold.records.runs import Plan
+
+
+@command()
+def diagnose(run: options.RunArg) -> Output:
+    """Retry a run's failed items, with no action, to find the cause."""
+    from pinfold import cache
+    from pinfold.experiments import diagnosis
+    from pinfold.releases import lineage
+    from pinfold.store import channels
+
+    failed = options.find_run(run)
+    plan = failed.plan
+    history = channels.history(failed.folder.store, plan.flow, plan.channel or channels.DEFAULT)
+    good = lineage.known_good_for(history, plan.bundle_id)
+    with cache.scratch() as scratch:
+        found = diagnosis.diagnose(failed, good.bundle_id if good else None, scratch)
+
+    def render() -> None:
+        _print_diagnosis(found)
+        terminal.next_steps(_next_step(found, plan, history[-1] if history else None))
+
+    return Output(found, render, UNDECIDED if found.verdict == "undecided" else 0)
+
+
+def _print_diagnosis(found: "Diagnosis") -> None:
+    terminal.line(f"Run {found.run_id}: ", found.verdict, f", {found.finding}")
+    trials = {
+        f"failed items, on the run's bundle {found.bundle_id[:12]}": found.same,
+        f"failed items, on the known-good {(found.known_good or '')[:12]}": found.good,
+        "items that passed before, on the run's bundle": found.control,
+    }
+    for title, tried in trials.items():
+        if tried.trials:
+            terminal.indented(f"{title}: {tried.passed} of {tried.trials} passed")
+            terminal.indented("\n".join(tried.reasons), 4)
+    terminal.indented("\n".join(f"drifted: {each}" for each in found.drift))
+    if rules := ", ".join(found.new_rules):
+        terminal.indented(f"Only new rules catch them ({rules}), and they may be right.")
+
+
+def _next_step(found: "Diagnosis", plan: "Plan", live: "Release | None") -> tuple[str, str]:
+    short = found.run_id[:8]
+    if found.verdict == "release" and not found.new_rules:
+        if live is None or live.bundle_id != plan.bundle_id:
+            return f"pinfold diff {found.known_good or '':.12} {short}", "see what it changed"
+        return f"pinfold rollback {plan.flow} --channel {live.channel}", "restore the good release"
+    if not plan.input.read:
+        return "pinfold backfill DEPLOYMENT --from TIME --until TIME", "once the cause is fixed"
+    if found.verdict == "transient":
+        return f"pinfold run --resume {short}", "try again what did not finish"
+    if found.verdict == "environment":
+        return f"pinfold run --resume {short}", "once the service or package is fixed"
+    return f"pinfold show {short} --item ID", "see what happened to an item"
+
+
+@command()
+def watch(
+    flow: options.FlowArg = None,
+    channel: options.ChannelOpt = "production",
+    undo: Annotated[bool, Option("--undo", help="Undo the bad runs' actions.")] = False,
+    reprocess: Annotated[
+        bool, Option("--reprocess", help="Run the bad runs' input on the restored bundle.")
+    ] = False,
+) -> Output:
+    """Check a channel's runs once, and roll back a release proved bad."""
+    from pinfold import cache
+    from pinfold.history import references
+    from pinfold.releases import watcher
+
+    store = options.open_store()
+    name = references.flow_of_channel(store, flow, channel)
+    with cache.scratch() as scratch:
+        seen = watcher.watch(store, name, channel, scratch, undo=undo, reprocess=reprocess)
+
+    def render() -> None:
+        for each in seen.diagnoses:
+            _print_diagnosis(each)
+        if seen.rollback:
+            terminal.line(f"Rolled {channel} back to {seen.rollback.bundle_id[:12]}.")
+        else:
+            terminal.line(f"{channel} stays as it is.")
+        for run in seen.mended:
+            if run.undone is not None:
+                terminal.indented(f"undid {counted(run.undone, 'action')} of run {run.run_id}")
+            if again := run.reprocessed_as:
+                terminal.indented(f"ran the input of {run.run_id} again, as run {again}")
+
+    found = {"diagnoses": seen.diagnoses, "rollback": seen.rollback, "mended": seen.mended}
+    output = Output({"flow": name, "channel": channel, **found}, render)
+    return output.failed(PinfoldError("\n".join(seen.troubles))) if seen.troubles else output

@@ -1,0 +1,97 @@
+"""The arguments and options that several commands share, and the functions that interpret them."""
+
+import os
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from pinfold.cli.command import Reexec
+from pinfold.errors import UsageError
+from pinfold.log import logger
+
+if TYPE_CHECKING:
+    from pinfold.store import Store
+    from pinfold.store.runs import Run
+
+RunArg = Annotated[str, Argument(metavar="RUN", help="A run id, a prefix of one, or `latest`.")]
+FlowArg = Annotated[
+    str | None, Argument(metavar="[FLOW]", help="Needed where the project has several.")
+]
+CasesOpt = Annotated[str | None, Option(metavar="FILE", help="Use these cases, not the suite's.")]
+ChannelOpt = Annotated[str, Option(metavar="NAME", help="The flow's release channel.")]
+ConcurrencyOpt = Annotated[int | None, Option(min=1, help="Items in progress at once.")]
+EnvOpt = Annotated[
+    Literal["current", "recorded"],
+    Option(help="`recorded` builds the packages that the run had, and runs with those."),
+]
+OutOpt = Annotated[
+    str | None, Option(metavar="FILE", help="Write the results: .jsonl, .csv or .parquet.")
+]
+RevOpt = Annotated[str | None, Option(help="Use a commit or tag, not the working tree.")]
+SchedulerOpt = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to use.")]
+TaskRunnerOpt = Annotated[
+    Literal["threads", "processes", "dask"] | None, Option(help="Where agent tasks run.")
+]
+YesOpt = Annotated[bool, Option("--yes", help="Go ahead without asking.")]
+
+BudgetOpt = Annotated[int, Option(min=1, help="The maximum number of trials.")]
+BudgetUsdOpt = Annotated[float | None, Option(min=0, help="Start no trial once this is spent.")]
+FactorOpt = Annotated[
+    list[str] | None, Option("--factor", metavar="PATTERN", help="Vary only these. Repeatable.")
+]
+FieldOpt = Annotated[
+    list[str] | None, Option("--field", help="Compare only this output field. Repeatable.")
+]
+ItemOpt = Annotated[str | None, Option(metavar="ID", help="Only this item of the run.")]
+SetOpt = Annotated[
+    list[str] | None,
+    Option("--set", metavar="FACTOR=VALUE", help="The value is YAML, or @FILE. Repeatable."),
+]
+
+
+def open_store() -> "Store":
+    """Open the current project's store. With PINFOLD_STORE set, no project is needed."""
+    from pinfold.bundles.project import Project, store_address
+    from pinfold.store import Store
+
+    project = Project.around()
+    if project:
+        os.environ.setdefault("PINFOLD_PROJECT", str(project.root))
+    return Store(store_address(project))
+
+
+def find_run(name: str) -> "Run":
+    from pinfold.store import runs
+
+    return runs.find(open_store(), name)
+
+
+def check_environment(found: "Run", env: str) -> list[str]:
+    """Apply `--env`: switch to the run's own packages, or list how the installed ones differ."""
+    from pinfold.environments import snapshot, virtualenvs
+
+    if env == "recorded":
+        python = virtualenvs.recorded_python(found.start.environment, found.folder.store)
+        raise Reexec(python, virtualenvs.variables(python), "--env=current")
+    if changes := snapshot.changes_since(found.start.environment):
+        logger.info(
+            f"The environment differs from the run's: {snapshot.summarise(changes)}. "
+            "For the run's own, add: --env recorded"
+        )
+    return changes
+
+
+def worker_settings(task_runner: str | None, scheduler: str | None) -> dict[str, Any]:
+    if scheduler and task_runner not in (None, "dask"):
+        raise UsageError(f"--scheduler is Dask's; drop it, or else --task-runner {task_runner}")
+    return {"task_runner": "dask" if scheduler else task_runner, "scheduler": scheduler}
+
+
+def parse_at(text: str | None) -> datetime | None:
+    """Parse `--at`. A time with no offset is local time."""
+    try:
+        moment = datetime.fromisoformat(text) if text else None
+    except ValueError:
+        raise UsageError("--at must be a time such as 2026-03-01T02:00+01:00") from None
+    return moment.astimezone() if moment and not moment.tzinfo else moment

@@ -1,0 +1,161 @@
+"""`pinfold run`, and the summary that it, `rerun` and `fork` end with."""
+
+import shlex
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from pinfold.cli import options, terminal
+from pinfold.cli.command import Output, command
+from pinfold.cli.show import format_origin, print_status
+from pinfold.errors import UsageError
+
+if TYPE_CHECKING:
+    from pinfold.engine.job import AttemptResult, Job
+
+_PREVIEW_ITEMS = 10
+_SOURCES = "A table's path or s3:// URL, MODULE:FUNCTION, or run:RUN."
+
+
+@command()
+def run(
+    flow: options.FlowArg = None,
+    source: Annotated[str | None, Option("--input", metavar="SRC", help=_SOURCES)] = None,
+    out: options.OutOpt = None,
+    metrics: Annotated[
+        Path | None, Option(metavar="FILE", help="Write counts and usage for DVC.")
+    ] = None,
+    rev: options.RevOpt = None,
+    channel: Annotated[str | None, Option(metavar="NAME", help="Run a channel's bundle.")] = None,
+    at: Annotated[
+        str | None, Option(metavar="TIME", help="The scheduled time that the input is for.")
+    ] = None,
+    resume: Annotated[str | None, Option(metavar="RUN", help="Continue a stopped run.")] = None,
+    reuse: Annotated[
+        bool, Option("--reuse", help="Replay a run of this bundle and input, if one exists.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Take no action, and write only to --out.")
+    ] = False,
+    concurrency: options.ConcurrencyOpt = None,
+    rate_limit: Annotated[float | None, Option(help="Model requests a minute.")] = None,
+    task_runner: options.TaskRunnerOpt = None,
+    scheduler: options.SchedulerOpt = None,
+    env: options.EnvOpt = "current",
+) -> Output:
+    """Build and push what is stale, run a flow, and record what ran."""
+    from pinfold import cache, files
+    from pinfold.bundles import pipeline
+    from pinfold.bundles.project import Project
+    from pinfold.engine import inputs, outputs, planner
+    from pinfold.flows import launcher
+    from pinfold.history import references
+    from pinfold.prefect_api import server
+    from pinfold.store import runs
+
+    if resume and (source or rev or channel or at or reuse or dry_run):
+        raise UsageError("--resume keeps the run's own bundle, input and actions; drop the others")
+    if rev and channel:
+        raise UsageError("--rev and --channel each name a bundle; give one")
+    if env == "recorded" and not resume:
+        raise UsageError("--env recorded goes with --resume, since only a past run has a record")
+    moment = options.parse_at(at)
+    overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
+    overrides |= options.worker_settings(task_runner, scheduler)
+    # On record, so that a resumed run writes where this one would have.
+    overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())
+    project = Project.around() if resume or channel else Project.find()
+    store = options.open_store()
+    if resumed := runs.find(store, resume) if resume else None:
+        options.check_environment(resumed, env)
+        resumed.check_flow(flow)
+    with cache.scratch() as scratch:
+        if out:
+            outputs.check_writable(out, scratch)
+        if metrics:
+            files.check_writable(metrics)
+        store.probe()
+        with server.connection() as ready:
+            if resumed:
+                job = launcher.resume_job(resumed, overrides, scratch)
+            else:
+                if channel:
+                    flow = references.flow_of_channel(store, flow, channel)
+                    pinned = references.from_channel(store, project, flow, channel, scratch)
+                else:
+                    pinned = planner.pin(Project.find(), rev, scratch)
+                job = planner.new_job(
+                    store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
+                )
+            configured = _configured_output(job, project.root if project else None)
+            destination = out if out and "{" not in out else configured
+            if destination and not out:
+                outputs.check_writable(destination, scratch)
+            if destination and not resumed:
+                base = project.root if project and not source else Path.cwd()
+                outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
+            if reuse:
+                locked = pipeline.locked_md5(project, Path(out)) if project and out else None
+                job, attempt = launcher.reuse_or_run(job, locked, ready)
+            else:
+                attempt = launcher.run_live(job, ready)
+        if metrics:
+            outputs.write_metrics(attempt.end, metrics)
+        return finish_run(job, attempt, destination)
+
+
+def _configured_output(job: "Job", root: Path | None) -> str | None:
+    output = job.settings.output
+    return str(root / output) if output and root and "://" not in output else output
+
+
+def finish_run(
+    job: "Job",
+    attempt: "AttemptResult",
+    destination: str | None,
+    print_results: Callable[[], None] | None = None,
+    **extra: object,
+) -> Output:
+    """Write a run's results and summarise it. `print_results` replaces the preview of them."""
+    from pinfold.engine import outputs
+    from pinfold.history.queries import run_details
+    from pinfold.store import runs
+
+    end = attempt.end
+    details = run_details(runs.load(job.store, job.plan.run_id, job.replay), job.bundle.manifest)
+    preview = list(islice(outputs.read_results(job.results), _PREVIEW_ITEMS)) if end.results else []
+    if destination and end.results:
+        outputs.write_results(job.results, destination, job.store)
+
+    def render() -> None:
+        if preview:
+            terminal.line()
+            if print_results:
+                print_results()
+            else:
+                rows = ([r["id"], r["status"], terminal.format_result(r)] for r in preview)
+                terminal.table(["item", "status", "output"], rows, end.counts.total)
+            terminal.line()
+        print_status(details)
+        terminal.line(f"  bundle {format_origin(details)}")
+        if usage := details.usage:
+            terminal.line(
+                f"  {terminal.format_usage(usage)}{', all replayed' if job.replay else ''}"
+            )
+        if destination and end.results:
+            terminal.line(f"  results in {destination}")
+        short = details.run_id[:8]
+        steps = [(f"pinfold show {short}", "the exact versions that it used")]
+        if preview:
+            item = next((each for each in preview if each["status"] != "accepted"), preview[0])
+            flag = f"--item {shlex.quote(item['id'])}"
+            steps.append((f"pinfold show {short} {flag}", "one item, step by step"))
+        if end.counts.errored or not end.results:
+            steps.append((f"pinfold run --resume {short}", "try again what did not finish"))
+        terminal.next_steps(*steps, (f"pinfold replay {short}", "the same results, with no model"))
+
+    this_attempt = {"live_calls": end.live_calls, "reused": bool(job.replay)}
+    return Output(details, render, end.exit_status, this_attempt | extra)

@@ -1,0 +1,155 @@
+"""`pinfold runs` and `show`: list runs, and inspect one run or one of its items."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from pinfold.cli import options, terminal
+from pinfold.cli.command import Output, command
+from pinfold.cli.terminal import compact_json, local_time, one_line
+from pinfold.report.formatting import money
+
+if TYPE_CHECKING:
+    from pinfold.history.queries import ItemHistory, RunDetails, RunSummary
+    from pinfold.records.recording import Call
+    from pinfold.records.runs import StepSummary
+
+
+@command()
+def runs(limit: Annotated[int, Option(min=1, help="How many to list.")] = 20) -> Output:
+    """List runs, newest first."""
+    from pinfold.history.queries import list_runs
+
+    found = list_runs(options.open_store(), limit)
+
+    def render() -> None:
+        if not found:
+            terminal.line("There is no run yet. Start one: pinfold run")
+        header = ["run", "started", "flow", "status", "accepted", "bundle", ""]
+        terminal.table(header, map(_run_row, found))
+
+    return Output({"runs": found}, render)
+
+
+def _run_row(run: "RunSummary") -> list[str]:
+    accepted = f"{run.counts.accepted if run.ended_at else '?'}/{run.input.items}"
+    kind = run.purpose if run.purpose != "run" else None if run.actions else "dry-run"
+    tags = " ".join(filter(None, [run.channel, "dirty" if run.dirty else None, kind]))
+    started = local_time(run.started_at)
+    return [run.run_id, started, run.flow, run.status, accepted, run.bundle_id[:12], tags]
+
+
+@command()
+def show(
+    run: options.RunArg = "latest",
+    item: Annotated[
+        str | None, Option(metavar="ID", help="One item's steps; if empty, the flow's own calls.")
+    ] = None,
+    guarantees: Annotated[
+        bool, Option("--guarantees", help="What the run's bundle can never emit or do.")
+    ] = False,
+) -> Output:
+    """Show exactly what a run used and did."""
+    from pinfold.history import queries
+
+    found = options.find_run(run)
+    details = queries.run_details(found)
+    if guarantees:
+        rules = queries.run_guarantees(found)
+        return Output(details, lambda: _print_rules(details, rules), extra={"guarantees": rules})
+    if item is not None:
+        history = queries.item_history(found, item)
+        return Output(details, lambda: _print_item(details, history), extra={"item": history})
+    return Output(details, lambda: _print_details(details))
+
+
+def format_origin(run: "RunSummary") -> str:
+    commit = f"commit {run.commit[:12]}" if run.commit else "no commit"
+    channel = f", from the channel {run.channel}" if run.channel else ""
+    return f"{run.bundle_id[:12]}, {commit}{', dirty' if run.dirty else ''}{channel}"
+
+
+def print_status(run: "RunSummary") -> None:
+    terminal.line(f"Run {run.run_id} ", run.status, f": {run.counts}" if run.has_results else "")
+    terminal.indented(run.reason or "")
+
+
+def _print_details(run: "RunDetails") -> None:
+    print_status(run)
+    terminal.line()
+    env, attempt = run.environment, f", attempt {run.attempt}" if run.attempt > 1 else ""
+    facts = {
+        "flow": run.flow + ("" if run.actions else ", with actions off"),
+        "bundle": format_origin(run),
+        run.purpose + " of": run.parent,
+        "input": f"{run.input.source}, {run.input.items:,} items, {run.input.sha256[:12]}",
+        "started": f"{local_time(run.started_at)} by {run.started_by}{attempt}",
+        "took": run.ended_at and f"{(run.ended_at - run.started_at).total_seconds():.1f} s",
+        "used": run.usage and terminal.format_usage(run.usage),
+        "ran on": f"Python {env.python} with {len(env.distributions)} packages, {env.platform}",
+        "prefect": run.prefect_run_id,
+        "undone": run.undo_begun and f"wholly or in part; see: pinfold undo {run.run_id[:8]}",
+    }
+    terminal.table(None, (pair for pair in facts.items() if pair[1]))
+    if run.steps:
+        terminal.heading("Steps")
+        header = ["step", "accepted", "rejected", "errored", "cost", "asked", "answered"]
+        terminal.table(header, map(_step_row, run.steps))
+    catches = [
+        [step.name, rule, f"{caught:,} of {total:,}", f"{caught / total:.1%}"]
+        for step in run.steps
+        if (total := step.counts.total)
+        for rule, caught in step.catches.items()
+    ]
+    if catches:
+        terminal.heading("Catches, repaired or not")
+        terminal.table(["step", "rule", "items", "rate"], catches)
+    terminal.heading("Artifacts")
+    rows = ([file.kind, file.name, file.md5, file.sha256[:12]] for file in run.artifacts)
+    terminal.table(["kind", "name", "md5", "sha256"], rows)
+
+
+def _step_row(step: "StepSummary") -> list[object]:
+    cost = money(step.usage.cost) if step.asked else ""
+    return [step.name, *dict(step.counts).values(), cost, step.asked, ", ".join(step.answered_by)]
+
+
+def _print_rules(run: "RunSummary", by_agent: dict[str, list[str]]) -> None:
+    terminal.line(f"Whatever its models say, bundle {run.bundle_id[:12]} guarantees this.")
+    for agent, sentences in by_agent.items():
+        terminal.heading(f"Agent {agent}")
+        terminal.table(None, (["-", sentence] for sentence in sentences))
+
+
+def _print_item(run: "RunSummary", history: "ItemHistory") -> None:
+    terminal.line(f"Item {history.id} of run {run.run_id}")
+    for step in history.steps:
+        terminal.heading(f"Step {step.step}")
+        for call in step.calls:
+            _print_call(call)
+        if (outcome := step.outcome) is None:
+            terminal.line("  The run stopped before this step did.")
+            continue
+        for refusal in outcome.refusals:
+            terminal.indented(f"refused: {one_line(refusal.text)}")
+            for each in refusal.violations:
+                terminal.indented(f"{each.rule}: {each.message}", 4)
+        for fix in outcome.corrections:
+            change = f"{compact_json(fix.claimed)} to {compact_json(fix.derived)}"
+            terminal.indented(f"{fix.check} corrected {fix.field} from {change}")
+        rules = ", ".join(dict.fromkeys(each.rule for each in outcome.violations))
+        text = outcome.failure.message if outcome.failure else rules or compact_json(outcome.output)
+        terminal.line("  ", outcome.status, "" if text == "null" else f": {text}")
+
+
+def _print_call(call: "Call") -> None:
+    from pinfold.report.calls import passages
+
+    terminal.line(f"  {call.kind} {call.name} ({call.seconds:.2f} s)")
+    for each in passages(call):
+        in_full = call.kind == "model" or each.kind == "failed"
+        most = 90 if each.label == "document" else 400
+        text = each.text if in_full else one_line(each.text, most)
+        note = f"{each.aside}: " if each.aside and each.label != "reply" else ""
+        for number, line in enumerate(f"{note}{text}".strip().splitlines() or [""]):
+            terminal.indented(f"{'' if number else each.label:>9} | {line}")

@@ -1,0 +1,42 @@
+"""`pinfold gc`: plan a deletion, confirm it, and apply it to the store and the local journals."""
+
+from collections.abc import Callable
+
+from pinfold.history.serialization import NotInJson
+from pinfold.recording import journal
+from pinfold.records.encoding import Part
+from pinfold.store import Store, gc
+
+
+class GcReport(Part):
+    deleted: bool
+    runs: list[str]
+    bundles: list[str]
+    objects: int
+    bytes: int
+    kept_runs: NotInJson[int]
+
+
+def collect_garbage(
+    store: Store, retention: gc.Retention, confirm: Callable[[GcReport], bool]
+) -> GcReport:
+    """Delete what `retention` does not keep if `confirm` accepts the plan, else return the plan."""
+    garbage = gc.survey(store, retention)
+    plan = _report(garbage, deleted=False)
+    if not (plan.objects and confirm(plan)):
+        return plan
+    swept = gc.sweep(store, retention, garbage)
+    for run_id in swept.runs:
+        journal.erase(run_id)
+    return _report(swept, deleted=True)
+
+
+def _report(garbage: gc.Garbage, *, deleted: bool) -> GcReport:
+    return GcReport(
+        deleted=deleted,
+        runs=list(garbage.runs),
+        bundles=garbage.bundles,
+        objects=len(garbage.keys),
+        bytes=garbage.size,
+        kept_runs=garbage.kept_runs,
+    )

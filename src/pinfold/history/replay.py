@@ -1,0 +1,46 @@
+"""`pinfold replay`: executing a stored run again, and reporting whether it diverged."""
+
+from pathlib import Path
+
+from pinfold import cache
+from pinfold.engine import outputs
+from pinfold.flows import launcher
+from pinfold.history import checkout
+from pinfold.history.serialization import NotInJson
+from pinfold.prefect_api import server
+from pinfold.recording.tape import Divergence
+from pinfold.records.encoding import Part
+from pinfold.records.runs import End
+from pinfold.store.runs import Run
+
+
+class ReplayReport(Part):
+    run_id: str
+    identical: bool
+    live_calls: int
+    divergence: Divergence | None
+    end: NotInJson[End]
+    """The end record that the replay would have stored."""
+
+
+def replay_run(
+    run: Run, out: str | None = None, concurrency: int | None = None, sources: Path | None = None
+) -> ReplayReport:
+    """Replay a run. Its results are written to `out` only if they are identical."""
+    with cache.scratch() as scratch:
+        if out:
+            outputs.check_writable(out, scratch)
+        job = launcher.replay_job(run, {"concurrency": concurrency}, scratch)
+        if sources:
+            checkout.check_sources(job.bundle.manifest, sources)
+        with server.connection(any_will_do=True) as ready:
+            attempt = launcher.replay(job, ready)
+        if out and attempt.end.results and not attempt.divergence:
+            outputs.write_results(job.results, out, run.folder.store)
+    return ReplayReport(
+        run_id=run.id,
+        identical=attempt.divergence is None,
+        live_calls=attempt.end.live_calls,
+        divergence=attempt.divergence,
+        end=attempt.end,
+    )
