@@ -16,6 +16,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from pinfold.cli import terminal
+from pinfold.cli.help import GroupedCommands
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 
 UNDECIDED = 3
@@ -23,6 +24,7 @@ INTERRUPTED = 130
 _MAY_BE_EMPTY = ("promote --reason", "rollback --reason", "show --item")
 
 app = typer.Typer(
+    cls=GroupedCommands,
     help="Agent pipelines on Prefect, pinned by DVC: recorded, replayable and gated.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -77,7 +79,7 @@ class Reexec(BaseException):
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
-    """Register a function as a command."""
+    """Register a function as a command. Add its name to `help.GROUPS` too."""
 
     def register(function: Callable[..., Output]) -> None:
         @functools.wraps(function)
