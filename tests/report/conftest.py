@@ -32,8 +32,8 @@ QUIET = [
 class Scribe:
     """Writes what the flow `triage` would leave behind. `word` goes wherever a user's text can."""
 
-    def __init__(self, folder, word="plain"):
-        self.folder, self.word = folder, word
+    def __init__(self, folder, word="plain", step="reply", model=None):
+        self.folder, self.word, self.step, self.model = folder, word, step, model
         self.store = Store(Address(str(folder / "store")))
         self.clock = datetime(2025, 3, 1, tzinfo=UTC)
 
@@ -58,7 +58,7 @@ class Scribe:
 
     def answer(self, row, cost):
         """The calls and outcome for a ticket whose text may say to repair, reject or error."""
-        text, place = row["text"], {"step": "reply", "item": row["id"]}
+        text, place = row["text"], {"step": self.step, "item": row["id"]}
         asked = {"instructions": f"Told: {self.word}", "messages": [{"role": "user", "text": text}]}
         own_sdk = {"messages": [{"role": "user", "content": [text]}]}
         exchanges = [
@@ -80,6 +80,7 @@ class Scribe:
             ending = {"status": "errored", "failure": Failure(kind="service", message=self.word)}
         elif "repair" in text:
             ending["refusals"] = [Refusal(text=self.word, violations=broken)]
+        ending["answered_by"] = [self.model] if self.model else []
         usage = Usage(model_calls=1, input_tokens=90, cost=cost)
         return calls, Outcome(calls=[each.id for each in calls], usage=usage, **place, **ending)
 
@@ -105,7 +106,7 @@ class Scribe:
         )
         folder.begin(start)
 
-        lines, results, tally = [Record()], [], StepTally("reply", "agent", 0.5)
+        lines, results, tally = [Record()], [], StepTally(self.step, "agent", 0.5)
         for row in rows:
             calls, outcome = self.answer(row.fields, cost)
             lines += calls
@@ -113,7 +114,7 @@ class Scribe:
                 break
             lines.append(outcome)
             tally.add(outcome)
-            done = row.model_copy(update={"outputs": {"reply": outcome.output}})
+            done = row.model_copy(update={"outputs": {self.step: outcome.output}})
             results.append(json.dumps(done.stopped_by(outcome).result()) + "\n")
         recording = "\n".join(line.model_dump_json() for line in lines)
         folder.add_segment("0001-a-000000", gzip.compress(recording.encode(), 1))
@@ -212,7 +213,7 @@ class Scribe:
 
 @pytest.fixture(scope="session")
 def new_scribe(tmp_path_factory):
-    return lambda *word: Scribe(tmp_path_factory.mktemp("report"), *word)
+    return lambda *word, **names: Scribe(tmp_path_factory.mktemp("report"), *word, **names)
 
 
 @pytest.fixture

@@ -23,6 +23,18 @@ EVERY_TEXT_IS_TEXT = """() =>
     && document.title.endsWith("Pinfold")"""
 CUT_OFF = """() => [document.documentElement, ...document.querySelectorAll(".card, .scroll")]
     .filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.innerText)"""
+BROKEN_WORDS = """(word) => {
+    const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+    const broken = [];
+    while (walker.nextNode()) {
+        const node = walker.currentNode, start = node.data.indexOf(word), range = new Range();
+        if (start < 0) continue;
+        range.setStart(node, start);
+        range.setEnd(node, start + word.length);
+        if (range.getClientRects().length > 1) broken.push(node.parentElement.outerHTML);
+    }
+    return broken;
+}"""
 
 expect.set_options(timeout=60_000)
 
@@ -71,6 +83,23 @@ def test_every_page_is_quiet_shows_markup_as_text_and_fits_a_phone(site, visit):
         policy = page.get_attribute("meta[http-equiv=Content-Security-Policy]", "content")
         assert policy.startswith("default-src 'none'")
         assert "unsafe" not in policy
+
+
+@pytest.mark.parametrize(
+    ("name", "widths"),
+    [("route_ticket", [375, 900, 1200]), ("escalate_to_the_billing_team", [900, 1200])],
+)
+def test_a_name_is_not_broken_to_make_room_for_long_data(new_scribe, visit, name, widths):
+    scribe = new_scribe("a long remark " * 12, step=name, model="a-model-with-a-long-name-" * 6)
+    bundle = scribe.bundle()
+    runs = [scribe.run({name: text}, bundle, flow=name[:20]) for text in ("repair", "reject")]
+    scribe.report()
+    scribe.report("--diff", *runs, "--out", "pinfold-report/diff.html")
+    for path in (scribe.folder / "pinfold-report").iterdir():
+        for width in widths:
+            page = visit(path, width=width)
+            assert page.evaluate(BROKEN_WORDS, name) == [], (path.name, width)
+            assert page.evaluate(CUT_OFF) == [], (path.name, width)
 
 
 def test_a_link_opens_one_items_steps_whatever_its_id(site, visit):
