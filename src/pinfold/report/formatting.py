@@ -1,0 +1,75 @@
+"""Formatting numbers, times and results. Every function here is also a template filter."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+
+def utc_time(moment: datetime) -> str:
+    """Format a time in UTC, since a report is read far from where it was made."""
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.10g}"
+
+
+def percent(share: float) -> str:
+    """Format a share, never as 100% or 0% if it is only near them."""
+    rounded = round(share * 100, 1)
+    if 0 < share < 1 and rounded in (0, 100):
+        return ">99.9%" if rounded else "<0.1%"
+    return f"{rounded:g}%"
+
+
+def points(difference: float) -> str:
+    rounded = round(difference * 100)
+    return f"{rounded:+}".replace("-", "\N{MINUS SIGN}") if rounded else "0"
+
+
+def money(cost: float | None) -> str:
+    if cost is None:
+        return "unknown"
+    return f"${cost:.4f}" if 0 < cost < 0.1 else f"${cost:,.2f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:.1f} h"
+
+
+def money_tick(cost: float) -> str:
+    """Format an axis label, which has few digits and needs all of them."""
+    digits = number(cost)
+    return f"${digits}0" if digits[-2:-1] == "." else f"${digits}"
+
+
+def time_tick(seconds: float) -> str:
+    return f"{number(seconds * 1000)} ms" if 0 < seconds < 1 else f"{number(seconds)} s"
+
+
+def as_text(value: Any, indent: int | None = None) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, indent=indent, ensure_ascii=False)
+
+
+def truncate(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def result_fields(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """List the error, violations or outputs in a line of a results file, as labels and values."""
+    if result["error"]:
+        return [("error", result["error"])]
+    if result["violations"]:
+        return [(each["rule"], each["message"]) for each in result["violations"]]
+    outputs = [*result["earlier"].items(), (result["agent"], result["output"])]
+    return [
+        (name, as_text(value))
+        for agent, output in outputs
+        if output is not None
+        for name, value in (output if isinstance(output, dict) else {agent: output}).items()
+    ]
