@@ -108,7 +108,7 @@ def test_the_store_and_the_world_are_what_the_commands_said(
                 == self.standing[-1]
             )
             checking = audit.Audit(self.store)
-            checking.everything()
+            checking.check_all()
             for bundle in self.released:
                 checking.bundle(bundle)
             assert checking.problems == []

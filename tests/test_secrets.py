@@ -14,14 +14,14 @@ KEY = 'pl/ant+ed"0123456789'
 )
 def test_a_variable_is_secret_by_its_name_or_because_a_pointer_names_it(monkeypatch, name):
     monkeypatch.setenv(name, KEY)
-    secrets = Secrets.of([Pointer(provider="openai", name="any", api_key_env="THE_MODELS")])
+    secrets = Secrets.from_env([Pointer(provider="openai", name="any", api_key_env="THE_MODELS")])
     assert secrets.found_in(f"key: {KEY}") == name
 
 
 def test_ordinary_values_and_stand_ins_are_left_alone(monkeypatch):
     monkeypatch.setenv("SORT_KEY", "customer_number")
     monkeypatch.setenv("VLLM_API_KEY", "none")
-    assert Secrets.of().scrub("customer_number: none") == "customer_number: none"
+    assert Secrets.from_env().scrub("customer_number: none") == "customer_number: none"
 
 
 def test_a_secret_is_replaced_at_any_depth_and_however_it_is_quoted():
@@ -43,6 +43,6 @@ def test_a_variable_that_may_be_a_key_is_judged_by_its_value(monkeypatch):
     monkeypatch.setenv("STRIPE_KEY", "sk_live_4eC39HqLyjWDarj")
     monkeypatch.setenv("SORT_KEY", "customer_identifier")
 
-    scrubbed = Secrets.of().scrub("sk_live_4eC39HqLyjWDarj by customer_identifier")
+    scrubbed = Secrets.from_env().scrub("sk_live_4eC39HqLyjWDarj by customer_identifier")
 
     assert scrubbed == "[STRIPE_KEY] by customer_identifier"

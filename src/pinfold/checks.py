@@ -15,7 +15,7 @@ from pydantic import NonNegativeFloat
 
 from pinfold.artifacts import code
 from pinfold.gate import paths, pii
-from pinfold.gate.check_options import Lookup, Path, Pattern
+from pinfold.gate.check_options import DraftPath, Pattern, ToolReference
 from pinfold.gate.draft import Draft
 from pinfold.recording import tools
 from pinfold.records.recording import coded
@@ -32,7 +32,7 @@ _EDGE = f"(?!{'|'.join(_WITHIN_A_WORD)})"
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
-def cited(draft: Draft, *, field: Path, among: Path = "retrieved.id") -> str | None:
+def cited(draft: Draft, *, field: DraftPath, among: DraftPath = "retrieved.id") -> str | None:
     """Every citation in {field} is one of {among}."""
     known = set(map(str, paths.values(draft, among)))
     if all(str(each) in known for each in paths.values(draft, field)):
@@ -41,7 +41,11 @@ def cited(draft: Draft, *, field: Path, among: Path = "retrieved.id") -> str | N
 
 
 def quoted(
-    draft: Draft, *, field: Path, source: Path = "retrieved.text", cites: Path | None = None
+    draft: Draft,
+    *,
+    field: DraftPath,
+    source: DraftPath = "retrieved.text",
+    cites: DraftPath | None = None,
 ) -> str | None:
     """Every quotation in {field} stands word for word in {source}.
 
@@ -64,7 +68,7 @@ def quoted(
     return None
 
 
-def exists(draft: Draft, *, field: Path, tool: Lookup) -> str | None:
+def exists(draft: Draft, *, field: DraftPath, tool: ToolReference) -> str | None:
     """Every value of {field} is one that {tool} finds.
 
     The tool is called with each value, and recorded. It says no with None, False or an empty
@@ -83,8 +87,8 @@ def exists(draft: Draft, *, field: Path, tool: Lookup) -> str | None:
 def reconciles(
     draft: Draft,
     *,
-    total: Path,
-    parts: Path | Sequence[Path],
+    total: DraftPath,
+    parts: DraftPath | Sequence[DraftPath],
     tolerance: NonNegativeFloat = 0,
     correct: bool = False,
 ) -> str | None:
@@ -113,7 +117,7 @@ def no_leaks(
     draft: Draft,
     *,
     patterns: Sequence[Pattern] = (),
-    given: Sequence[Path] = ("prompt", "item", "retrieved", "tools", "calls.result", "params"),
+    given: Sequence[DraftPath] = ("prompt", "item", "retrieved", "tools", "calls.result", "params"),
 ) -> str | None:
     """No email, phone, card, IBAN or id matching {patterns:or} appears unless in {given:or}.
 
@@ -122,7 +126,7 @@ def no_leaks(
     """
     said = _joined(draft.output)
     known = _joined([paths.values(draft, path) for path in given])
-    leaks = pii.strangers(said, known)
+    leaks = pii.find_leaks(said, known)
     if any(_matches(each, said) - _matches(each, known) for each in patterns):
         leaks.append("a record id")
     if not leaks:
@@ -134,7 +138,7 @@ def no_leaks(
 def _occurs_in(quotation: str, source: str) -> bool:
     """Whole words only: "3" is not in "30", "3,000" or "3.5", nor "can" in "can't"."""
     quotation, source = (
-        " ".join(pii.plain(each).translate(_STRAIGHT_QUOTES).casefold().split())
+        " ".join(pii.normalize(each).translate(_STRAIGHT_QUOTES).casefold().split())
         for each in (quotation, source)
     )
     if not quotation or quotation not in source:
@@ -143,7 +147,7 @@ def _occurs_in(quotation: str, source: str) -> bool:
 
 
 def _joined(value: object) -> str:
-    return pii.plain("\n".join(paths.texts(value)))
+    return pii.normalize("\n".join(paths.texts(value)))
 
 
 def _matches(pattern: str, text: str) -> set[str]:

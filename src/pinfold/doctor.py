@@ -31,7 +31,7 @@ class _CheckWarning(Exception):
     """A run would work, but not as well as it should."""
 
 
-def examine(project: Project) -> Iterator[DoctorResult]:
+def run_checks(project: Project) -> Iterator[DoctorResult]:
     checks: dict[str, Callable[[], str]] = {
         "git": partial(_git, project),
         "dvc": partial(_dvc, project),
@@ -63,7 +63,7 @@ def _git(project: Project) -> str:
 
 
 def _dvc(project: Project) -> str:
-    stages = ", ".join(sorted(set(pipeline.read(project).made.values())))
+    stages = ", ".join(sorted(set(pipeline.read_graph(project).made.values())))
     if (remote := project.remote) is None:
         return f"stages {stages}; no remote, so data stays on this machine"
     if remote.url == store_address(project).url:

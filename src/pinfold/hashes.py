@@ -30,14 +30,14 @@ def chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def sha256_of(parts: Iterable[bytes]) -> str:
+def sha256_chunks(parts: Iterable[bytes]) -> str:
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(part)
     return hashed.hexdigest()
 
 
-def of_file(path: Path) -> Hashes:
+def hash_file(path: Path) -> Hashes:
     md5, sha, size = hashlib.md5(usedforsecurity=False), hashlib.sha256(), 0
     for chunk in chunks(path):
         md5.update(chunk)

@@ -36,7 +36,7 @@ class Secrets:
         }
 
     @classmethod
-    def of(cls, pointers: Iterable[Pointer] = ()) -> "Secrets":
+    def from_env(cls, pointers: Iterable[Pointer] = ()) -> "Secrets":
         """The environment variables that the pointers name, or that are named like a secret."""
         named = {pointer.api_key_env for pointer in pointers}
         return cls(

@@ -136,10 +136,10 @@ def test_the_prompts_and_indexes_in_a_functions_code_are_checked_and_become_fact
         assert building.refusal(project).startswith(message)
     project.write("tasks/parts.py", parts)
     bundle = Bundle(project.root / "build/bundle", building.build(project))
-    names = [each.name for each in factors.of(bundle, "classify")]
+    names = [each.name for each in factors.discover(bundle, "classify")]
     found = [each for each in names if each.startswith(("prompt:", "index:"))]
     assert found == ["prompt:tone#kind", "index:examples"]
-    promised = " ".join(guarantees.of(bundle.catalog, bundle.root, ["classify"])["classify"])
+    promised = " ".join(guarantees.describe(bundle.catalog, bundle.root, ["classify"])["classify"])
     assert "calls that it makes through Pinfold" in promised
     assert "can ask for no tool" not in promised
 

@@ -102,10 +102,10 @@ def test_a_replay_starts_no_server_and_none_is_left_behind(recorded):
 
 def test_a_served_tool_is_a_factor_and_is_named_in_the_guarantees(recorded, tmp_path):
     bundle = Bundle.open(recorded.project.root / "build/bundle")
-    promised = guarantees.of(bundle.catalog, bundle.root, ["classify"])["classify"]
+    promised = guarantees.describe(bundle.catalog, bundle.root, ["classify"])["classify"]
     assert "The model can ask for no tool but define." in promised
     variant = Variant(bundle)
-    factors.named(factors.of(bundle, "classify"), "tool:define").perturb(variant)
+    factors.find(factors.discover(bundle, "classify"), "tool:define").perturb(variant)
     assert variant.write(tmp_path).catalog.agents["classify"].mcp["glossary"].tools == []
 
 

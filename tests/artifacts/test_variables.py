@@ -1,7 +1,7 @@
 import pytest
 
 from pinfold.artifacts.templates import Templates
-from pinfold.artifacts.variables import Checker
+from pinfold.artifacts.variables import TemplateChecker
 from pinfold.errors import UsageError
 
 SCOPE = {
@@ -13,7 +13,7 @@ SCOPE = {
 
 def check(source):
     prompts = {"main": f"A first line.\n{source}", "part": "{{ doc.text }}"}
-    Checker(Templates(prompts), "reply").prompt("main", SCOPE, "spec.yaml:1")
+    TemplateChecker(Templates(prompts), "reply").prompt("main", SCOPE, "spec.yaml:1")
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def root(tmp_path_factory):
     contents |= {".dvcignore": "*.tmp", "data/x.txt": "x", "data/y.tmp": "y", "one.txt": "x"}
     for path, text in contents.items():
         (root / path).write_text(text)
-    pipeline.dvc(root, "add", "data", "one.txt")
+    pipeline.run_dvc(root, "add", "data", "one.txt")
     return root
 
 

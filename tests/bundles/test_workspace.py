@@ -91,7 +91,7 @@ def test_a_worktree_with_no_branch_and_a_project_in_a_subfolder_are_clean(projec
 
 
 def test_nothing_stale_means_that_dvc_is_not_started(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "dvc", lambda *_: pytest.fail("DVC was started"))
+    monkeypatch.setattr(pipeline, "run_dvc", lambda *_: pytest.fail("DVC was started"))
     project.append("README.md", "More.\n")
     bundle, _ = pin(project, tmp_path / "copy")
     assert (bundle.root / PROMPT).read_text() == project.read(PROMPT)

@@ -69,7 +69,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
 
     assert "at most 200 trials, and so at most 2,000 model calls" in done.stderr
     assert report["verdict"] == "found"
-    [stored] = evidence.every(project.store, Attribution)
+    [stored] = evidence.list_all(project.store, Attribution)
     assert report["experiment_id"] == stored.id
     assert _causes(report) == [
         (["prompt:classify#part-3", "prompt:classify#part-8"], "all"),
@@ -83,7 +83,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     ) == ("idle", 5)
     assert effects["tool:facts"]["interval"][0] < 0.8 < effects["tool:facts"]["interval"][1]
     assert [probe["factors"] for probe in report["probes"][:3]] == [[], [], []]
-    assert evidence.every(project.store, Attribution)[0].trials == report["trials"]
+    assert evidence.list_all(project.store, Attribution)[0].trials == report["trials"]
     assert project.json("runs")["runs"] == []
 
     resumed = project.pinfold("ablate", "--seed", 1)

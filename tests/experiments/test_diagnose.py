@@ -52,7 +52,9 @@ def stands(project):
     seen = project.json("watch")
     assert (seen["rollback"], "rollback" in moves(project)) == (None, False)
     [found] = seen["diagnoses"]
-    assert found["diagnosis_id"] in {each.id for each in evidence.every(project.store, Diagnosis)}
+    assert found["diagnosis_id"] in {
+        each.id for each in evidence.list_all(project.store, Diagnosis)
+    }
     return found
 
 
@@ -155,5 +157,5 @@ def test_two_watchers_that_see_the_pass_rate_fall_roll_back_once(project, tmp_pa
         rounds = list(pool.map(watch, [project.store, project.store]))
     [back] = [each.rollback for each in rounds if each.rollback]
     assert back.reason == f"the pass rate fell in run {worse}"
-    assert [each.troubles for each in rounds] == [[], []]
+    assert [each.errors for each in rounds] == [[], []]
     assert moves(project) == ["promote", "promote", "rollback"]

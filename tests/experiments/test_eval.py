@@ -81,7 +81,7 @@ def test_an_eval_stops_once_the_evidence_decides_and_every_try_shows(
     assert "it passed 100% of 40 cases" in passed
     assert "earlier evals of this bundle on this suite: fail" in passed
     assert len(endpoint.requests) == 60
-    assert [each.verdict for each in evidence.every(project.store, Eval)] == ["pass", "fail"]
+    assert [each.verdict for each in evidence.list_all(project.store, Eval)] == ["pass", "fail"]
 
 
 def test_the_outlook_comes_before_any_call_and_an_outage_is_no_fail(project, endpoint):
@@ -148,7 +148,7 @@ def test_a_commit_is_compared_with_a_release_case_by_case(project, endpoint):
     endpoint.script = lambda request: (wrong if "contrary" in request.system else right)(request)
     said = project.pinfold("eval", "--rev=HEAD~", "--against=production", status=1).stdout
     assert ": fail\n  it is worse than the release\n" in said
-    [record] = evidence.every(project.store, Eval)
+    [record] = evidence.list_all(project.store, Eval)
     assert "8 regressed and 0 improved" in said
     assert {(*case.passed, *case.passed_before) for case in record.cases} == {(False, True)}
 
@@ -157,7 +157,7 @@ def test_a_commit_is_compared_with_a_release_case_by_case(project, endpoint):
 def test_each_templates_suite_passes_a_healthy_bundle(root, tmp_path):
     [path] = (root / "evals").glob("*.yaml")
     judge = suites.load(projects.Project(root), None, path.stem, [], tmp_path, {})
-    assert evaluation.outlook(judge, comparing=False).passes >= 0.95
+    assert evaluation.forecast(judge, comparing=False).passes >= 0.95
     assert len({case.fields["text"] for case in judge.cases}) == len(judge.cases)
 
 

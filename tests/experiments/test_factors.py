@@ -54,7 +54,7 @@ def test_a_section_begins_at_a_heading_outside_code():
 
 
 def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
-    found = {each.name: each.how for each in factors.of(_bundle(tmp_path), "f")}
+    found = {each.name: each.how for each in factors.discover(_bundle(tmp_path), "f")}
     assert found == {
         **{f"prompt:first#{slug}": "removed" for slug in ("tone", "tone-2", "évian-still")},
         "prompt:shared#safety": "removed",
@@ -73,7 +73,7 @@ def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
 
 def test_perturbations_made_together_each_do_their_own_part(tmp_path):
     base = _bundle(tmp_path / "base")
-    found = factors.of(base, "f")
+    found = factors.discover(base, "f")
     names = [
         "prompt:first#tone",
         "prompt:first#tone-2",
@@ -83,7 +83,7 @@ def test_perturbations_made_together_each_do_their_own_part(tmp_path):
         "param:polite",
     ]
 
-    varied = _varied(base, tmp_path / "varied", *(factors.named(found, name) for name in names))
+    varied = _varied(base, tmp_path / "varied", *(factors.find(found, name) for name in names))
 
     catalog = varied.catalog
     assert catalog.prompts["first"].startswith("Opening\n## Évian")
@@ -99,7 +99,9 @@ def test_perturbations_made_together_each_do_their_own_part(tmp_path):
 
 
 def test_values_that_differ_are_described_differently_however_long(tmp_path):
-    [step] = [each for each in factors.of(_bundle(tmp_path), "f") if each.name == "step:first"]
+    [step] = [
+        each for each in factors.discover(_bundle(tmp_path), "f") if each.name == "step:first"
+    ]
     empty, a, b = (step.set_to(value).how for value in ("", "x" * 500 + "a", "x" * 500 + "b"))
 
     assert empty == 'set to ""'
@@ -108,25 +110,23 @@ def test_values_that_differ_are_described_differently_however_long(tmp_path):
 
 
 def test_users_narrow_the_factors_and_declare_alternatives(tmp_path):
-    found = factors.of(_bundle(tmp_path), "f")
+    found = factors.discover(_bundle(tmp_path), "f")
     declared = Factors(
         only=["step:*", "tool:*"], skip=["step:second"], alternatives={"step:first": {"x": "a"}}
     )
 
-    assert [(f.name, f.how) for f in factors.chosen(found, declared)] == [
+    assert [(f.name, f.how) for f in factors.select(found, declared)] == [
         *(("tool:find", "disabled"), ("step:first", 'set to {"x":"a"}'))
     ]
     with pytest.raises(UsageError, match='did you mean "tool:find"'):
-        factors.chosen(found, Factors(), ["tool:fnd"])
+        factors.select(found, Factors(), ["tool:fnd"])
 
 
 def test_only_steps_before_the_perturbation_are_borrowed_and_never_all(tmp_path):
-    found = factors.of(_bundle(tmp_path), "f")
+    found = factors.discover(_bundle(tmp_path), "f")
 
     def borrowed(*names):
-        return variant_trials.upstream(
-            ["first", "second"], [factors.named(found, n) for n in names]
-        )
+        return variant_trials.upstream(["first", "second"], [factors.find(found, n) for n in names])
 
     assert borrowed("prompt:second#task", "rule:strict.short") == {FLOW, "first"}
     assert (
@@ -145,7 +145,7 @@ def test_all_the_changes_between_two_bundles_lead_from_one_to_the_other(tmp_path
         "artifacts/models/default.yaml": "{provider: openai, name: c}",
     }
     good, bad = _bundle(tmp_path / "good"), _bundle(tmp_path / "bad", edited, {"loud": 1})
-    found = {each.factor.name: each for each in changes.between(good, bad, "f")}
+    found = {each.factor.name: each for each in changes.find_changes(good, bad, "f")}
     assert set(found) == {
         *("model:default", "rule:strict.short", "rule:strict.long", "policy:strict.repairs"),
         *(

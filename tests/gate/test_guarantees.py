@@ -26,7 +26,7 @@ def listed(root, policy, spec):
         def bare(draft): ...
         ''',
     )
-    return guarantees.of(Catalog.read(root), root, ["it"])["it"]
+    return guarantees.describe(Catalog.read(root), root, ["it"])["it"]
 
 
 def test_every_part_of_a_policy_is_put_in_words_without_importing_the_project(tmp_path):

@@ -90,7 +90,7 @@ class Bench:
         with mock.patch("ssl.SSLContext.load_verify_locations"):
             models.connect(self.agent.pointer, "default.yaml:1")
         self.calls, self._items = [], items
-        recorder = Recorder(self.calls.append, Secrets.of([self.agent.pointer]))
+        recorder = Recorder(self.calls.append, Secrets.from_env([self.agent.pointer]))
         return asyncio.run(self._answer(models, [], recorder, together))
 
     def replay(self):

@@ -225,6 +225,6 @@ class FaultRun(ExitStack):
         for run_id, results in self.finished.items():
             runs.load(self.store, run_id).download_results(self.folder / "results.jsonl")
             assert (self.folder / "results.jsonl").read_bytes() == results
-        for bundle_id in {each.bundle_id for each in channels.every_release(self.store)}:
+        for bundle_id in {each.bundle_id for each in channels.all_releases(self.store)}:
             for file in self.store.manifest(bundle_id).files:
                 self.store.download(file.key, file.sha256, self.folder / "object")

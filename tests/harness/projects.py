@@ -69,13 +69,13 @@ class Project:
         self.pinfold("build", "bundle")
         self.commit()
         project = projects.Project(self.root)
-        graph, remote = pipeline.read(project), project.remote
+        graph, remote = pipeline.read_graph(project), project.remote
         stamp = workspace._Stamp(
             graph=graph,
             fingerprint=workspace._fingerprint(project, graph),
             pushed_to=remote and remote.url,
         )
-        workspace._save(project, stamp)
+        workspace._save_stamp(project, stamp)
         return self
 
     def read(self, path):

@@ -19,7 +19,7 @@ def test_only_a_pass_promotes_and_the_first_decided_verdict_stands(project, endp
     assert "its eval failed" in refused["error"]
     assert (refused["promoted"], refused["previous"], history(project)) == (False, None, [])
 
-    [failed] = evidence.every(project.store, Eval)
+    [failed] = evidence.list_all(project.store, Eval)
 
     def pretend(verdict, **changes):
         fresh = {"id": f"{verdict}ed", "at": now(), "verdict": verdict}

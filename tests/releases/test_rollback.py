@@ -15,7 +15,7 @@ from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.bundles import File, Manifest
 from pinfold.releases import lineage, promotion
-from pinfold.releases.moves import ChannelConflict, Refused
+from pinfold.releases.moves import ChannelConflict, MoveRefused
 from pinfold.releases.rollback import roll_back
 from pinfold.store import Address, Store, channels
 
@@ -34,7 +34,7 @@ class Channel:
 
     def promote(self, name, seen=None):
         (path := self.folder / name).write_text(name)
-        file = File(path=name, kind="data", name=name, **hashes.of_file(path)._asdict())
+        file = File(path=name, kind="data", name=name, **hashes.hash_file(path)._asdict())
         bundle = Bundle(self.folder, Manifest(flows={}, params={}, files=[file]))
         self.names[bundle.id] = name
         pinned, seen = PinnedBundle(bundle, Origin(None, dirty=False), None), seen or self.history
@@ -61,7 +61,7 @@ def test_rollbacks_go_back_one_good_release_each_until_there_is_none(channel):
     assert channel.roll_back() == "B"
     channel.promote("D")
     assert [channel.roll_back(), channel.roll_back()] == ["B", "A"]
-    with pytest.raises(Refused, match="no earlier release to return to"):
+    with pytest.raises(MoveRefused, match="no earlier release to return to"):
         channel.roll_back()
     assert (len(channel.history), channel.live) == (7, "A")
 
@@ -71,7 +71,7 @@ def test_a_target_is_named_by_its_bundle_or_its_number(channel):
     assert channel.roll_back(to=b.bundle_id[:8]) == "B"
     assert channel.roll_back() == "A"
     assert channel.roll_back(to="3") == "C"
-    with pytest.raises(Refused, match="is live already"):
+    with pytest.raises(MoveRefused, match="is live already"):
         channel.roll_back(to="3")
     with pytest.raises(UsageError, match='"xyz" names no release'):
         channel.roll_back(to="xyz")

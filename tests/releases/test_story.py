@@ -73,7 +73,7 @@ def test_a_bad_release_is_noticed_blamed_and_rolled_back_unaided(
     a = production.release(project)
     assert night_of(nightly, 6)["state_type"] == "COMPLETED"
     assert (filed(project), delivered(6)) == ({"1": "A positive"}, ["accepted"])
-    [shadow] = eventually(lambda: evidence.every(store, Shadow))
+    [shadow] = eventually(lambda: evidence.list_all(store, Shadow))
     assert [(pair.item, pair.unchanged_agrees) for pair in shadow.pairs] == [("1", True)]
     assert (filed(project), delivered(6)) == ({"1": "A positive"}, ["accepted"])
 

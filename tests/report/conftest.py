@@ -48,7 +48,7 @@ class Scribe:
     def bundle(self, prompt="Be brief."):
         (source := self.folder / "prompt.md").write_text(f"{self.word}\n{prompt}\n")
         where = {"path": "artifacts/prompts/reply.md", "kind": "prompt", "name": "reply"}
-        file = File(**hashes.of_file(source)._asdict(), **where)
+        file = File(**hashes.hash_file(source)._asdict(), **where)
         flow = Flow(entrypoint="flows/triage.py:triage", agents=["reply"], needs=["text"])
         params = {"triage.params": {self.word: self.word}}
         manifest = Manifest(flows={"triage": flow}, params=params, files=[file])

@@ -7,7 +7,7 @@ import pytest
 
 from pinfold.errors import UsageError
 from pinfold.models.weights import fetch
-from pinfold.retrieval import Built, Index, build
+from pinfold.retrieval import Index, IndexStats, build
 from pinfold.specs import IndexSpec, Weights
 
 IndexOf = Callable[..., Index]
@@ -65,18 +65,20 @@ def test_a_rebuild_embeds_only_what_changed_and_the_cache_leaves_no_trace(tmp_pa
     warm, cold = tmp_path / "warm.zip", tmp_path / "cold.zip"
     steps: list[tuple[int, int]] = []
     (tmp_path / "t.csv").write_text(TABLE)
-    assert build(spec, tmp_path, warm, progress=lambda *step: steps.append(step)) == Built(4, 3)
+    assert build(spec, tmp_path, warm, progress=lambda *step: steps.append(step)) == IndexStats(
+        4, 3
+    )
     assert steps == [(1, 3), (2, 3), (3, 3)]
 
     (tmp_path / "t.csv").write_text(TABLE + "long," + "a much longer text " * 9)
-    assert build(spec, tmp_path, warm) == Built(5, 1)
+    assert build(spec, tmp_path, warm) == IndexStats(5, 1)
 
     for entry in (tmp_path / "cache/embeddings").glob("*/*/*"):
         entry.write_bytes(entry.read_bytes()[:-4] + b"oops")
-    assert build(spec, tmp_path, cold) == Built(5, 4)
+    assert build(spec, tmp_path, cold) == IndexStats(5, 4)
     assert cold.read_bytes() == warm.read_bytes()
 
-    assert build(spec.model_copy(update={"pooling": "cls"}), tmp_path, cold) == Built(5, 4)
+    assert build(spec.model_copy(update={"pooling": "cls"}), tmp_path, cold) == IndexStats(5, 4)
     assert Index(cold).search("refund", 5) != Index(warm).search("refund", 5)
 
 

@@ -11,7 +11,7 @@ from pinfold.store.audit import Audit
 
 def _problems(store):
     examination = Audit(store)
-    examination.everything()
+    examination.check_all()
     return examination.problems
 
 
@@ -41,7 +41,7 @@ def test_any_flipped_byte_or_deleted_file_is_named_and_stops_a_replay(project):
             _flip(root / key, generator) if fault == "damaged" else (root / key).unlink()
             assert [(p.key, p.fault, p.runs) for p in _problems(store)] == [(key, fault, [run_id])]
             with pytest.raises(DamageError):
-                audit.replayable(runs.load(store, run_id))
+                audit.check_replayable(runs.load(store, run_id))
             (root / key).write_bytes(whole)
 
 

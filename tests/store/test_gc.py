@@ -36,7 +36,7 @@ def history(three_runs, endpoint, tmp_path, monkeypatch):
 
 def _whole(store):
     examination = Audit(store)
-    examination.everything()
+    examination.check_all()
     return examination.problems == []
 
 

@@ -18,7 +18,7 @@ def store(tmp_path):
 @pytest.fixture
 def blobs(tmp_path):
     (file := tmp_path / "file").write_text("content")
-    return {Blob(**hashes.of_file(file)._asdict()): file}
+    return {Blob(**hashes.hash_file(file)._asdict()): file}
 
 
 def test_a_write_whose_reply_was_lost_still_counts_as_the_writers_own(bucket):

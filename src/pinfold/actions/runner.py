@@ -229,7 +229,7 @@ class _Slots:
                     raise _stopped(f"it has reached its cap of {cap:,} for a run")
                 self._next += 1
             # Another worker may have the slot, perhaps for this very request before it died.
-            self._known[_identity(self._store.first(name, request))] = name
+            self._known[_identity(self._store.get_or_create(name, request))] = name
         return self._known[identity]
 
 

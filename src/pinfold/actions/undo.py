@@ -71,7 +71,7 @@ def undo(actions: list[ActionInEffect]) -> Iterator[UndoResult]:
         except (ServiceError, DamageError):
             raise
         except Exception as error:
-            result, detail = "failed", Secrets.of().clean(code.describe_error(error))
+            result, detail = "failed", Secrets.from_env().clean(code.describe_error(error))
         yield UndoResult(request.action, request.key, request.item, result, detail)
 
 

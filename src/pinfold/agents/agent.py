@@ -112,7 +112,7 @@ class Agent:
             )
 
     def index_sha256(self, name: str) -> str:
-        return self._index_hashes.get(name) or hashes.of_file(self.indexes[name].path).sha256
+        return self._index_hashes.get(name) or hashes.hash_file(self.indexes[name].path).sha256
 
     @cached_property
     def mcp_schemas(self) -> dict[str, dict[str, ToolSchema]]:

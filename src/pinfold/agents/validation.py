@@ -10,10 +10,10 @@ from pydantic import PydanticUserError
 from pinfold.actions.action import Action
 from pinfold.agents.agent import Agent
 from pinfold.artifacts.catalog import Catalog, path_of
-from pinfold.artifacts.variables import Checker, Shape
+from pinfold.artifacts.variables import Shape, TemplateChecker
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.draft import CONTEXT
-from pinfold.models import pointers
+from pinfold.models import prices
 from pinfold.models.messages import ANSWER_TOOL
 from pinfold.recording.tools import JsonFunction
 from pinfold.specs import NAME, McpServer
@@ -74,7 +74,7 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
     _check_allowed(agent)
     _check_mcp_tools(agent)
     spec, where = agent.spec, agent.where
-    checker = Checker(agent.templates, agent.name)
+    checker = TemplateChecker(agent.templates, agent.name)
     tools: dict[str, Shape] = {}
     scope: dict[str, Shape] = {
         "item": {
@@ -119,7 +119,7 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
     )
 
 
-def _check_uses(agent: Agent, checker: Checker) -> None:
+def _check_uses(agent: Agent, checker: TemplateChecker) -> None:
     prompts = agent.templates.prompts
     for kind, name, variables, where in agent.uses:
         if name is None:
@@ -152,7 +152,7 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
         providers.provider_class(agent.pointer, agent.pointer_where("provider"))
     if agent.policy.budget.usd:
         for name in {spec.model for spec in catalog.agents.values()} & catalog.pointers.keys():
-            if not pointers.is_priced(catalog.pointers[name]):
+            if not prices.is_priced(catalog.pointers[name]):
                 raise UsageError(
                     f"{agent.policy_where('budget', 'usd')}: no price is known for "
                     f'{catalog.pointers[name].name}; give {path_of("model", name)} a "price"'

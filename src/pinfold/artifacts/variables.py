@@ -23,7 +23,7 @@ def shape_of(value: object) -> Shape:
     return {key: shape_of(each) for key, each in value.items()} if isinstance(value, dict) else None
 
 
-class Checker:
+class TemplateChecker:
     """Checks one agent's templates against the shapes of the variables in scope."""
 
     def __init__(self, templates: Templates, agent: str) -> None:
@@ -69,7 +69,7 @@ class Checker:
 class _ShapeVisitor:
     """Walks one template's syntax tree, and infers each expression's shape where it can."""
 
-    checker: Checker
+    checker: TemplateChecker
     environment: jinja2.Environment
     free: set[str]
     at: Callable[[int], str]

@@ -38,7 +38,7 @@ Inspect = Callable[[Path, Mapping[str, JsonValue]], Inspection]
 
 
 def freeze(project: Project, inspect: Inspect) -> Manifest:
-    graph = pipeline.read(project)
+    graph = pipeline.read_graph(project)
     _check_graph(project, graph)
     params = pipeline.bundled_params(project, graph.params)
     folder = project.root / BUNDLE_FOLDER
@@ -47,7 +47,7 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
         folder.mkdir(parents=True)
         for path in graph.files:
             hashes.save(hashes.chunks(project.root / path), folder / path)
-        secrets = Secrets.of(Catalog.read(folder).pointers.values())
+        secrets = Secrets.from_env(Catalog.read(folder).pointers.values())
         _refuse_secret_files(secrets, folder, graph.files)
         _refuse_secret_text(secrets, PARAMS, [dumps(params).encode()])
         inspection = inspect(folder, params)
@@ -71,7 +71,7 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
 
 def describe(folder: Path, path: str) -> File:
     kind, name = identify(path)
-    return File(path=path, kind=kind, name=name, **hashes.of_file(folder / path)._asdict())
+    return File(path=path, kind=kind, name=name, **hashes.hash_file(folder / path)._asdict())
 
 
 def _check_graph(project: Project, graph: pipeline.Graph) -> None:

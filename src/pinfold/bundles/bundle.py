@@ -36,7 +36,7 @@ class Bundle:
     @classmethod
     def open(cls, root: Path) -> "Bundle":
         data = (root / MANIFEST).read_bytes()
-        return cls(root, decode(Manifest, data, MANIFEST).identified(hashes.sha256(data)))
+        return cls(root, decode(Manifest, data, MANIFEST).with_id(hashes.sha256(data)))
 
     def copy(self, target: Path) -> "Bundle":
         for file in self.manifest.files:

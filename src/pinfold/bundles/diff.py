@@ -22,7 +22,7 @@ class Documents(Part):
     edited: list[str]
 
 
-class Change(Part):
+class FileChange(Part):
     kind: str
     """A kind of file in a bundle, or `param`."""
     name: str
@@ -32,7 +32,7 @@ class Change(Part):
     documents: Documents | None = None
 
 
-def compare(before: Bundle, after: Bundle) -> list[Change]:
+def compare(before: Bundle, after: Bundle) -> list[FileChange]:
     old, new = ({file.path: file for file in each.manifest.files} for each in (before, after))
     changes = [
         _file_change(before.root, old.get(path), after.root, new.get(path))
@@ -46,7 +46,7 @@ def _change_type(in_old: object, in_new: object) -> Literal["added", "removed", 
     return "changed" if in_old and in_new else "added" if in_new else "removed"
 
 
-def _file_change(old_root: Path, old: File | None, new_root: Path, new: File | None) -> Change:
+def _file_change(old_root: Path, old: File | None, new_root: Path, new: File | None) -> FileChange:
     file = new or old
     assert file
     paths = [old_root / old.path if old else None, new_root / new.path if new else None]
@@ -55,7 +55,7 @@ def _file_change(old_root: Path, old: File | None, new_root: Path, new: File | N
         detail = {"documents": _diff_documents(*map(_document_hashes, paths))}
     else:
         detail = {"diff": _text_diff(*map(_read_text, paths))}
-    return Change(
+    return FileChange(
         kind=file.kind,
         name=file.name,
         path=file.project_path,
@@ -98,7 +98,7 @@ def _diff_documents(old: dict[str, str], new: dict[str, str]) -> Documents:
 
 def _param_changes(
     prefix: str, old: dict[str, JsonValue], new: dict[str, JsonValue]
-) -> Iterator[Change]:
+) -> Iterator[FileChange]:
     def shown(side: dict[str, JsonValue], key: str) -> str:
         return json.dumps(side[key], indent=1, ensure_ascii=False) if key in side else ""
 
@@ -111,7 +111,7 @@ def _param_changes(
             yield from _param_changes(f"{name}.", before, after)
         else:
             lines = unified(shown(old, key), shown(new, key)).splitlines()
-            yield Change(
+            yield FileChange(
                 kind="param",
                 name=name,
                 path="params.yaml",

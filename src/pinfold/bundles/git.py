@@ -27,7 +27,7 @@ def _execute(folder: Path, *arguments: str, **variables: str) -> subprocess.Comp
         raise UsageError("git is not installed; install it and try again") from None
 
 
-def ask(folder: Path, *arguments: str) -> str | None:
+def try_run(folder: Path, *arguments: str) -> str | None:
     """What git prints, or None where it fails."""
     done = _execute(folder, *arguments)
     return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
@@ -41,22 +41,24 @@ def run(folder: Path, *arguments: str, **variables: str) -> str:
 
 
 def commit_of(folder: Path, revision: str = "HEAD") -> str | None:
-    return ask(folder, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    return try_run(
+        folder, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}"
+    )
 
 
 def repository_root(folder: Path) -> Path | None:
-    found = ask(folder, "rev-parse", "--show-toplevel")
+    found = try_run(folder, "rev-parse", "--show-toplevel")
     return Path(found) if found else None
 
 
 def is_ignored(folder: Path) -> bool:
     # This command refuses literal pathspecs.
-    return ask(folder, "--no-literal-pathspecs", "check-ignore", "-q", ".") is not None
+    return try_run(folder, "--no-literal-pathspecs", "check-ignore", "-q", ".") is not None
 
 
 def blobs_at(folder: Path, commit: str, paths: Collection[str]) -> dict[str, str]:
     """The id of each file that the commit has under `paths`."""
-    listing = ask(folder, "ls-tree", "-r", "-z", commit, "--", *paths) or ""
+    listing = try_run(folder, "ls-tree", "-r", "-z", commit, "--", *paths) or ""
     entries = (entry.partition("\t") for entry in listing.split("\0") if entry)
     return {path: about.split()[2] for about, _, path in entries}
 
@@ -86,11 +88,11 @@ def _matches_checkout(folder: Path, commit: str, path: str) -> bool:
 
 def uncommitted(folder: Path, paths: Collection[str]) -> list[str]:
     """The paths that differ from HEAD or are new, except ignored ones and those outside git."""
-    return [path for path in paths if ask(folder, "status", "--porcelain", "--", path)]
+    return [path for path in paths if try_run(folder, "status", "--porcelain", "--", path)]
 
 
 def text_at(folder: Path, commit: str, path: str) -> str | None:
-    return ask(folder, "show", f"{commit}:./{path}")
+    return try_run(folder, "show", f"{commit}:./{path}")
 
 
 def export(folder: Path, commit: str, target: Path) -> Path:
@@ -113,7 +115,7 @@ def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:
 
 
 def commit_all(folder: Path, message: str, paths: Collection[str] = (".",)) -> None:
-    unset = [key for key in _DEFAULT_IDENTITY if not ask(folder, "config", key)]
+    unset = [key for key in _DEFAULT_IDENTITY if not try_run(folder, "config", key)]
     identity = [word for key in unset for word in ("-c", f"{key}={_DEFAULT_IDENTITY[key]}")]
     run(folder, "add", "--", *paths)
     run(folder, *identity, "commit", "-q", "-m", message, "--", *paths)

@@ -54,7 +54,7 @@ class Graph(BaseModel):
     """The stages that depend on the bundle."""
 
 
-def read(project: Project) -> Graph:
+def read_graph(project: Project) -> Graph:
     # Parsed here first, for clearer syntax errors than DVC's.
     yaml_reader.load(project.root / "dvc.yaml", "dvc.yaml")
     if (project.root / PARAMS).exists():
@@ -125,7 +125,7 @@ def locked_md5(project: Project, output: Path) -> str | None:
     return None
 
 
-def dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -> None:
+def run_dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -> None:
     """Run a DVC command, showing only what Pinfold's own stages have to say."""
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     # DVC runs stages in $SHELL, whose start-up files could put another Pinfold first.
@@ -178,7 +178,7 @@ def init_repository(root: Path, remote: str | None = None, endpoint_url: str | N
         git.run(root, "init", "-q")
         top = root
     if new := not (root / ".dvc").exists():
-        dvc(root, "init", "-q", *([] if top.samefile(root) else ["--subdir"]))
+        run_dvc(root, "init", "-q", *([] if top.samefile(root) else ["--subdir"]))
     elif not remote:
         return
     with dvc_internals.edit_config(root / ".dvc") as config:

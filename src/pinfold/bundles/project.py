@@ -20,7 +20,7 @@ class Project:
     root: Path
 
     @classmethod
-    def around(cls, folder: Path | None = None) -> "Project | None":
+    def nearest(cls, folder: Path | None = None) -> "Project | None":
         start = (folder or Path.cwd()).resolve()
         for root in (start, *start.parents):
             if (root / "dvc.yaml").is_file():
@@ -29,7 +29,7 @@ class Project:
 
     @classmethod
     def find(cls, folder: Path | None = None) -> "Project":
-        if project := cls.around(folder):
+        if project := cls.nearest(folder):
             return project
         raise UsageError(
             f"there is no dvc.yaml in or above {folder or Path.cwd()}; go to a project, or make "

@@ -61,6 +61,6 @@ def _from_cache(blob: Blob, target: Path, cached: Path | None) -> bool:
 def _download(store: Store, blob: Blob, target: Path, cached: Path | None) -> None:
     store.download(blob.key, blob.sha256, target)
     if cached:
-        with suppress(OSError), files.replacing(cached / blob.sha256) as draft:
+        with suppress(OSError), files.atomic_write(cached / blob.sha256) as draft:
             # Sharing the bytes is safe, since every use of the cache checks their hash.
             os.link(target, draft)

@@ -53,8 +53,8 @@ def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, O
             # With what dvc.lock says the bundle gave, or a clone's `dvc pull` would miss that.
             graph = stamp.graph
             targets = sorted({*graph.added.values(), *graph.made.values(), *graph.users})
-            pipeline.dvc(project.root, "push", *targets, failure=ServiceError)
-            _save(project, stamp.model_copy(update={"pushed_to": remote.url}))
+            pipeline.run_dvc(project.root, "push", *targets, failure=ServiceError)
+            _save_stamp(project, stamp.model_copy(update={"pushed_to": remote.url}))
         return bundle, origin
 
 
@@ -72,7 +72,7 @@ def export(project: Project, revision: str, folder: Path) -> tuple[Project, str]
     if (past.root / "dvc.lock").exists() or any(past.root.rglob("?*.dvc")):
         # What cannot be fetched is built instead, and that says so if something is missing.
         with suppress(UsageError):
-            pipeline.dvc(past.root, "pull" if project.remote else "checkout", "--allow-missing")
+            pipeline.run_dvc(past.root, "pull" if project.remote else "checkout", "--allow-missing")
     return past, commit
 
 
@@ -97,7 +97,7 @@ def _build_lock(project: Project) -> AbstractContextManager[object]:
 
 def _pin_inside_stage(project: Project, target: Path) -> tuple[Bundle, Origin]:
     """Use the bundle that DVC has just built, since DVC is locked during a stage."""
-    graph = pipeline.read(project)
+    graph = pipeline.read_graph(project)
     stale = _stale_stage(project, graph)
     if stale or (bundle := _copy_built(project, target)) is None:
         raise UsageError(
@@ -109,21 +109,21 @@ def _pin_inside_stage(project: Project, target: Path) -> tuple[Bundle, Origin]:
 
 def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
     logger.info("Building the bundle")
-    graph = pipeline.read(project)
+    graph = pipeline.read_graph(project)
     if absent := [file for path, file in graph.added.items() if not (project.root / path).exists()]:
-        pipeline.dvc(project.root, "pull" if project.remote else "checkout", *absent)
+        pipeline.run_dvc(project.root, "pull" if project.remote else "checkout", *absent)
     last = graph.made[BUNDLE_FOLDER]
     command = ["repro", last]
     for _ in range(_MAX_BUILDS):
-        pipeline.dvc(project.root, *command)
+        pipeline.run_dvc(project.root, *command)
         # Taken first, so that an edit from here on leaves the stamp out of date, never wrong.
         fingerprint = _fingerprint(project, graph)
-        graph, before = pipeline.read(project), graph
+        graph, before = pipeline.read_graph(project), graph
         stale = _stale_stage(project, graph)
         if not stale and (bundle := _copy_built(project, target)):
             stamp = _Stamp(graph=graph, fingerprint=fingerprint)
             if graph.sources == before.sources:
-                _save(project, stamp)
+                _save_stamp(project, stamp)
             return stamp, bundle
         again = [stale] if stale not in ("", last) else []
         command = ["repro", "--force", "--single-item", *again, last]
@@ -149,7 +149,7 @@ def _stale_stage(project: Project, graph: Graph) -> str:
     try:
         manifest = Bundle.open(project.root / BUNDLE_FOLDER).manifest
         current = {
-            path: hashes.sha256_of(hashes.chunks(project.root / path)) for path in graph.files
+            path: hashes.sha256_chunks(hashes.chunks(project.root / path)) for path in graph.files
         }
     except (FileNotFoundError, DamageError):
         return graph.made[BUNDLE_FOLDER]
@@ -188,8 +188,8 @@ def _read_stamp(project: Project) -> _Stamp | None:
         return None
 
 
-def _save(project: Project, stamp: _Stamp) -> None:
-    with files.replacing(_stamp_path(project)) as draft:
+def _save_stamp(project: Project, stamp: _Stamp) -> None:
+    with files.atomic_write(_stamp_path(project)) as draft:
         draft.write_text(stamp.model_dump_json())
 
 
@@ -206,7 +206,7 @@ def _origin(project: Project, graph: Graph, bundle: Bundle) -> Origin:
 def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
     def as_added(path: str) -> bool:
         file, md5 = root / path, graph.added_md5.get(path)
-        return not md5 or file.stat().st_size > _SMALL_BYTES or hashes.of_file(file).md5 == md5
+        return not md5 or file.stat().st_size > _SMALL_BYTES or hashes.hash_file(file).md5 == md5
 
     # A .dvc file stands in git for what it keeps, and the build has brought it up to date.
     in_dvc = {path for path in graph.source_files if pipeline.containing_path(path, graph.added)}

@@ -52,21 +52,21 @@ def ablate(
     store, overrides = options.open_store(), {"concurrency": concurrency}
     with cache.scratch() as scratch:
         if run:
-            project, explained = Project.around(), runs.find(store, run)
+            project, explained = Project.nearest(), runs.find(store, run)
             explained.check_flow(flow)
             run_settings = planner.merge_settings(explained.start.settings, overrides)
-            subject = ablation.of_run(explained, run_settings, item, fields or (), scratch)
+            subject = ablation.run_input(explained, run_settings, item, fields or (), scratch)
         else:
             project = Project.find()
             bundle = planner.pin(project, rev, scratch).bundle
             flow = planner.choose_flow(flow, bundle.manifest.flows)
             judge = suites.load(project, store, flow, [bundle], scratch, {"cases": cases})
             run_settings = planner.settings_of(project, flow, overrides)
-            subject = ablation.of_suite(flow, bundle, run_settings, judge)
+            subject = ablation.suite_input(flow, bundle, run_settings, judge)
         declared = suites.declared_factors(project, subject.flow)
-        given = dict(map(forks.setting, settings or ()))
+        given = dict(map(forks.parse_setting, settings or ()))
         declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
-        allowance = cause_search.Allowance(budget, budget_usd)
+        allowance = cause_search.TrialBudget(budget, budget_usd)
         record = ablation.ablate(
             store, subject, declared, only or (), given, allowance, _seed(seed), scratch
         )
@@ -100,7 +100,7 @@ def bisect(
         flow = planner.choose_flow(flow, b.bundle.manifest.flows)
         planner.choose_flow(flow, a.bundle.manifest.flows)
         judge = suites.load(project, store, flow, [a.bundle, b.bundle], scratch, {"cases": cases})
-        allowance = cause_search.Allowance(budget, budget_usd)
+        allowance = cause_search.TrialBudget(budget, budget_usd)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record, blamed = bisection.bisect(
             store, flow, a.bundle, b.bundle, judge, allowance, _seed(seed), settings, scratch

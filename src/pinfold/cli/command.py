@@ -154,7 +154,7 @@ def _refuse_empty_values(context: typer.Context) -> None:
 def _error(message: str, exit_status: int) -> Output:
     from pinfold.secrets import Secrets
 
-    message = Secrets.of().clean(message)
+    message = Secrets.from_env().clean(message)
     print(f"error: {terminal.escape(message)}", file=sys.stderr)
     return Output({}, exit_status=exit_status, extra={"error": message})
 

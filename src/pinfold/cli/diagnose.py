@@ -94,12 +94,12 @@ def watch(
             terminal.line(f"Rolled {channel} back to {seen.rollback.bundle_id[:12]}.")
         else:
             terminal.line(f"{channel} stays as it is.")
-        for run in seen.mended:
+        for run in seen.recovered:
             if run.undone is not None:
                 terminal.indented(f"undid {counted(run.undone, 'action')} of run {run.run_id}")
             if again := run.reprocessed_as:
                 terminal.indented(f"ran the input of {run.run_id} again, as run {again}")
 
-    found = {"diagnoses": seen.diagnoses, "rollback": seen.rollback, "mended": seen.mended}
+    found = {"diagnoses": seen.diagnoses, "rollback": seen.rollback, "mended": seen.recovered}
     output = Output({"flow": name, "channel": channel, **found}, render)
-    return output.failed(PinfoldError("\n".join(seen.troubles))) if seen.troubles else output
+    return output.failed(PinfoldError("\n".join(seen.errors))) if seen.errors else output

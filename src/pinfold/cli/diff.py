@@ -10,7 +10,7 @@ from pinfold.cli.command import Output, command
 from pinfold.progress import counted
 
 if TYPE_CHECKING:
-    from pinfold.bundles.diff import Change
+    from pinfold.bundles.diff import FileChange
     from pinfold.history.compare import Agreement
 
 _MOST_ITEMS = 20
@@ -28,7 +28,7 @@ def diff(
     from pinfold.bundles.project import Project
     from pinfold.history import compare
 
-    report = compare.diff(options.open_store(), Project.around(), before, after, flow)
+    report = compare.diff(options.open_store(), Project.nearest(), before, after, flow)
 
     def render() -> None:
         sides = {"A": report.a, "B": report.b}.items()
@@ -44,7 +44,7 @@ def diff(
     return Output(report, render)
 
 
-def print_changes(changes: "Sequence[Change]") -> None:
+def print_changes(changes: "Sequence[FileChange]") -> None:
     for change in changes:
         path = "" if change.path == change.name else f" ({change.path})"
         terminal.line(f"{change.kind} {change.name}: {change.change}{path}")

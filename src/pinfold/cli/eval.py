@@ -56,7 +56,7 @@ def evaluate(
         overrides = {"cases": cases, "threshold": threshold, "target": target}
         judge = suites.load(project, store, flow, bundles, scratch, overrides)
         compared = release.bundle.id if release else None
-        earlier = evaluation.on_this_suite(store, flow, pinned.bundle.id, judge, compared)
+        earlier = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge, compared)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record = evaluation.evaluate(
             store, flow, pinned, judge, settings, scratch, against=release, seed=seed
@@ -64,7 +64,7 @@ def evaluate(
     if junit:
         junit_xml.write(record, junit)
     result = eval_result(record, earlier)
-    outlook = evaluation.outlook(judge, comparing=bool(against))
+    outlook = evaluation.forecast(judge, comparing=bool(against))
     return Output(result, lambda: print_eval(result), record.exit_status, {"outlook": outlook})
 
 

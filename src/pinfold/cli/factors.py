@@ -28,7 +28,7 @@ def factors(
 
     if (item and not run) or (run and channel):
         raise UsageError("give --run, with or without --item, or else --channel")
-    store, project = options.open_store(), Project.around() if run or channel else Project.find()
+    store, project = options.open_store(), Project.nearest() if run or channel else Project.find()
     reference = f"run:{run}" if run else f"channel:{channel}" if channel else WORKING_TREE
     found = list_factors(store, project, reference, flow, item)
 
@@ -61,7 +61,7 @@ def shadow(
     from pinfold import cache
     from pinfold.experiments import cause_search, shadows
 
-    allowance, found = cause_search.Allowance(budget, budget_usd), options.find_run(run)
+    allowance, found = cause_search.TrialBudget(budget, budget_usd), options.find_run(run)
     with cache.scratch() as scratch:
         record = shadows.shadow(found, share, allowance, only or (), fields or (), scratch)
 

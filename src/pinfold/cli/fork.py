@@ -32,7 +32,7 @@ def fork(
     from pinfold.prefect_api import server
     from pinfold.store import runs
 
-    parent, values = options.find_run(run), [forks.setting(each) for each in settings or ()]
+    parent, values = options.find_run(run), [forks.parse_setting(each) for each in settings or ()]
     with cache.scratch() as scratch, server.connection() as ready:
         if out:
             outputs.check_writable(out, scratch)

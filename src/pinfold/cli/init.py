@@ -72,9 +72,9 @@ def build(
 def doctor() -> Output:
     """Check git, DVC, the bundle, store, Prefect, packages and models."""
     from pinfold.bundles.project import Project
-    from pinfold.doctor import examine
+    from pinfold.doctor import run_checks
 
-    findings = list(examine(Project.find()))
+    findings = list(run_checks(Project.find()))
     status = next((each.exit_status for each in findings if each.exit_status), 0)
     checks = [{"subject": f.subject, "state": f.state, "detail": f.detail} for f in findings]
     rows = [[each.state, each.subject, each.detail] for each in findings]

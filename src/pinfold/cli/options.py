@@ -55,7 +55,7 @@ def open_store() -> "Store":
     from pinfold.bundles.project import Project, store_address
     from pinfold.store import Store
 
-    project = Project.around()
+    project = Project.nearest()
     if project:
         os.environ.setdefault("PINFOLD_PROJECT", str(project.root))
     return Store(store_address(project))

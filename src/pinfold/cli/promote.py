@@ -59,13 +59,15 @@ def promote(
             print_eval(eval_result(record, earlier))
 
         def verdict() -> "Eval | None":
-            return promotion.verdict(store, project, name, pinned, scratch, on_eval, force=force)
+            return promotion.find_or_run_eval(
+                store, project, name, pinned, scratch, on_eval, force=force
+            )
 
         try:
             release = promotion.promote(
                 store, name, channel, pinned, history, verdict, force=force, reason=reason
             )
-        except moves.Refused as refusal:
+        except moves.MoveRefused as refusal:
             return Output(unmoved).failed(refusal)
     tag = promotion.tag(project, release)
 
@@ -113,7 +115,7 @@ def rollback(
     bad = history.releases[-1].bundle_id
     try:
         release = rollback.roll_back(store, history.releases, to=to, reason=reason)
-    except moves.Refused as refusal:
+    except moves.MoveRefused as refusal:
         return Output(_unmoved(history.flow, channel, bad, None)).failed(refusal)
     report = queries.rollback_report(store, release)
 

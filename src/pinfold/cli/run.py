@@ -67,7 +67,7 @@ def run(
     overrides |= options.worker_settings(task_runner, scheduler)
     # On record, so that a resumed run writes where this one would have.
     overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())
-    project = Project.around() if resume or channel else Project.find()
+    project = Project.nearest() if resume or channel else Project.find()
     store = options.open_store()
     if resumed := runs.find(store, resume) if resume else None:
         options.check_environment(resumed, env)

@@ -20,7 +20,7 @@ def verify(
     from pinfold.store import runs
 
     store = options.open_store()
-    report = verify_store(store, Project.around(), run and runs.resolve(store, run), repair=repair)
+    report = verify_store(store, Project.nearest(), run and runs.resolve(store, run), repair=repair)
 
     def render() -> None:
         for each in report.repaired:

@@ -127,7 +127,7 @@ def begin(job: Job) -> int:
     store, folder = job.store, runs.RunFolder(job.store, job.plan.run_id)
     wheel_path = job.scratch / "pinfold.whl"
     wheel_path.write_bytes(wheels.own_wheel())
-    wheel = Blob(**hashes.of_file(wheel_path)._asdict())
+    wheel = Blob(**hashes.hash_file(wheel_path)._asdict())
     # Resumed, a fork, rerun or trial must not write over the results of a real run.
     no_output = {} if job.plan.purpose == "run" else {"output": None}
     with transfer.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key):

@@ -37,7 +37,7 @@ class RunContext:
         store, run_id, catalog = job.store, job.plan.run_id, job.bundle.catalog
         self.job, self.attempt, self.agents = job, attempt, agents
         self.folder, self.variation = runs.RunFolder(store, run_id), agents.variation
-        self.secrets = Secrets.of(catalog.pointers.values())
+        self.secrets = Secrets.from_env(catalog.pointers.values())
         self.spending = spending or Spending()
         self.models = None if job.replay else client_for(job.settings)
         self.actions = ActionRunner(store, run_id, attempt, self.secrets, enabled=job.plan.actions)

@@ -21,7 +21,7 @@ def save(items: ItemFile, path: Path) -> tuple[Counts, ResultsFile]:
         for state in items.states():
             counts = counts.plus(state.status)
             file.write(dumps(state.result()).encode() + b"\n")
-    md5, sha256, _ = hashes.of_file(path)
+    md5, sha256, _ = hashes.hash_file(path)
     return counts, ResultsFile(md5=md5, sha256=sha256)
 
 
@@ -69,7 +69,7 @@ def write_metrics(end: End, path: Path) -> None:
         "pass_rate": round(counts.accepted / counts.total, 4) if counts.total else None,
         **usage.model_dump(),
     }
-    with files.replacing(path) as draft:
+    with files.atomic_write(path) as draft:
         draft.write_text(json.dumps(metrics, indent=2) + "\n")
 
 

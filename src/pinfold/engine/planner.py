@@ -145,7 +145,7 @@ def rerun_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, act
 
 
 def replay_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
-    audit.replayable(run)
+    audit.check_replayable(run)
     if run.end and run.end.cut_short:
         raise UsageError(
             f"run {run.id} was cut short, so it has no ending to replay; finish it first: "

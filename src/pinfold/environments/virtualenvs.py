@@ -67,7 +67,7 @@ def recorded_python(recorded: Environment, store: Store) -> Path:
 
 
 def _build(wanted: Recipe, wheel: Path) -> Path:
-    identity = [wanted.python, wanted.requirements, hashes.of_file(wheel).sha256]
+    identity = [wanted.python, wanted.requirements, hashes.hash_file(wheel).sha256]
     folder = cache.folder("environments") / hashes.digest(identity)
     python, finished = folder / "bin" / "python", folder / "finished"
     with filelock.FileLock(folder.with_suffix(".lock")):

@@ -13,7 +13,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.engine import inputs, outputs
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments import factors, forks, variant_trials
-from pinfold.experiments.cause_search import Allowance, CauseSearch, SearchSpec, run_attribution
+from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.evals.suites import Judge
 from pinfold.experiments.trials import Trial, TrialRunner
 from pinfold.experiments.variant_trials import ResultLine, VariantRunner, output_fields
@@ -66,11 +66,11 @@ class AblationInput:
     calls: Sequence[Call] = ()
 
 
-def of_suite(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) -> AblationInput:
+def suite_input(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) -> AblationInput:
     return AblationInput(flow, bundle, settings, judge.cases, judge.passes, [judge.digest])
 
 
-def of_run(
+def run_input(
     run: runs.Run, settings: RunSettings, item: str | None, fields: Sequence[str], scratch: Path
 ) -> AblationInput:
     bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch / "bundle")
@@ -86,12 +86,12 @@ def ablate(
     declared: Factors,
     only: Sequence[str],
     must_vary: Iterable[str],
-    budget: Allowance,
+    budget: TrialBudget,
     seed: int,
     scratch: Path,
 ) -> Attribution:
     flow, bundle, source = target.flow, target.bundle, target.source
-    chosen = factors.chosen(factors.of(bundle, flow, target.calls), declared, only)
+    chosen = factors.select(factors.discover(bundle, flow, target.calls), declared, only)
     if name := min({*must_vary} - {each.name for each in chosen}, default=None):
         raise UsageError(f"{name} is set, but not among the factors to vary; add: --factor {name}")
     logger.info(f"Varying {counted(len(chosen), 'factor')}: {budget.describe(bundle, flow)}")

@@ -10,7 +10,7 @@ from pinfold import tables
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
 from pinfold.experiments import changes
-from pinfold.experiments.cause_search import Allowance, CauseSearch, SearchSpec, run_attribution
+from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.changes import Change
 from pinfold.experiments.evals.suites import Judge
 from pinfold.experiments.factors import Factor
@@ -34,13 +34,13 @@ def bisect(
     good: Bundle,
     bad: Bundle,
     judge: Judge,
-    budget: Allowance,
+    budget: TrialBudget,
     seed: int,
     settings: RunSettings,
     scratch: Path,
 ) -> tuple[Attribution, list[Change]]:
     """Return the bisection's record, and the changes that caused the regression."""
-    found = changes.between(good, bad, flow)
+    found = changes.find_changes(good, bad, flow)
     logger.info(f"Between them lie {counted(len(found), 'change')}: {budget.describe(bad, flow)}")
     base = changes.base_variant(good, bad).write(scratch / "ground")
 
@@ -87,7 +87,7 @@ def _merge(group: Sequence[Factor]) -> Factor:
 
 
 def _screen_cases(
-    variants: VariantRunner, factors: list[Factor], judge: Judge, budget: Allowance, seed: int
+    variants: VariantRunner, factors: list[Factor], judge: Judge, budget: TrialBudget, seed: int
 ) -> tuple[list[tables.Row], int]:
     """Cases that pass on the good side and fail on the bad, and the trials spent finding them.
 
@@ -104,7 +104,7 @@ def _screen_cases(
         name = f"screen {tried}+{len(some)}"
         sides = [variants.trial(name, side, some) for side in ([], everything)]
         for row in some:
-            passed = [not t.breakdown and judge.passes(t.results[row.id]) for t in sides]
+            passed = [not t.fatal and judge.passes(t.results[row.id]) for t in sides]
             regressed += [row] * (passed == [True, False])
         tried += len(some)
     return regressed or judge.cases, 2 * tried

@@ -14,7 +14,7 @@ from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import Trial, TrialRunner, concurrently, run_experiment
 from pinfold.experiments.variant_trials import BadVariant, ResultLine, VariantRunner, upstream
 from pinfold.log import logger
-from pinfold.models import pointers
+from pinfold.models import prices
 from pinfold.records.experiments import Attribution, Cause, Effect, Probe
 from pinfold.records.recording import Usage
 from pinfold.stats.attribution import BayesianSearch, EffectEstimate, TrialSpec
@@ -26,7 +26,7 @@ _MAX_DISCARDED = 20
 
 
 @dataclass(frozen=True)
-class Allowance:
+class TrialBudget:
     trials: int
     usd: float | None = None
 
@@ -36,7 +36,7 @@ class Allowance:
     def describe(self, bundle: Bundle, flow: str) -> str:
         catalog = bundle.catalog
         for name in (spec.model for spec in catalog.agents.values()):
-            if self.usd and not pointers.is_priced(catalog.pointers[name]):
+            if self.usd and not prices.is_priced(catalog.pointers[name]):
                 raise UsageError(f'--budget-usd needs a "price" in {path_of("model", name)}')
         limits = [catalog.policy_of(each).limits for each in bundle.manifest.flows[flow].agents]
         most = [f"{self.trials * sum(each.model_calls for each in limits):,} model calls"]
@@ -52,7 +52,7 @@ class SearchSpec:
     cases: list[tables.Row]
     passes: Callable[[ResultLine], bool]
     seed: int
-    budget: Allowance
+    budget: TrialBudget
     source: Trial | None = None
     """A run from which every case's unperturbed steps can be replayed."""
     seeks_gains: bool = False
@@ -157,23 +157,23 @@ class CauseSearch:
         return self._variants.trial(f"{number} {row.id}", self._factors(mask), [row], borrows)
 
     def _tell(self, probe: TrialSpec, row: tables.Row, trial: Trial) -> None:
-        passed = not trial.breakdown and self._spec.passes(trial.results[row.id])
+        passed = not trial.fatal and self._spec.passes(trial.results[row.id])
         self._search.tell(probe, passed)
         names = [each.name for each in self._factors(probe.mask)]
         self._probes.append(Probe(factors=names, case=row.id, passed=passed, run_id=trial.run_id))
-        if not trial.breakdown:
+        if not trial.fatal:
             self._replayable.setdefault(row.id, trial)
 
     def _error(self, trial: Trial, row: tables.Row) -> _TrialError | None:
-        failure, breakdown = trial.failures.get(row.id), trial.breakdown
+        failure, fatal = trial.failures.get(row.id), trial.fatal
         if failure and failure.kind == "service":
             return _TrialError(failure.message, outage=True)
-        if breakdown and breakdown.exit_status == ServiceError.exit_status:
-            return _TrialError(str(breakdown), outage=True)
-        if self._spec.crashes_count and not isinstance(breakdown, BadVariant):
+        if fatal and fatal.exit_status == ServiceError.exit_status:
+            return _TrialError(str(fatal), outage=True)
+        if self._spec.crashes_count and not isinstance(fatal, BadVariant):
             return None
-        if breakdown:
-            return _TrialError(str(breakdown))
+        if fatal:
+            return _TrialError(str(fatal))
         if failure and failure.kind == "exception" and not self._spec.passes(trial.results[row.id]):
             return _TrialError(failure.message)
         return None

@@ -47,7 +47,7 @@ def _is_checked(file: File) -> bool:
     return file.kind == "agent" or file.path.startswith("flows/")
 
 
-def between(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
+def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     old = {file.path: file for file in good.manifest.files}
     shown = {change.path: change for change in diff.compare(good, bad)}
     found: list[Change] = []
@@ -70,7 +70,7 @@ def _read_text(bundle: Bundle, path: str) -> str:
     return yaml_reader.read_text(bundle.root / path, path)
 
 
-def _file_change(bad: Bundle, file: File, shown: diff.Change) -> Change:
+def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
     def take(variant: Variant) -> None:
         if shown.change == "removed":
             variant.drop(file.path)
@@ -190,7 +190,7 @@ def commit_of(
 
     paths = [path + ending for path in change.paths for ending in ("", ".dvc")]
     span = f"{good}..{bad}"
-    log = git.ask(project.root, "log", "--no-merges", "--format=%H %s", span, "--", *paths)
+    log = git.try_run(project.root, "log", "--no-merges", "--format=%H %s", span, "--", *paths)
     for commit, _, subject in (line.partition(" ") for line in (log or "").splitlines()):
         whole = change.piece is str or git.text_at(project.root, commit, change.paths[0]) is None
         if whole or piece_at(commit) != piece_at(f"{commit}^"):

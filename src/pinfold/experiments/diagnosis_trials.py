@@ -49,7 +49,7 @@ class TrialArm:
         violations = trial.results.get(item, {}).get("violations", ())
         rules = frozenset(f"{each['step']}.{each['rule']}" for each in violations)
         outage = item in trial.failures and trial.failures[item].kind == "service"
-        failure = None if trial.accepted(item) else FailedTrial(trial.why_not(item), rules, outage)
+        failure = None if trial.accepted(item) else FailedTrial(trial.reason(item), rules, outage)
         self.failures.append(failure)
 
     @property
@@ -166,8 +166,8 @@ class DiagnosisTrials:
                 moment, encoding = plan.scheduled_for or now(), self._settings.encoding
                 spec = inputs.InputSpec(plan.input.source, moment, encoding)
                 self._runner.prepare(arm.bundle, spec)
-            elif breakdown := self._trial(arm, []).breakdown:
-                raise breakdown
+            elif fatal := self._trial(arm, []).fatal:
+                raise fatal
         except PinfoldError as error:
             arm.failures.append(FailedTrial(str(error)))
         else:

@@ -65,7 +65,7 @@ def _removable(name: str, how: str, edit: Edit, agents: Iterable[str] | None, **
     return Factor(name, how, edit, None if agents is None else frozenset(agents), edit, **kw)
 
 
-def of(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Factor]:
+def discover(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Factor]:
     """A flow's factors. The documents and tool results in `calls` are factors too."""
     catalog = bundle.catalog
     names = bundle.manifest.flows[flow].agents or catalog.agents
@@ -83,11 +83,11 @@ def of(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Factor]:
     ]
 
 
-def chosen(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ()) -> list[Factor]:
+def select(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ()) -> list[Factor]:
     """Filter factors by pattern, and apply the declared alternative values."""
     by_name = {each.name: each for each in found}
     for name, value in declared.alternatives.items():
-        by_name[name] = named(found, name).set_to(value)
+        by_name[name] = find(found, name).set_to(value)
     wanted = only or declared.only or ["*"]
     for pattern in [*wanted, *declared.skip]:
         if not fnmatch.filter(by_name, pattern) and pattern != "*":
@@ -100,7 +100,7 @@ def chosen(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ())
     return [f for name, f in by_name.items() if matches(name, wanted) and not matches(name, skip)]
 
 
-def named(found: Sequence[Factor], name: str) -> Factor:
+def find(found: Sequence[Factor], name: str) -> Factor:
     for factor in found:
         if factor.name == name:
             return factor

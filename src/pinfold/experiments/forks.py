@@ -25,12 +25,12 @@ def calls_of(run: runs.Run, item: str | None) -> list[Call]:
     archive = Recording.of(run)
     if item is not None:
         return [call for _, _, calls in archive.item_history(item) for call in calls]
-    made = (call for outcome in archive.outcomes() for call in archive.behind(outcome))
+    made = (call for outcome in archive.outcomes() for call in archive.calls_of(outcome))
     by_tool = {call.name: call for call in made if call.kind == "tool" and not call.failure}
     return list(by_tool.values())
 
 
-def setting(text: str) -> tuple[str, JsonValue]:
+def parse_setting(text: str) -> tuple[str, JsonValue]:
     """Parse `FACTOR=VALUE`, where the value is YAML, or `@FILE` for a file's text."""
     name, equals, value = text.partition("=")
     if not equals:
@@ -59,7 +59,7 @@ def job(
             raise UsageError(f'run {run.id} has no item "{item}"; check its id')
         snapshot = inputs.snapshot(f"run:{run.id}", rows, parent.input)
         plan = plan.model_copy(update={"input": snapshot})
-    known = factors.of(parent.bundle, plan.flow, calls_of(run, item))
+    known = factors.discover(parent.bundle, plan.flow, calls_of(run, item))
 
     def named(name: str) -> Factor:
         kind, _, rest = name.partition(":")
@@ -68,7 +68,7 @@ def job(
             if index not in (indexes := parent.bundle.catalog.indexes):
                 raise UsageError(f'no index is "{index}"; {suggest(index, indexes)}')
             return factors.document_factor(index, document)
-        return factors.named(known, name)
+        return factors.find(known, name)
 
     changes = [named(name).set_to(value) for name, value in settings]
     changes += [named(name).removed() for name in without]

@@ -57,7 +57,7 @@ def list_factors(
         flow = run.plan.flow if run else planner.choose_flow(flow, bundle.manifest.flows)
         calls = forks.calls_of(run, item) if run and item else []
         declared = suites.declared_factors(project, flow)
-        chosen = factors.chosen(factors.of(bundle, flow, calls), declared)
+        chosen = factors.select(factors.discover(bundle, flow, calls), declared)
     evidence = [
         FactorEvidence(
             factor=each.factor.name,
@@ -66,6 +66,6 @@ def list_factors(
             ablation=each.ablated,
             shadow=ShadowEffect(**dict(each.shadowed), items=each.pairs) if each.shadowed else None,
         )
-        for each in shadows.knowledge(store, flow, bundle.id, chosen)
+        for each in shadows.summarise(store, flow, bundle.id, chosen)
     ]
     return FactorList(flow=flow, bundle_id=bundle.id, factors=evidence)

@@ -11,7 +11,7 @@ from pinfold.bundles import transfer
 from pinfold.engine import planner
 from pinfold.engine.job import BorrowedRecording
 from pinfold.experiments import ablation, factors
-from pinfold.experiments.cause_search import Allowance, effect_record
+from pinfold.experiments.cause_search import TrialBudget, effect_record
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import TrialRunner, concurrently, run_experiment
 from pinfold.experiments.variant_trials import VariantRunner, upstream
@@ -25,7 +25,7 @@ from pinfold.store import Store, evidence, runs
 def shadow(
     run: runs.Run,
     share: float,
-    budget: Allowance,
+    budget: TrialBudget,
     only: Sequence[str],
     fields: Sequence[str],
     scratch: Path,
@@ -40,7 +40,7 @@ def shadow(
         if earlier.id == shadow_id:
             return earlier
     bundle = transfer.materialise(store, plan.bundle_id, scratch / "bundle")
-    candidates = factors.chosen(factors.of(bundle, plan.flow), Factors(), only)
+    candidates = factors.select(factors.discover(bundle, plan.flow), Factors(), only)
     rows, agrees, source = ablation.cases_from_run(run, None, fields, scratch)
     generator = random.Random(seed)
     # `rows` may be a sample of a large run, and the share is of the whole.
@@ -57,7 +57,7 @@ def shadow(
                 return None
             borrows = BorrowedRecording(run.id, upstream(source.steps, [factor]))
             trials = [variants.trial(row.id, side, [row], borrows) for side in ([], [factor])]
-            if any(each.breakdown or each.failures for each in trials):
+            if any(each.fatal or each.failures for each in trials):
                 return None
             same, varied = (agrees(each.results[row.id]) for each in trials)
             return ShadowPair(
@@ -74,7 +74,7 @@ def shadow(
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class FactorEvidence:
     """What ablations and shadows have shown about one factor of one bundle."""
 
     factor: Factor
@@ -84,7 +84,9 @@ class Knowledge:
     pairs: int
 
 
-def knowledge(store: Store, flow: str, bundle_id: str, found: Sequence[Factor]) -> list[Knowledge]:
+def summarise(
+    store: Store, flow: str, bundle_id: str, found: Sequence[Factor]
+) -> list[FactorEvidence]:
     said = [
         ((effect.state != "unknown", record.run_id is None, record.at), effect)
         for record in evidence.for_bundle(store, Attribution, flow, bundle_id)
@@ -101,9 +103,9 @@ def knowledge(store: Store, flow: str, bundle_id: str, found: Sequence[Factor]) 
         for pair in each.pairs
     )
 
-    def known(factor: Factor) -> Knowledge:
+    def known(factor: Factor) -> FactorEvidence:
         table = [cells[factor.name, a, b] for a in (True, False) for b in (True, False)]
         shadowed = effect_record(factor, paired_effect(*table)) if any(table) else None
-        return Knowledge(factor, ablated.get(factor.name), shadowed, sum(table))
+        return FactorEvidence(factor, ablated.get(factor.name), shadowed, sum(table))
 
     return [known(each) for each in found]

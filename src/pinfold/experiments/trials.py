@@ -41,37 +41,37 @@ class Trial:
 
     run_id: str
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Lines of its results file, by item."""
+    """The lines of its results file, by item."""
     failures: dict[str, Failure] = field(default_factory=dict)
     """By item, for those that errored."""
-    breakdown: PinfoldError | None = None
-    """Why there are no results at all."""
+    fatal: PinfoldError | None = None
+    """The error that left the run with no results."""
     usage: Usage = field(default_factory=Usage)
     steps: tuple[str, ...] = ()
 
     def accepted(self, item: str) -> bool:
         return item in self.results and self.results[item]["status"] == "accepted"
 
-    def why_not(self, item: str) -> str:
-        if self.breakdown:
-            return str(self.breakdown)
+    def reason(self, item: str) -> str:
+        if self.fatal:
+            return str(self.fatal)
         return outputs.failure_reason(self.results[item])
 
 
 class TrialRunner:
-    """Runs the trials of one experiment. Safe to use from several threads."""
+    """Runs the trials of one experiment. Runs trials in child processes. It is thread-safe."""
 
     def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
         self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
         with internals.portable_context():
             self._context = internals.dump_context()
         self._children = ChildPool()
-        self._spent: dict[str, Usage] = {}
+        self._usage: dict[str, Usage] = {}
 
     @property
     def usage(self) -> Usage:
         """The usage of all the trials so far. One that was resumed counts once."""
-        return sum(self._spent.copy().values(), Usage())
+        return sum(self._usage.copy().values(), Usage())
 
     def inspect(self, bundle: Bundle) -> Inspection:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
@@ -91,20 +91,20 @@ class TrialRunner:
         settings: RunSettings,
         *,
         borrows: BorrowedRecording | None = None,
-        again: bool = False,
+        retry: bool = False,
     ) -> Trial:
-        """A trial of this name that has ended is not paid for twice. `again` retries its errors."""
+        """Run a trial, or reuse the finished one of this name. `retry` reruns its errors."""
         run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
-        described = inputs.snapshot("cases", rows, scratch / INPUT)
-        if again or not _has_results(folder):
+        snapshot = inputs.snapshot("cases", rows, scratch / INPUT)
+        if retry or not _has_results(folder):
             plan = Plan(
                 run_id=run_id,
                 flow=self.flow,
                 bundle_id=bundle.id,
                 commit=origin.commit,
                 dirty=origin.dirty,
-                input=described,
+                input=snapshot,
                 actions=False,
                 purpose="trial",
                 parent=self.experiment,
@@ -113,9 +113,9 @@ class TrialRunner:
             try:
                 self._call(bundle, _attempt_in_child, job)
             except PinfoldError as error:
-                return Trial(run_id, breakdown=error)
-        trial = _read(runs.load(self.store, run_id), scratch)
-        self._spent[run_id] = trial.usage
+                return Trial(run_id, fatal=error)
+        trial = _read_trial(runs.load(self.store, run_id), scratch)
+        self._usage[run_id] = trial.usage
         return trial
 
     def _call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:
@@ -136,18 +136,18 @@ def concurrently(function: Callable[[A], T], values: Iterable[A], width: int) ->
 
 
 def _has_results(folder: runs.RunFolder) -> bool:
-    """A trial that was cut short also ends as failed, which is no finding about its bundle."""
+    """Whether a trial has results. One that was cut short has none, and is run again."""
     end = folder.end(folder.attempts())
     return bool(end and end.results)
 
 
-def _read(run: runs.Run, scratch: Path) -> Trial:
+def _read_trial(run: runs.Run, scratch: Path) -> Trial:
     end = run.end
     assert end
     if not end.results:
-        breakdown = PinfoldError(end.reason)
-        breakdown.exit_status = end.exit_status
-        return Trial(run.id, breakdown=breakdown, usage=end.usage)
+        fatal = PinfoldError(end.reason)
+        fatal.exit_status = end.exit_status
+        return Trial(run.id, fatal=fatal, usage=end.usage)
     run.download_results(scratch / "results.jsonl")
     outcomes = Recording.of(run).outcomes() if end.counts.errored else ()
     return Trial(

@@ -76,11 +76,11 @@ class VariantRunner:
         borrows: BorrowedRecording | None = None,
     ) -> Trial:
         if isinstance(bundle := self._build(factors), BadVariant):
-            return Trial("", breakdown=bundle)
+            return Trial("", fatal=bundle)
         arguments = (name, bundle, Origin(None, dirty=True), rows, self.settings)
         trial = self.runner.trial(*arguments, borrows=borrows)
         if any(each.kind == "service" for each in trial.failures.values()):
-            return self.runner.trial(*arguments, borrows=borrows, again=True)
+            return self.runner.trial(*arguments, borrows=borrows, retry=True)
         return trial
 
 

@@ -41,12 +41,12 @@ def _validate_function(reference: str) -> str:
     return reference
 
 
-Path = Annotated[str, AfterValidator(_validate_path)]
+DraftPath = Annotated[str, AfterValidator(_validate_path)]
 Pattern = Annotated[str, AfterValidator(_validate_pattern)]
-Lookup = Annotated[Reference, AfterValidator(_validate_function)]
+ToolReference = Annotated[Reference, AfterValidator(_validate_function)]
 
 
-def bound(check: Check, where: str, fields: Collection[str]) -> Callable[[Draft], object]:
+def bind_check(check: Check, where: str, fields: Collection[str]) -> Callable[[Draft], object]:
     """The check with its options applied, as they were written. `fields` are the output's."""
     function = code.resolve(check.use, where)
     if not callable(function) or inspect.iscoroutinefunction(function):

@@ -24,7 +24,7 @@ _LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter
 _PATH = re.compile(r"(?<![\w.])(?<!has\()[A-Za-z_]\w*(?:\.[A-Za-z_]\w*\b(?!\s*\())+")
 
 
-class Unanswerable(Exception):
+class ConditionError(Exception):
     """A CEL expression failed, or gave no boolean. Callers must treat that as false."""
 
 
@@ -72,7 +72,7 @@ class Condition:
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # A panic in the Rust evaluator is no `Exception`.
-            raise Unanswerable(type(error).__name__) from None
+            raise ConditionError(type(error).__name__) from None
         if not isinstance(answer, bool):
-            raise Unanswerable("it gives neither true nor false")
+            raise ConditionError("it gives neither true nor false")
         return answer

@@ -31,7 +31,7 @@ def _choices(expression: str) -> str:
     return f"the {found[1]} of a retrieved document" if found else inner
 
 
-def of(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, list[str]]:
+def describe(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, list[str]]:
     """Each agent's guarantees as sentences, from the bundle's files in `manifest_root`."""
     found = {}
     for name in agents:

@@ -31,12 +31,12 @@ class _Detector(NamedTuple):
     known: Callable[[str, str], bool]
 
 
-def plain(text: str) -> str:
+def normalize(text: str) -> str:
     """Normalise look-alike and invisible characters, which would hide PII from a pattern."""
     return _DASH.sub("-", _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)))
 
 
-def strangers(text: str, given: str) -> list[str]:
+def find_leaks(text: str, given: str) -> list[str]:
     """The kinds of PII that are in `text` but not in `given`. Normalise both first."""
     return [
         kind.title

@@ -10,7 +10,7 @@ from pinfold import hashes
 from pinfold.artifacts.variables import Shape
 from pinfold.gate import check_options, parsing
 from pinfold.gate.draft import CONTEXT, Draft
-from pinfold.gate.expressions import Condition, Unanswerable
+from pinfold.gate.expressions import Condition, ConditionError
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Correction, Violation, coded
 from pinfold.specs import Policy, Rule
@@ -44,7 +44,7 @@ class _Rules:
                     continue
                 default = coded(f"false:{source}", f"this must hold: {source}")
                 message = self._rules[name].message or default
-            except Unanswerable as error:
+            except ConditionError as error:
                 message = f"this rule could not be evaluated ({error}): {source}"
                 message = coded(f"error:{source}", message)
             violations.append(Violation.of(name, message))
@@ -69,7 +69,7 @@ class Gate:
         }
         fields = parsing.field_names(model)
         self._checks = {
-            name: check_options.bound(check, where("checks", name), fields)
+            name: check_options.bind_check(check, where("checks", name), fields)
             for name, check in policy.checks.items()
         }
 

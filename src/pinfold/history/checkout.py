@@ -55,12 +55,12 @@ def check_out(run: runs.Run, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is not an empty folder; name a new one")
     source = run.folder.store
-    keys = audit.replayable(run)
+    keys = audit.check_replayable(run)
     existed = target.exists()
     try:
         store = Store(Address(str(target / _STORE)))
         in_parallel(lambda key: hashes.save(source.backend.read(key), target / _STORE / key), keys)
-        audit.replayable(runs.load(store, run.id))
+        audit.check_replayable(runs.load(store, run.id))
         _write_project(run, store, target.absolute())
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
@@ -94,7 +94,7 @@ def _write_project(run: runs.Run, store: Store, root: Path) -> None:
     git.run(root, "init", "-q")
     pipeline.init_repository(root)
     large = [file.path for file in manifest.files if file.kind == "index" or file.size > _GIT_BYTES]
-    pipeline.dvc(root, "add", "--", _STORE, *large)
+    pipeline.run_dvc(root, "add", "--", _STORE, *large)
     git.commit_all(root, f"Run {run.id} of {run.plan.flow}")
 
 
@@ -102,7 +102,7 @@ def check_sources(manifest: Manifest, folder: Path) -> None:
     """Fail unless the files in `folder` are the ones that the replay executes."""
     for path, sha256 in [(MANIFEST, manifest.id), *((f.path, f.sha256) for f in manifest.files)]:
         file = folder / path
-        if not file.is_file() or hashes.sha256_of(hashes.chunks(file)) != sha256:
+        if not file.is_file() or hashes.sha256_chunks(hashes.chunks(file)) != sha256:
             raise DamageError(
                 f"{file} is not the file that ran; put it back: git restore . && dvc checkout"
             )

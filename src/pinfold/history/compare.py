@@ -67,7 +67,7 @@ class DiffReport(Part):
 
     a: DiffSide
     b: DiffSide
-    changes: list[bundle_diff.Change]
+    changes: list[bundle_diff.FileChange]
     drift: list[Drift] | None
     same_input: bool | None
     agreement: Agreement | None
@@ -137,7 +137,7 @@ def _tool_drift(before: Run, after: Run) -> Iterator[Drift]:
 
     def calls(run: Run) -> Iterator[Call]:
         recording = Recording.of(run)
-        made = (call for outcome in recording.outcomes() for call in recording.behind(outcome))
+        made = (call for outcome in recording.outcomes() for call in recording.calls_of(outcome))
         return (call for call in made if call.kind == "tool" and not call.failure)
 
     answers: dict[str, set[str]] = {}

@@ -6,14 +6,14 @@ from typing import Literal
 
 from pinfold.history.serialization import NotInJson, RecordResult
 from pinfold.records.encoding import Part
-from pinfold.records.experiments import Attribution, Case, Effect, Eval, Verdict
+from pinfold.records.experiments import Attribution, Case, Effect, Eval, EvalVerdict
 
 _EFFECT_ORDER = ["matters", "harms", "unknown", "idle", "cannot run"]
 
 
 class EarlierEval(Part):
     eval_id: str
-    verdict: Verdict
+    verdict: EvalVerdict
 
 
 class EvalResult(RecordResult):

@@ -146,4 +146,4 @@ def run_guarantees(run: Run) -> dict[str, list[str]]:
     with cache.scratch() as scratch:
         bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch)
         agents = bundle.manifest.flows[run.plan.flow].agents or list(bundle.catalog.agents)
-        return guarantees.of(bundle.catalog, bundle.root, agents)
+        return guarantees.describe(bundle.catalog, bundle.root, agents)

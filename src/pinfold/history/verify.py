@@ -57,7 +57,7 @@ def _audit(store: Store, run_id: str | None) -> Audit:
     if run_id:
         audit.run(run_id)
     else:
-        audit.everything()
+        audit.check_all()
     return audit
 
 
@@ -118,4 +118,4 @@ class _Restorer:
         assert self._project
         folders = (self._dvc_cache / "files", self._project.root / BUNDLE_FOLDER)
         files = (file for folder in folders for file in folder.rglob("*") if file.is_file())
-        return {hashes.sha256_of(hashes.chunks(file)): file for file in files}
+        return {hashes.sha256_chunks(hashes.chunks(file)): file for file in files}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pinfold.models import pointers
+from pinfold.models import prices
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Reply, ToolCall
 from pinfold.specs import Pointer
@@ -109,7 +109,7 @@ def _with_usage(read: Reply, whole: Json, pointer: Pointer, provider: str, api: 
         counts = {"usage": whole["usage"]}
         usage = genai_prices.extract_usage(counts, provider_id=provider, api_flavor=api).usage
         fields |= {key: getattr(usage, key) or 0 for key in ("input_tokens", "output_tokens")}
-        fields["cost"] = pointers.cost(pointer, usage, fields["model"])
+        fields["cost"] = prices.cost(pointer, usage, fields["model"])
     return Reply.model_validate(dict(read) | fields)
 
 

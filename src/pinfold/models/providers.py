@@ -14,7 +14,7 @@ from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.tools import ToolDefinition
 
 from pinfold.errors import ServiceError, UsageError
-from pinfold.models import http_bodies, pointers
+from pinfold.models import http_bodies, pointers, prices
 from pinfold.models.messages import ANSWER_TOOL, History, RequestSetup
 from pinfold.models.retries import RetryableError
 from pinfold.records.recording import Reply, ToolCall
@@ -218,6 +218,6 @@ def _to_reply(pointer: Pointer, response: messages.ModelResponse) -> Reply:
         model=response.model_name,
         input_tokens=response.usage.input_tokens,
         output_tokens=response.usage.output_tokens,
-        cost=pointers.cost(pointer, response.usage, response.model_name),
+        cost=prices.cost(pointer, response.usage, response.model_name),
         native={"pydantic_ai": pydantic_ai.__version__, "message": native},
     )

@@ -27,7 +27,7 @@ def _serve(connection: Connection) -> None:
         try:
             value = function(*arguments)
         except BaseException as raised:
-            error = PinfoldError(Secrets.of().clean(code.describe_error(raised)))
+            error = PinfoldError(Secrets.from_env().clean(code.describe_error(raised)))
             error.exit_status = getattr(raised, "exit_status", error.exit_status)
         with sending, suppress(OSError):
             connection.send((number, value, error))

@@ -117,8 +117,6 @@ class Recording:
         answered = (each for each in calls if not each.failure)
         return sorted(answered, key=lambda each: each.id in used), outcome
 
-    behind = calls_of
-
     def calls(self, step: str, item: str) -> list[Call]:
         query = "SELECT line FROM calls WHERE step = ? AND item = ? ORDER BY rowid"
         return [Call.model_validate_json(line) for (line,) in self._rows(query, step, item)]

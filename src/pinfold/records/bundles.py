@@ -87,7 +87,7 @@ class Manifest(Record):
         vars(copied).pop("id", None)
         return copied
 
-    def identified(self, bundle_id: str) -> Self:
+    def with_id(self, bundle_id: str) -> Self:
         """Keep the id that it was stored under, which a later version's encoding might not give."""
         self.__dict__["id"] = bundle_id
         return self

@@ -13,11 +13,11 @@ from pinfold.secrets import Secrets
 from pinfold.store import Store, channels, runs
 
 
-class Refused(PinfoldError):
+class MoveRefused(PinfoldError):
     """A promotion or rollback was refused, and the channel is unchanged."""
 
 
-class ChannelConflict(Refused):
+class ChannelConflict(MoveRefused):
     """Another writer moved the channel first."""
 
 
@@ -44,7 +44,7 @@ def move_channel(
         dirty=origin.dirty,
         at=now(),
         by=runs.user_at_host(),
-        reason=Secrets.of().clean(reason),
+        reason=Secrets.from_env().clean(reason),
         overrode=list(overrode),
         evidence=evidence,
         writer=secrets.token_hex(8),

@@ -14,12 +14,12 @@ from pinfold.log import logger
 from pinfold.records.experiments import Eval
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import Lineage
-from pinfold.releases.moves import Refused, move_channel
+from pinfold.releases.moves import MoveRefused, move_channel
 from pinfold.store import Store
 from pinfold.store.audit import Audit
 
 
-def verdict(
+def find_or_run_eval(
     store: Store,
     project: Project,
     flow: str,
@@ -37,13 +37,13 @@ def verdict(
     if force and not path:
         return None
     judge = suites.load(project, store, flow, [pinned.bundle], scratch, {})
-    evals = evaluation.on_this_suite(store, flow, pinned.bundle.id, judge)
+    evals = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge)
     decisive = next((each for each in evals if each.verdict != "undecided"), None)
     if force:
         return decisive
     sources = [os.path.relpath(str(path), project.root), judge.spec.cases]
     if edited := git.uncommitted(project.root, sources):
-        raise Refused(f"{edited[0]} has uncommitted edits, and no release may rest on those")
+        raise MoveRefused(f"{edited[0]} has uncommitted edits, and no release may rest on those")
     if decisive:
         return decisive
     settings = planner.settings_of(project, flow, {})
@@ -81,7 +81,7 @@ def promote(
     elif force and not judged:
         against.append("it has no verdict on this suite")
     if against and not force:
-        refusal = Refused(
+        refusal = MoveRefused(
             f"bundle {bundle.id[:12]} was not promoted: {'; '.join(against)}. To promote it all "
             'the same: --force --reason "why"'
         )

@@ -8,7 +8,7 @@ from pinfold.bundles.workspace import Origin
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import Lineage
-from pinfold.releases.moves import Refused, move_channel
+from pinfold.releases.moves import MoveRefused, move_channel
 from pinfold.store import Store, runs
 from pinfold.store.objects import in_parallel
 
@@ -25,12 +25,12 @@ def roll_back(
     live = history[-1]
     target = _find_release(history, to) if to else Lineage.from_history(history).known_good
     if target is None:
-        raise Refused(
+        raise MoveRefused(
             f"the channel {live.channel} of {live.flow} has no earlier release to return to, so "
             "nothing was changed; promote a fix instead"
         )
     if target.bundle_id == live.bundle_id:
-        raise Refused(f"bundle {live.bundle_id[:12]} is live already, so nothing was changed")
+        raise MoveRefused(f"bundle {live.bundle_id[:12]} is live already, so nothing was changed")
     _check_files_exist(store, target)
     origin = Origin(target.commit, target.dirty)
     evidence = evidence or ReleaseEvidence()

@@ -27,8 +27,8 @@ class WatchResult:
     diagnoses: list[Diagnosis] = field(default_factory=list)
     """The new diagnoses. Each attempt at a run is diagnosed only once."""
     rollback: Release | None = None
-    mended: list[recovery.RecoveryResult] = field(default_factory=list)
-    troubles: list[str] = field(default_factory=list)
+    recovered: list[recovery.RecoveryResult] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
 
 def watch(
@@ -48,7 +48,7 @@ def watch(
         events.emit("alarm", flow, channel, said | more)
 
     def report_error(run_id: str, why: str) -> None:
-        outcome.troubles.append(why)
+        outcome.errors.append(why)
         alarm(run_id, why)
 
     def diagnosis(run: runs.Run, why: str) -> Diagnosis:
@@ -76,8 +76,8 @@ def watch(
     if outcome.rollback:
         bad = [run for run, _ in suspects]
         logger.info(f"Release {outcome.rollback.number} rolls {channel} back")
-        outcome.mended = recovery.recover(bad, channel, made, undo=undo, reprocess=reprocess)
-    for each in outcome.mended:
+        outcome.recovered = recovery.recover(bad, channel, made, undo=undo, reprocess=reprocess)
+    for each in outcome.recovered:
         if each.error:
             why = f"run {each.run_id} could not be undone or reprocessed: {each.error}"
             report_error(each.run_id, why)

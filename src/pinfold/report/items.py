@@ -87,7 +87,7 @@ def item_steps(recording: Recording, steps: Sequence[str], item: str) -> Iterato
     """Like `queries.item_history`, but given the steps, so that it need not scan the recording."""
     for step in steps:
         outcome = recording.outcome(step, item)
-        calls = recording.behind(outcome) if outcome else recording.calls(step, item)
+        calls = recording.calls_of(outcome) if outcome else recording.calls(step, item)
         if outcome or calls:
             yield ItemStep(step=step, outcome=outcome, calls=calls)
 

@@ -17,7 +17,7 @@ _NAME = '<meta name="pinfold-page" content="{}">'
 
 def write_page(path: Path, page: PageRenderer) -> None:
     _check_replaceable(path)
-    with files.replacing(path) as draft:
+    with files.atomic_write(path) as draft:
         _save(page(), draft)
 
 

@@ -40,9 +40,9 @@ def read_overview(store: Store, limit: int) -> OverviewData:
         runs=[run for run in loaded if run],
         has_older_runs=len(ids) > limit,
         unreadable=[run_id for run_id, run in zip(ids, loaded, strict=False) if not run],
-        releases=sorted(channels.every_release(store), key=lambda each: each.at, reverse=True),
-        evals=evidence.every(store, Eval),
-        attributions=evidence.every(store, Attribution),
+        releases=sorted(channels.all_releases(store), key=lambda each: each.at, reverse=True),
+        evals=evidence.list_all(store, Eval),
+        attributions=evidence.list_all(store, Attribution),
     )
 
 

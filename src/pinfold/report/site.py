@@ -25,9 +25,9 @@ def single_page(store: Store, name: str | None) -> PageRenderer:
         return lambda: overview_page(read_overview(store, LISTED_RUNS), PageLinks())
     found: dict[str, _LinkedRenderer] = {}
     if name and name != "latest":
-        for record in evidence.every(store, Eval):
+        for record in evidence.list_all(store, Eval):
             found[f"eval {record.id}"] = partial(eval_page, record)
-        for each in evidence.every(store, Attribution):
+        for each in evidence.list_all(store, Attribution):
             found[f"{each.kind} {each.id}"] = partial(attribution_page, each)
         found = {title: page for title, page in found.items() if title.split()[1].startswith(name)}
     # Where nothing has that name, it is the search for a run that says so.
@@ -40,7 +40,7 @@ def single_page(store: Store, name: str | None) -> PageRenderer:
 
 
 def comparison(store: Store, a: str, b: str, flow: str | None) -> PageRenderer:
-    return lambda: diff_page(compare.diff(store, Project.around(), a, b, flow), PageLinks())
+    return lambda: diff_page(compare.diff(store, Project.nearest(), a, b, flow), PageLinks())
 
 
 def project_pages(store: Store, limit: int) -> dict[str, PageRenderer]:

@@ -3,8 +3,8 @@
 NumPy, bm25s and the embedder are slow to import, so they wait for the first build or search.
 """
 
-from pinfold.retrieval.builder import Built, build
+from pinfold.retrieval.builder import IndexStats, build
 from pinfold.retrieval.index import Index
 from pinfold.retrieval.sources import fingerprint
 
-__all__ = ["Built", "Index", "build", "fingerprint"]
+__all__ = ["Index", "IndexStats", "build", "fingerprint"]

@@ -12,7 +12,7 @@ _RESERVED_KEYS = ("id", "chunk", "text", "score")
 
 
 @dataclass(frozen=True)
-class Built:
+class IndexStats:
     documents: int
     """The rows or files of the source."""
     embedded: int
@@ -21,7 +21,7 @@ class Built:
 
 def build(
     spec: IndexSpec, root: Path, target: Path, *, progress: Callable[[int, int], None] | None = None
-) -> Built:
+) -> IndexStats:
     """Write the index to `target`. `progress` is called with chunks embedded and their total."""
     from pinfold.retrieval import dense, lexical
     from pinfold.retrieval.embedder import Embedder, fetch_embedder
@@ -46,7 +46,7 @@ def build(
         embedding=embedding,
     )
     index_file.write(target, header, parts)
-    return Built(len(source.documents), embedded)
+    return IndexStats(len(source.documents), embedded)
 
 
 def _hit_keys(columns: Sequence[str]) -> dict[str, str]:

@@ -53,7 +53,7 @@ def _read_cached(path: Path) -> bytes:
 
 
 def _write_cached(path: Path, vector: bytes) -> None:
-    with files.replacing(path) as draft:
+    with files.atomic_write(path) as draft:
         draft.write_bytes(hashlib.sha256(vector).digest() + vector)
 
 

@@ -58,7 +58,7 @@ class IndexHeader(BaseModel, frozen=True):
 def write(target: Path, header: IndexHeader, parts: Mapping[str, bytes]) -> None:
     entries = {HEADER: header.model_dump_json(indent=2).encode(), **parts}
     with (
-        files.replacing(target) as draft,
+        files.atomic_write(target) as draft,
         draft.open("wb") as stream,
         zipfile.ZipFile(stream, "w") as archive,
     ):

@@ -81,7 +81,7 @@ def _files(spec: IndexSpec, root: Path) -> dict[str, Path]:
 
 
 def _fingerprint(spec: IndexSpec, files: Mapping[str, Path]) -> str:
-    digests = {name: hashes.sha256_of(hashes.chunks(path)) for name, path in files.items()}
+    digests = {name: hashes.sha256_chunks(hashes.chunks(path)) for name, path in files.items()}
     # Without the defaults, a key that a later version adds makes no index stale.
     content = [spec.model_dump(mode="json", exclude_defaults=True), digests]
     return hashes.sha256(json.dumps(content, sort_keys=True).encode())

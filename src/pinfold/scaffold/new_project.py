@@ -66,7 +66,7 @@ def create(
     added = {path: content for path, content in contents.items() if path not in theirs}
     # Edits that the user has not committed are not for Pinfold to commit.
     touched = [*extended, ".dvc/config"]
-    pending = target.exists() and git.ask(target, "status", "--porcelain", "--", *touched)
+    pending = target.exists() and git.try_run(target, "status", "--porcelain", "--", *touched)
     try:
         target.mkdir(parents=True, exist_ok=True)
     except OSError as error:

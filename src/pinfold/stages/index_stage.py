@@ -12,7 +12,7 @@ from pinfold.progress import counted
 from pinfold.specs import IndexSpec
 
 
-def build_indexes(project: Project) -> dict[str, retrieval.Built]:
+def build_indexes(project: Project) -> dict[str, retrieval.IndexStats]:
     folder = project.root / INDEXES
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -21,7 +21,7 @@ def build_indexes(project: Project) -> dict[str, retrieval.Built]:
     }
 
 
-def _build_index(project: Project, name: str, spec: IndexSpec) -> retrieval.Built:
+def _build_index(project: Project, name: str, spec: IndexSpec) -> retrieval.IndexStats:
     with ExitStack() as stack:
         meters: list[Callable[[int], None]] = []
 

@@ -77,7 +77,7 @@ class Audit:
             self._bundles[bundle_id] = [key, *(file.key for file in files)]
         return self._bundles[bundle_id]
 
-    def everything(self) -> None:
+    def check_all(self) -> None:
         run_ids = all_run_ids(self._store)
         with progress.meter("Checking runs", len(run_ids)) as advance:
             for done, run_id in enumerate(run_ids, 1):
@@ -148,7 +148,7 @@ class Audit:
 
     def _verify(self, key: str, sha256: str, what: str) -> str:
         def compare() -> None:
-            if hashes.sha256_of(self._store.backend.read(key)) != sha256:
+            if hashes.sha256_chunks(self._store.backend.read(key)) != sha256:
                 raise DamageError(key)
 
         self._check(key, what, compare, sha256)
@@ -191,7 +191,7 @@ def all_run_ids(store: Store) -> list[str]:
     return sorted((stored | listed) - runs.being_erased(store))
 
 
-def replayable(run: runs.Run) -> list[str]:
+def check_replayable(run: runs.Run) -> list[str]:
     """Check that a run has ended and is undamaged, and return its keys."""
     audit = Audit(run.folder.store)
     keys = audit.run(run.id)

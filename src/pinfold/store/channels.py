@@ -45,7 +45,7 @@ def history(store: Store, flow: str, channel: str) -> list[Release]:
     return releases
 
 
-def every_release(store: Store) -> list[Release]:
+def all_releases(store: Store) -> list[Release]:
     return store.read_all("channels/", Release)
 
 

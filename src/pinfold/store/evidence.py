@@ -32,6 +32,6 @@ def for_bundle(store: Store, kind: type[E], flow: str, bundle_id: str) -> list[E
     return store.read_all(f"{_PREFIXES[kind]}/{flow}/{bundle_id}/", kind)
 
 
-def every(store: Store, kind: type[E]) -> list[E]:
+def list_all(store: Store, kind: type[E]) -> list[E]:
     found = store.read_all(f"{_PREFIXES[kind]}/", kind)
     return sorted(found, key=lambda each: each.at, reverse=True)

@@ -66,7 +66,7 @@ def survey(store: Store, retention: Retention) -> Garbage:
         claimed = _claimed_keys(store)
         begun = [each for each in audit.all_run_ids(store) if each != retention.erase]
         known = in_parallel(lambda run_id: runs.load(store, run_id), begun)
-        releases = channels.every_release(store)
+        releases = channels.all_releases(store)
         grounds = [release.evidence for release in releases]
         cited = {each for e in grounds for each in (e.eval_id, e.run_id, e.diagnosis_id) if each}
         kept = _runs_to_keep(known, retention, cited, claimed)

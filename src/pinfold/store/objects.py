@@ -127,7 +127,7 @@ class Store:
         data = seal(record)
         return self.backend.create(key, data) or self.get(key) == data
 
-    def first(self, key: str, record: R) -> R:
+    def get_or_create(self, key: str, record: R) -> R:
         """Write a record unless another is there, and return whichever is stored."""
         self.probe()
         return record if self.backend.create(key, seal(record)) else self.read(key, type(record))
@@ -167,7 +167,7 @@ class Store:
         data = self.get(key)
         if hashes.sha256(data) != bundle_id:
             raise DamageError(f"{key} does not match its hash")
-        return decode(Manifest, data, key).identified(bundle_id)
+        return decode(Manifest, data, key).with_id(bundle_id)
 
     @contextmanager
     def claiming(self, keys: Collection[str]) -> Iterator[None]:

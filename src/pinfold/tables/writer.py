@@ -21,7 +21,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def write(path: Path, rows: Rows) -> None:
     """Write the rows in the format that the ending names, atomically."""
     check_writable(path)
-    with files.replacing(path) as draft:
+    with files.atomic_write(path) as draft:
         _WRITERS[path.suffix.lower()](draft, rows)
 
 

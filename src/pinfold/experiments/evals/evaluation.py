@@ -59,13 +59,13 @@ def _new_test(suite: Suite, comparing: bool) -> sequential.SequentialTest:
     return sequential.PassRateTest(suite.threshold, suite.target)
 
 
-def outlook(judge: Judge, *, comparing: bool) -> SuiteForecast:
+def forecast(judge: Judge, *, comparing: bool) -> SuiteForecast:
     test, rate, cases = _new_test(judge.spec, comparing), judge.spec.target, len(judge.cases)
     chances = test.chances(rate, cases)
     return SuiteForecast(cases, chances.passes, chances.undecided, test.cases_needed(rate))
 
 
-def on_this_suite(
+def earlier_evals(
     store: Store, flow: str, bundle_id: str, judge: Judge, against: str | None = None
 ) -> list[Eval]:
     """A bundle's evals on this suite, oldest first: plain ones, or comparisons with `against`."""
@@ -86,7 +86,7 @@ def evaluate(
 ) -> Eval:
     """Run an eval. If it tried any case, it is stored however it ends."""
     spec = judge.spec
-    logger.info(str(outlook(judge, comparing=against is not None)))
+    logger.info(str(forecast(judge, comparing=against is not None)))
     record = Eval(
         **evidence.header(runs.new_id(), flow, pinned.bundle.id),
         commit=pinned.origin.commit,
@@ -152,7 +152,7 @@ class _EvalLoop:
             side, name = self.sides[plan[0]], f"{len(self.cases)} {plan}"
             arguments = (name, side.bundle, side.origin, wave, settings)
             trial = self.runner.trial(*arguments)
-            return self.runner.trial(*arguments, again=True) if trial.failures else trial
+            return self.runner.trial(*arguments, retry=True) if trial.failures else trial
 
         done = concurrently(run, plans, width=self.settings.concurrency)
         # In their shuffled order, not as they finished: a failure may be quicker than a pass.
@@ -178,7 +178,7 @@ class _EvalLoop:
         )
 
     def _faults(self, trial: Trial, case: str) -> list[str]:
-        if error := trial.breakdown:
+        if error := trial.fatal:
             kinds = {kind.exit_status: kind for kind in (UsageError, ServiceError)}
             raise kinds.get(error.exit_status, PinfoldError)(str(error))
         if failure := trial.failures.get(case):

@@ -33,5 +33,5 @@ def write(record: Eval, path: Path) -> None:
     root = ElementTree.Element("testsuites")
     root.append(suite)
     ElementTree.indent(root)
-    with files.replacing(path) as draft:
+    with files.atomic_write(path) as draft:
         ElementTree.ElementTree(root).write(draft, encoding="utf-8", xml_declaration=True)

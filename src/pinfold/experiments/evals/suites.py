@@ -18,7 +18,7 @@ from pinfold.bundles.project import Project
 from pinfold.engine import inputs
 from pinfold.engine.outputs import failure_reason
 from pinfold.errors import UsageError, suggest
-from pinfold.gate.expressions import Condition, Unanswerable
+from pinfold.gate.expressions import Condition, ConditionError
 from pinfold.items import Item
 from pinfold.secrets import Secrets
 from pinfold.specs import Factors, Suite
@@ -55,10 +55,10 @@ class Judge:
     def _fault(self, name: str, case: dict[str, Any], result: Item) -> str | None:
         try:
             return None if self._expectations[name](case, result) else f"{name} does not hold"
-        except (Unanswerable, UsageError) as error:
+        except (ConditionError, UsageError) as error:
             return f"{name} could not be worked out ({error})"
         except Exception as error:
-            return f"{name} raised {Secrets.of().clean(code.describe_error(error))}"
+            return f"{name} raised {Secrets.from_env().clean(code.describe_error(error))}"
 
 
 def suite_path(project: Project, flow: str) -> Path | None:
@@ -143,7 +143,7 @@ def _cel_expectation(condition: Condition, scope: Mapping[str, Any]) -> Expect:
         values = {"case": case, "output": result.output, "outputs": result.outputs}
         try:
             return condition.holds(values)
-        except Unanswerable:
+        except ConditionError:
             # An output's fields are known only now. If one is misspelt, say so.
             condition.check_names({name: shape_of(value) for name, value in values.items()})
             raise
@@ -163,7 +163,7 @@ def _python_expectation(project: Project, reference: str, where: str) -> Expect:
     def holds(case: dict[str, Any], result: Item) -> bool:
         answer = function(*copy.deepcopy((case, result)))
         if not isinstance(answer, bool | np.bool_):
-            raise Unanswerable(f"it gives {type(answer).__name__}, and not True or False")
+            raise ConditionError(f"it gives {type(answer).__name__}, and not True or False")
         return bool(answer)
 
     return holds
@@ -172,4 +172,4 @@ def _python_expectation(project: Project, reference: str, where: str) -> Expect:
 def _code_hashes(spec: Suite) -> list[str]:
     references = [each.python for each in spec.expect.values() if not isinstance(each, str)]
     files = [sys.modules[each.partition(":")[0]].__file__ for each in references]
-    return [hashes.of_file(Path(file)).sha256 for file in files if file]
+    return [hashes.hash_file(Path(file)).sha256 for file in files if file]

@@ -75,7 +75,7 @@ def to_gguf(source: Fetched, name: str) -> Path:
         except (KeyError, TypeError, ValueError) as error:
             raise _refusal(name, f"its files are incomplete or malformed ({error!r})") from error
         logger.info(f"Converting {name} for llama.cpp, once.")
-        with files.replacing(target) as draft:
+        with files.atomic_write(target) as draft:
             _write(writer, tensors, draft)
     return target
 
