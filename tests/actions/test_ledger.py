@@ -191,7 +191,7 @@ def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkey
         first = pool.submit(world.route, "T-1")
         begun.wait()
         try:
-            with pytest.raises(CallFailed, match="still at route_ticket"):
+            with pytest.raises(CallFailed, match="still taking route_ticket"):
                 world.route("T-1", attempt=2)
         finally:
             go_on.set()
@@ -210,7 +210,7 @@ def test_a_paused_process_keeps_its_key(world, monkeypatch):
     paused.start()
     os.waitpid(paused.pid, os.WUNTRACED)
     try:
-        with pytest.raises(CallFailed, match="still at route_ticket"):
+        with pytest.raises(CallFailed, match="still taking route_ticket"):
             world.route("T-1", run="b")
         with pytest.raises(UsageError, match="wait for it to end"):
             undo.settle(world.store, "route_ticket", "T-1", in_effect=False)
@@ -239,7 +239,7 @@ def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is
     killed(work)
     assert Recording.so_far(folder).reusable("reply", "T-1") == [answer]
     monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
-    with pytest.raises(CallFailed, match="still at route_ticket"):
+    with pytest.raises(CallFailed, match="still taking route_ticket"):
         world.route("T-1")
 
     later = now() + runs.HEARTBEAT_TIMEOUT

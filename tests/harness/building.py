@@ -13,7 +13,7 @@ from pinfold.artifacts import code
 from pinfold.bundles import workspace
 from pinfold.bundles.project import Project
 from pinfold.errors import UsageError
-from pinfold.stages import bundle_stage, index_stage
+from pinfold.stages import builds
 
 INDEX_STAGE = """\
 stages:
@@ -46,8 +46,8 @@ def build(project):
         try:
             _forget_project_modules()
             if "build indexes" in project.read("dvc.yaml"):
-                index_stage.build_indexes(Project(project.root))
-            return bundle_stage.build_bundle(Project(project.root))
+                builds.build_indexes(Project(project.root))
+            return builds.build_bundle(Project(project.root))
         finally:
             _forget_project_modules()
 

@@ -43,7 +43,7 @@ def _stopped(message: str) -> CallFailed:
 
 
 def _still_busy(action: str, key: str) -> CallFailed:
-    return _stopped(f'another run or attempt is still at {action} for the key "{key}"')
+    return _stopped(f'another run or attempt is still taking {action} for the key "{key}"')
 
 
 @contextmanager
@@ -87,11 +87,8 @@ class ActionRunner:
     def with_journal(self, journal: Journal, *, on_a_worker: bool) -> "ActionRunner":
         """A copy for the items whose calls go into that journal."""
         bound = copy.copy(self)
-        bound._flush_answers, bound._running, bound._stopping = (
-            journal.flush_answers,
-            set(),
-            threading.Event(),
-        )
+        bound._flush_answers = journal.flush_answers
+        bound._running, bound._stopping = set(), threading.Event()
         bound._owner = self._owner._replace(journal=journal.name if on_a_worker else None)
         return bound
 

@@ -29,6 +29,8 @@ from pinfold.records.recording import Failure, Outcome, Reply, Usage, Violation,
 # This is part of recorded requests: with other words, a resume would pay for its repairs again.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
 
+Send = Callable[[ModelClient], Awaitable[Reply]]
+
 
 class RunResources(Protocol):
     """The parts of the engine's `RunContext` that an agent uses."""
@@ -136,26 +138,36 @@ class Invocation:
         self._used[limit] += amount
         self._check_limit(limit, self._used[limit])
 
-    def add_usage(self, reply: Reply) -> None:
-        self._usage += Usage.of(reply)
-        self._answered_by[reply.model or "unknown"] = None
-        self._check_limit("tokens", self._usage.tokens)
-
     def _check_limit(self, limit: str, used: int) -> None:
         most = getattr(self.agent.policy.limits, limit)
         if most is not None and used > most:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
             raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most}", message))])
 
-    async def call_model(self, request: Callable[[ModelClient], Awaitable[Reply]]) -> Reply:
-        """Make a live request, if the budget allows."""
-        assert self.run.models
-        if budget := await self.run.spending.exhausted(self.agent.policy.budget):
-            message = f"the run's budget of {budget} is spent"
-            raise CallFailed(Failure(kind="stopped", message=message))
-        reply = await request(self.run.models)
-        self.run.spending.add(Usage.of(reply))
-        return reply
+    async def call_model(self, request: JsonValue, send: Send) -> JsonValue:
+        """One model call, as its recorded `Reply`. `send` makes it if the recording lacks it."""
+
+        async def live() -> Reply:
+            assert self.run.models
+            if budget := await self.run.spending.exhausted(self.agent.policy.budget):
+                message = f"the run's budget of {budget} is spent"
+                raise CallFailed(Failure(kind="stopped", message=message))
+            self.run.spending.add(Usage.of(reply := await send(self.run.models)))
+            return reply
+
+        self.count("model_calls")
+        response = await self.tape.acall("model", self.agent.spec.model, request, live)
+        self._usage += Usage.of(reply := Reply.model_validate(response))
+        self._answered_by[reply.model or "unknown"] = None
+        self._check_limit("tokens", self._usage.tokens)
+        return response
+
+    def admit(self, tool: str, arguments: JsonValue, written: str) -> dict[str, Any]:
+        """Judge a tool call, and give its entry in the rules' `calls`. Raises `Rejected`."""
+        if violations := self.agent.gate.judge_call(tool, arguments, self.draft):
+            raise Rejected(self.tape.refuse(written, violations))
+        self.draft.calls.append(entry := {"tool": tool, "arguments": arguments, "result": None})
+        return entry
 
     async def judge(self, text: str) -> Verdict:
         def judge() -> Verdict:

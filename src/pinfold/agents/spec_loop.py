@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from pydantic import JsonValue, ValidationError
 
+from pinfold import hashes
 from pinfold.actions.action import Action
-from pinfold.agents.conversation import Conversation
 from pinfold.agents.invocation import Invocation, Rejected
 from pinfold.agents.mcp import McpTool
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
-from pinfold.models.messages import ANSWER_TOOL, History, Message, RequestSetup
+from pinfold.models import pointers
+from pinfold.models.messages import ANSWER_TOOL, Message, RequestSetup
 from pinfold.recording.tools import Tool, as_json
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Reply, ToolCall, Violation, coded
@@ -58,7 +59,6 @@ class SpecLoop:
             text = values[0] if lone else dumps(self.invocation.draft.item)
         assert agent.spec.instructions
         setup = RequestSetup(
-            model=agent.spec.model,
             pointer=agent.pointer,
             instructions=render.prompt(agent.spec.instructions, context),
             tools=agent.tool_schemas,
@@ -67,25 +67,32 @@ class SpecLoop:
         return setup, [*messages, {"role": "user", "text": text}]
 
     async def answer(self) -> Verdict:
-        invocation = self.invocation
+        invocation, history = self.invocation, list[Message | Reply]()
         invocation.evaluate_choices()
         setup, messages = self._first_request()
         prompt = "\n".join([setup.instructions, *(each["text"] for each in messages)])
         invocation.draft = replace(invocation.draft, prompt=prompt)
-        conversation = Conversation(setup, invocation.tape, self._send)
+        request: dict[str, Any] = {
+            "model": pointers.identity(setup.pointer),
+            "instructions": setup.instructions,
+            "tools": {tool["name"]: hashes.digest(tool) for tool in setup.tools},
+            "output": hashes.digest(setup.output),
+        }
         while True:
-            invocation.count("model_calls")
-            reply = await conversation.send(messages)
-            invocation.add_usage(reply)
+            request["messages"] = messages
+            history.extend(messages)
+            response = await invocation.call_model(
+                request, lambda client: client.send(setup, history)
+            )
+            history.append(reply := Reply.model_validate(response))
+            # A request holds its new messages and a digest of all before, so each is stored once.
+            request = {"after": hashes.digest([request, response])}
             refused_before = len(invocation.tape.refusals)
             verdict, messages = await self._handle_reply(reply)
             if refused := invocation.tape.refusals[refused_before:]:
                 invocation.use_repair([each for refusal in refused for each in refusal.violations])
             elif verdict:
                 return verdict
-
-    async def _send(self, setup: RequestSetup, history: History) -> Reply:
-        return await self.invocation.call_model(lambda models: models.send(setup, history))
 
     async def _handle_reply(self, reply: Reply) -> tuple[Verdict | None, list[Message]]:
         """An accepted output if the reply holds one, and what to say next otherwise."""
@@ -114,11 +121,10 @@ class SpecLoop:
 
     def _refuse_answer(self, text: str, violations: list[Violation]) -> str:
         """The actions asked for on the way are refused with it, and no rule may count them."""
-        dropped = [action.name for action, _ in self.invocation.pending_actions]
-        self.invocation.pending_actions.clear()
-        self.invocation.draft.calls[:] = [
-            call for call in self.invocation.draft.calls if call["tool"] not in dropped
-        ]
+        pending, calls = self.invocation.pending_actions, self.invocation.draft.calls
+        dropped = [action.name for action, _ in pending]
+        pending.clear()
+        calls[:] = [call for call in calls if call["tool"] not in dropped]
         return "\n".join([self._refuse(text, violations), *map(_DROPPED.format, dropped)])
 
     def _refuse(self, text: str, violations: list[Violation]) -> str:
@@ -140,15 +146,14 @@ class SpecLoop:
 
     def _admit(self, call: ToolCall) -> _AdmittedCall | str:
         """A call that may go ahead, or else what to tell the model."""
+        written = f"{call.name}({call.arguments})"
         try:
             tool, arguments = self._bind(call)
+            entry = self.invocation.admit(tool.name, as_json(arguments), written)
         except parsing.SchemaError as error:
-            return self._refuse(f"{call.name}({call.arguments})", error.violations)
-        plain = as_json(arguments)
-        if violations := self.agent.gate.judge_call(tool.name, plain, self.invocation.draft):
-            return self._refuse(f"{call.name}({call.arguments})", violations)
-        entry = {"tool": tool.name, "arguments": plain, "result": None}
-        self.invocation.draft.calls.append(entry)
+            return self._refuse(written, error.violations)
+        except Rejected as refusal:
+            return str(refusal)
         return _AdmittedCall(tool, arguments, entry)
 
     def _bind(self, call: ToolCall) -> tuple[Tool | Action | McpTool, dict[str, Any]]:

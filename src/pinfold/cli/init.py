@@ -60,11 +60,11 @@ def build(
 ) -> Output:
     """Build one stage of dvc.yaml. `run` and `dvc repro` call this."""
     from pinfold.bundles.project import Project
-    from pinfold.stages import bundle_stage, index_stage
+    from pinfold.stages import builds
 
     if what == "indexes":
-        return Output(index_stage.build_indexes(Project.find()))
-    manifest = bundle_stage.build_bundle(Project.find())
+        return Output(builds.build_indexes(Project.find()))
+    manifest = builds.build_bundle(Project.find())
     return Output({"bundle_id": manifest.id}, lambda: terminal.line(f"Bundle {manifest.id}"))
 
 

@@ -16,7 +16,7 @@ from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Call
-from pinfold.stages import bundle_stage
+from pinfold.stages import builds
 from pinfold.store import runs
 
 
@@ -79,7 +79,7 @@ def job(
     bundle = variant.write(scratch / "varied")
     with activated(bundle):
         try:
-            bundle_stage.inspect_code(bundle.root, bundle.manifest.params)
+            builds.inspect_code(bundle.root, bundle.manifest.params)
         except UsageError as error:
             raise UsageError(f"with this change the flow cannot run: {error}") from None
     forked = replace(parent, plan=plan, bundle=bundle, borrows=BorrowedRecording(run.id))

@@ -21,14 +21,14 @@ from pinfold.bundles.workspace import Origin
 from pinfold.engine import attempts, inputs, loader, outputs
 from pinfold.engine.job import INPUT, BorrowedRecording, Job
 from pinfold.errors import PinfoldError
-from pinfold.flows.startup import start_up
+from pinfold.flows.pull_step import start_up
 from pinfold.prefect_api import internals, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Failure, Usage
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
-from pinfold.stages import bundle_stage
+from pinfold.stages import builds
 from pinfold.store import Store, runs
 
 A = TypeVar("A")
@@ -166,7 +166,7 @@ def _attempt_in_child(job: Job) -> None:
 
 def _inspect_in_child(bundle: Bundle) -> Inspection:
     with loader.importing:
-        return bundle_stage.inspect_code(bundle.root, bundle.manifest.params)
+        return builds.inspect_code(bundle.root, bundle.manifest.params)
 
 
 def run_experiment(

@@ -19,15 +19,15 @@ from pinfold import hashes, log
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
-from pinfold.engine import attempts, inputs, outputs, planner
+from pinfold.engine import attempts, inputs, loader, outputs, planner
 from pinfold.engine.job import INPUT, Job
+from pinfold.environments import lockfile
 from pinfold.errors import PinfoldError, UsageError
-from pinfold.flows.startup import start_up
 from pinfold.processes.children import Child
 from pinfold.records.encoding import Part
-from pinfold.records.runs import Plan
+from pinfold.records.runs import Input, Plan
 from pinfold.specs import RunSettings
-from pinfold.store import Store, channels, runs
+from pinfold.store import Address, Store, channels, runs
 
 WATCHER = "pinfold.watch"
 JOB_VARIABLE = "PINFOLD_PULLED_JOB"
@@ -182,3 +182,18 @@ def _write_entrypoint_shim(job: Job, entrypoint: str) -> None:
     file = job.bundle.root / path
     if path and file.resolve().is_relative_to(job.bundle.root.resolve()) and not file.exists():
         hashes.save([f"from {module} import {attribute} as {name}\n".encode()], file)
+
+
+def start_up(
+    address: Address, bundle: Bundle, flow: str, spec: inputs.InputSpec, target: Path
+) -> Input:
+    """In a child process: check the lock, import the flow, and snapshot the input."""
+    lockfile.check_satisfied(bundle.root)
+    with loader.importing:
+        loader.load_flow(bundle, flow)
+        try:
+            return inputs.read_input(
+                spec, inputs.project_root(), Store(address), bundle, flow, target
+            )
+        except UsageError as error:
+            raise UsageError(f"{inputs.UNREADABLE}{error}") from None

@@ -21,7 +21,6 @@ class Message(TypedDict):
 class RequestSetup:
     """What stays the same throughout a conversation."""
 
-    model: str
     pointer: Pointer
     instructions: str
     tools: list[dict[str, Any]]

@@ -1,5 +1,6 @@
 """The executor that sends an agent step to workers: Prefect's process pool, or a Dask cluster."""
 
+import atexit
 import logging
 import math
 import multiprocessing
@@ -10,7 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import prefect
@@ -22,14 +23,19 @@ from pinfold.engine.executor import ItemResult, Work, batch_size, in_batches, ta
 from pinfold.errors import PinfoldError, ServiceError, require
 from pinfold.items import Item, ItemFile
 from pinfold.log import logger
-from pinfold.prefect_api import internals
+from pinfold.prefect_api import internals, server
+from pinfold.processes.children import Child, ChildDied, ChildPool
 from pinfold.specs import RunSettings
 from pinfold.threads import in_thread
-from pinfold.workers import worker_task
+from pinfold.workers import worker_process
 from pinfold.workers.batches import Batch, BatchReference
 
 _CONNECT_SECONDS = 10
 _WORKER_WAIT_SECONDS = 300
+_IDLE_SECONDS = 60
+
+_children = ChildPool()
+atexit.register(_children.close)
 
 
 def check_installed(settings: RunSettings) -> None:
@@ -53,7 +59,7 @@ class WorkerExecutor:
 
         def submit(some: Sequence[Item]) -> Future[list[ItemResult]]:
             batch = Batch(agent=step.name, step=step.label, items=list(some), workers=width)
-            return in_thread(lambda: self._send(task(worker_task.run_batch, step, some), batch))
+            return in_thread(lambda: self._send(task(_worker_task, step, some), batch))
 
         for results in in_batches(submit, items, min(ample, math.ceil(len(items) / width)), width):
             yield from results
@@ -132,3 +138,23 @@ def _dask_runner(settings: RunSettings, workers: int) -> Any:
     return DaskTaskRunner(
         cluster_kwargs=cluster | loopback | {"scheduler_kwargs": {"dashboard": False}}
     )
+
+
+def _worker_task(reference: BatchReference) -> list[ItemResult]:
+    """The Prefect task that a worker runs. It passes the batch to a child process for the attempt.
+
+    A Dask worker serves many runs, and two versions of a project's code cannot share a process.
+    """
+    if not isinstance(reference.store, str):
+        server.hide_logs()  # This worker shares the flow's terminal.
+    attempt, context = f"{reference.run_id}-{reference.attempt}", internals.dump_context()
+    call = partial(_children.call, attempt, Child, worker_process.run_batch, reference, context)
+    try:
+        return call()
+    except ChildDied:
+        # As when memory runs out. Dask sees no dead worker, so it would not reassign the batch.
+        return call()
+    finally:
+        later = threading.Timer(_IDLE_SECONDS, _children.close_idle, [_IDLE_SECONDS])
+        later.daemon = True
+        later.start()

@@ -29,7 +29,7 @@ for name in [
     "scipy.special",
     "pinfold.history.queries",
     "pinfold.models.providers",
-    "pinfold.stages.bundle_stage",
+    "pinfold.stages.builds",
     "pinfold.flows.replays",
     "pinfold.engine.action_step",
     "pinfold.flows.decorator",

@@ -46,14 +46,10 @@ class ModelAccess:
 def model() -> ModelAccess:
     """The agent's model pointer, as an SDK needs it. A replay gets a stand-in for the key."""
     invocation = current("pinfold.model").invocation
-    pointer, live = invocation.agent.pointer, invocation.run.models is not None
-    base_url, key = pointer.base_url, None
+    pointer, where = invocation.agent.pointer, invocation.agent.pointer_where("api_key_env")
+    base_url, key, live = pointer.base_url, None, invocation.run.models is not None
     if pointer.provider != "local":
-        key = (
-            pointers.api_key(pointer, invocation.agent.pointer_where("api_key_env"))
-            if live
-            else None
-        )
+        key = pointers.api_key(pointer, where) if live else None
     elif live:
         from pinfold.models.local import llama_server
 

@@ -4,23 +4,21 @@ import asyncio
 import copy
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes, threads
-from pinfold.agents.invocation import Invocation, Rejected
+from pinfold.agents.invocation import Invocation, Rejected, Send
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
 from pinfold.models import http_bodies
-from pinfold.models.client import ModelClient
 from pinfold.recording import scope, tools
 from pinfold.recording import tape as tapes
 from pinfold.recording.divergence import Diverged
@@ -35,11 +33,9 @@ class FunctionAgent:
     """Runs the function in a thread, and does its calls on the event loop that made this."""
 
     def __init__(self, invocation: Invocation, function: Callable[..., Any]) -> None:
-        self.invocation, self._function = invocation, function
+        self.invocation, self.agent, self._function = invocation, invocation.agent, function
         self._loop = asyncio.get_running_loop()
-        self._deadline = (
-            self._loop.time() + invocation.agent.policy.limits.seconds + tapes.GRACE_SECONDS
-        )
+        self._deadline = self._loop.time() + self.agent.policy.limits.seconds + tapes.GRACE_SECONDS
         self._pending: list[Future[Any]] = []
         self._failed: dict[str, Exception] = {}
         self._admitting = threading.Lock()
@@ -82,7 +78,7 @@ class FunctionAgent:
         if self.error:
             raise self.error
         if not work.done():
-            raise self.invocation.tape.timed_out(str(self.invocation.agent.spec.function))
+            raise self.invocation.tape.timed_out(str(self.agent.spec.function))
         if isinstance(work.exception(), asyncio.CancelledError):
             raise RuntimeError("the function was cancelled by its own code")
         return work.result()
@@ -112,67 +108,48 @@ class FunctionAgent:
 
     def _check_running(self) -> None:
         if not self._running:
-            raise UsageError(
-                f"the agent {self.invocation.agent.name} has already finished this item"
-            )
+            raise UsageError(f"the agent {self.agent.name} has already finished this item")
 
     def search(self, index: str, query: str, k: int) -> list[dict[str, Any]]:
-        self.invocation.agent.require_index(index, "pinfold.index")
-        return copy.deepcopy(
-            self._submit(lambda: self.invocation.retrieve(index, query, k)).result()
-        )
+        self.agent.require_index(index, "pinfold.index")
+        hits = self._submit(lambda: self.invocation.retrieve(index, query, k)).result()
+        return copy.deepcopy(hits)
 
-    def call_model(
-        self, request: JsonValue, live: Callable[[ModelClient], Awaitable[Reply]]
-    ) -> Future[Reply]:
-        """One model call. `live` makes it, where the recording does not have it."""
+    def call_model(self, request: JsonValue, send: Send) -> Future[Reply]:
         invocation, key = self.invocation, hashes.digest(request)
 
-        produce = partial(invocation.call_model, live)
-
-        async def asked() -> Reply:
+        async def call() -> Reply:
             if isinstance(self.error, Rejected):
                 raise self.error
             if key in self._failed:
                 # The function's own retries would multiply with those that were made already.
                 raise self._failed[key]
-            invocation.count("model_calls")
             if not invocation.draft.prompt:
                 opening = "\n".join(text for _, text in http_bodies.transcript(request))
                 invocation.draft = replace(invocation.draft, prompt=opening)
             try:
-                response = await invocation.tape.acall(
-                    "model", invocation.agent.spec.model, request, produce
-                )
+                return Reply.model_validate(await invocation.call_model(request, send))
             except CallFailed as error:
                 self._failed[key] = error
                 raise
-            invocation.add_usage(reply := Reply.model_validate(response))
-            return reply
 
-        return self._submit(asked)
+        return self._submit(call)
 
     def check_allowed(self, tool: str) -> None:
-        agent = self.invocation.agent
-        if agent.spec.policy and tool not in agent.policy.tools:
-            self.error = self.error or agent.not_allowed(tool, "tools")
+        if self.agent.spec.policy and tool not in self.agent.policy.tools:
+            self.error = self.error or self.agent.not_allowed(tool, "tools")
             raise self.error
 
     def admit(self, tool: str, arguments: JsonValue) -> dict[str, Any]:
         """The call as rules see it. A refusal uses a repair, and may be passed on to the model."""
-        invocation = self.invocation
         self._check_running()
         self.check_allowed(tool)
         with self._admitting, self._keeping_error():
-            invocation.count("tool_calls")
-            violations = invocation.agent.gate.judge_call(tool, arguments, invocation.draft)
-            if not violations:
-                invocation.draft.calls.append(
-                    {"tool": tool, "arguments": arguments, "result": None}
-                )
-                return invocation.draft.calls[-1]
-            violations = invocation.tape.refuse(f"{tool}({dumps(arguments)})", violations)
-            invocation.use_repair(violations)
+            self.invocation.count("tool_calls")
+            try:
+                return self.invocation.admit(tool, arguments, f"{tool}({dumps(arguments)})")
+            except Rejected as refusal:
+                self.invocation.use_repair(violations := refusal.violations)
         raise Rejected(violations)
 
 

@@ -72,7 +72,7 @@ class _AsyncTransport(httpx2.AsyncBaseTransport):
 
 def _ask(request: httpx2.Request) -> Future[Reply]:
     adapter = functions.current("Pinfold's HTTP client")
-    body, pointer = _body(request), adapter.invocation.agent.pointer
+    body, pointer = _body(request), adapter.agent.pointer
     if isinstance(body, dict) and (name := body.get("model", pointer.name)) != pointer.name:
         pointer = pointer.model_copy(update={"name": str(name), "price": None})
     asked = {"method": request.method, "path": request.url.path, "body": body}

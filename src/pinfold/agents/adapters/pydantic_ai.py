@@ -79,7 +79,7 @@ def _refuse(what: str) -> NoReturn:
 
 def _select(ctx: ModelSelectionContext[Any]) -> Model:
     if ctx.model is None:
-        return _PointerModel(functions.current(_NAME).invocation.agent.pointer)
+        return _PointerModel(functions.current(_NAME).agent.pointer)
     chosen = isinstance(ctx.model, _PointerModel | _KeptOpenModel)
     return ctx.model if chosen or not functions.inside_pinfold() else _KeptOpenModel(ctx.model)
 
@@ -244,9 +244,8 @@ class _RecordedTools(WrapperToolset[Any]):
             except ToolFailed as error:
                 return {"$failed": error.message}
 
-        entry["result"] = result = await adapter.invocation.tape.acall(
-            "tool", name, arguments, produce
-        )
+        tape = adapter.invocation.tape
+        entry["result"] = result = await tape.acall("tool", name, arguments, produce)
         match result:
             case {"$retry": message}:
                 raise ModelRetry(cast(str, message))

@@ -1,19 +1,24 @@
-"""The `bundle` stage: check a copy of the project, and freeze it as a bundle."""
+"""`pinfold build`: the `index` and `bundle` stages, which DVC starts in processes of their own."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from pydantic import JsonValue
 
+from pinfold import progress, retrieval
 from pinfold.agents import validation
 from pinfold.agents.agent import Agent
 from pinfold.artifacts import code, variables
-from pinfold.artifacts.catalog import Catalog
+from pinfold.artifacts.catalog import INDEXES, Catalog, index_specs, path_of
 from pinfold.bundles import builder
 from pinfold.bundles.project import Project
 from pinfold.log import logger
 from pinfold.models import pointers
+from pinfold.progress import counted
 from pinfold.records.bundles import Manifest
+from pinfold.specs import IndexSpec
 from pinfold.stages.flow_discovery import find_flows
 
 
@@ -42,3 +47,28 @@ def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspect
         for shape in shapes or [None]:
             validation.check(agent, agents, catalog, shape)
     return builder.Inspection(flows, schemas)
+
+
+def build_indexes(project: Project) -> dict[str, retrieval.IndexStats]:
+    folder = project.root / INDEXES
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return {
+        name: _build_index(project, name, spec) for name, spec in index_specs(project.root).items()
+    }
+
+
+def _build_index(project: Project, name: str, spec: IndexSpec) -> retrieval.IndexStats:
+    with ExitStack() as stack:
+        meters: list[Callable[[int], None]] = []
+
+        def advance(done: int, total: int) -> None:
+            if not meters:
+                meters.append(stack.enter_context(progress.meter(f"Embedding {name}", total)))
+            meters[0](done)
+
+        target = project.root / path_of("index", name)
+        built = retrieval.build(spec, project.root, target, progress=advance)
+    embedded = f", {built.embedded:,} newly embedded" if spec.search != "lexical" else ""
+    logger.info(f"Indexed {name}: {counted(built.documents, 'document')}{embedded}")
+    return built
