@@ -109,6 +109,8 @@ class Pointer(Weights):
     """The price of a model that genai-prices does not know."""
     stream: bool = False
     """Receive replies as streams, which keeps a slow connection alive."""
+    fallback: list[Name] = []
+    """Other pointers, in order, for when this one is down."""
 
     @field_validator("base_url")
     @classmethod
@@ -320,7 +322,11 @@ class RunSettings(Spec):
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
     """Items in progress at once."""
     rate_limit: PositiveFloat | None = None
-    """Model requests a minute."""
+    """Model requests a minute, for each endpoint and key."""
+    token_limit: PositiveFloat | None = None
+    """Tokens a minute for each endpoint and key, where the provider's headers do not say."""
+    patience: Annotated[float, Field(ge=0)] = 900
+    """Seconds to wait for a provider that is throttling, or has answered and then gone down."""
     timeout: PositiveFloat = 120
     """Seconds that one model request may take."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3

@@ -339,7 +339,7 @@ def test_the_gate_sees_what_was_found_and_not_what_the_function_made_of_it(hoste
 
 def test_a_function_that_hangs_or_exits_errors_its_item(hosted, monkeypatch):
     assert "SystemExit" in hosted(lambda item: sys.exit(3)).ask().failure.message
-    monkeypatch.setattr("pinfold.recording.tape.GRACE_SECONDS", 0)
+    monkeypatch.setattr("pinfold.recording.time_limit.GRACE_SECONDS", 0)
     release = threading.Event()
     outcome = hosted(lambda item: release.wait(), policy={"limits": {"seconds": 0.01}}).ask()
     release.set()

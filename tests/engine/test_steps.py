@@ -26,9 +26,9 @@ import sys
 import threading
 
 import pinfold
-from pinfold.engine import field_step
+from pinfold.recording import time_limit
 
-field_step.GRACE_SECONDS = 0
+time_limit.GRACE_SECONDS = 0
 REPLAYING = "REPLAYING" in os.environ
 TOGETHER = threading.Barrier(4, timeout=60)
 

@@ -16,7 +16,7 @@ from pinfold.agents.budgets import Spending
 from pinfold.agents.invoke import invoke
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.items import Item
-from pinfold.models.client import ModelClient
+from pinfold.models.client import Connections, ModelClient
 from pinfold.recording import scope
 from pinfold.recording.tape import Recorder, Tape
 from pinfold.secrets import Secrets
@@ -85,10 +85,12 @@ class Bench:
         return self.ask_each([item or {"text": "Lovely."}], **settings)[0]
 
     def ask_each(self, items, *, together=False, **settings):
-        models = ModelClient(RunSettings(**settings))
+        connections = Connections()
+        models = ModelClient(RunSettings(**settings), self.catalog.pointers, connections)
         # Reading the certificates, which plain HTTP never needs, would be most of a test's time.
         with mock.patch("ssl.SSLContext.load_verify_locations"):
-            models.connect(self.agent.pointer, "default.yaml:1")
+            for pointer in self.catalog.pointers.values():
+                connections.connect(pointer, "default.yaml:1")
         self.calls, self._items = [], items
         recorder = Recorder(self.calls.append, Secrets.from_env([self.agent.pointer]))
         return asyncio.run(self._answer(models, [], recorder, together))

@@ -10,7 +10,7 @@ import pytest
 from harness.bench import GOOD, Bench, rules
 from harness.endpoint import BreakOff, Fail, Raw, Say
 from pinfold.errors import UsageError
-from pinfold.models import retries
+from pinfold.models import throttle
 
 KEY = "sk-planted-0123456789abcdef"
 QUOTA = {
@@ -36,8 +36,8 @@ def clock(monkeypatch):
         await asyncio.sleep(0)
         clock.now = max(clock.now, until)
 
-    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(retries, "asyncio", SimpleNamespace(sleep=sleep, Lock=asyncio.Lock))
+    monkeypatch.setattr(throttle, "now", lambda: clock.now)
+    monkeypatch.setattr(throttle, "sleep", sleep)
     return clock
 
 

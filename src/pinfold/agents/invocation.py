@@ -19,7 +19,7 @@ from pinfold.gate import parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
-from pinfold.models.client import ModelClient
+from pinfold.models.client import LiveRequest, ModelClient
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
@@ -28,8 +28,6 @@ from pinfold.records.recording import Failure, Outcome, Reply, Usage, Violation,
 
 # This is part of recorded requests: with other words, a resume would pay for its repairs again.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
-
-Send = Callable[[ModelClient], Awaitable[Reply]]
 
 
 class RunResources(Protocol):
@@ -57,6 +55,8 @@ class Invocation:
         """Those that the model asked for. They are taken once its answer is accepted."""
         self._usage = Usage()
         self._answered_by: dict[str, None] = {}
+        self._fallbacks: set[str] = set()
+        self._last_tokens = 0
         self._used = {"model_calls": 0, "tool_calls": 0}
         self._repairs_left = agent.policy.repairs
 
@@ -81,6 +81,7 @@ class Invocation:
             failure = Failure(kind="exception", message=message, code=f"raised:{cause}")
             fields = {"status": "errored", "failure": failure}
         fields |= {"usage": self._usage, "answered_by": list(self._answered_by)}
+        fields["fallbacks"] = sorted(self._fallbacks)
         return Outcome(step=self.tape.step, item=item.id, refusals=self.tape.refusals, **fields)
 
     async def _take_action(self, action: Action, arguments: dict[str, Any]) -> None:
@@ -144,21 +145,29 @@ class Invocation:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
             raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most}", message))])
 
-    async def call_model(self, request: JsonValue, send: Send) -> JsonValue:
-        """One model call, as its recorded `Reply`. `send` makes it if the recording lacks it."""
+    async def call_model(self, request: JsonValue, live: LiveRequest) -> JsonValue:
+        """One model call, as its recorded `Reply`. `live` is sent if the recording lacks it."""
 
-        async def live() -> Reply:
+        async def send() -> Reply:
             assert self.run.models
             if budget := await self.run.spending.exhausted(self.agent.policy.budget):
                 message = f"the run's budget of {budget} is spent"
                 raise CallFailed(Failure(kind="stopped", message=message))
-            self.run.spending.add(Usage.of(reply := await send(self.run.models)))
+            # A request that goes on from another holds only what is new.
+            earlier = (
+                self._last_tokens * 4 if isinstance(request, dict) and "after" in request else 0
+            )
+            characters = len(dumps(request)) + earlier
+            reply = await self.run.models.call(live, characters, self.tape.time_limit)
+            self.run.spending.add(Usage.of(reply))
             return reply
 
         self.count("model_calls")
-        response = await self.tape.acall("model", self.agent.spec.model, request, live)
+        response = await self.tape.acall("model", self.agent.spec.model, request, send)
         self._usage += Usage.of(reply := Reply.model_validate(response))
         self._answered_by[reply.model or "unknown"] = None
+        self._fallbacks |= {reply.fallback} if reply.fallback else set()
+        self._last_tokens = reply.input_tokens + reply.output_tokens
         self._check_limit("tokens", self._usage.tokens)
         return response
 

@@ -15,6 +15,7 @@ from pinfold.agents.mcp import McpTool
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
 from pinfold.models import pointers
+from pinfold.models.client import LiveRequest
 from pinfold.models.messages import ANSWER_TOOL, Message, RequestSetup
 from pinfold.recording.tools import Tool, as_json
 from pinfold.records.encoding import dumps
@@ -81,9 +82,7 @@ class SpecLoop:
         while True:
             request["messages"] = messages
             history.extend(messages)
-            response = await invocation.call_model(
-                request, lambda client: client.send(setup, history)
-            )
+            response = await invocation.call_model(request, LiveRequest.of(setup, history))
             history.append(reply := Reply.model_validate(response))
             # A request holds its new messages and a digest of all before, so each is stored once.
             request = {"after": hashes.digest([request, response])}

@@ -150,6 +150,10 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
         from pinfold.models import providers
 
         providers.provider_class(agent.pointer, agent.pointer_where("provider"))
+    for name in agent.pointer.fallback:
+        catalog.pointers.need(name, agent.pointer_where("fallback"))
+        if name == agent.spec.model:
+            raise UsageError(f"{agent.pointer_where('fallback')}: it names itself; name another")
     if agent.policy.budget.usd:
         for name in {spec.model for spec in catalog.agents.values()} & catalog.pointers.keys():
             if not prices.is_priced(catalog.pointers[name]):

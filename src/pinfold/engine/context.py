@@ -18,7 +18,7 @@ from pinfold.engine.job import Job
 from pinfold.engine.loader import AgentLoader
 from pinfold.engine.tally import StepTally
 from pinfold.errors import ServiceError, UsageError
-from pinfold.models.client import client_for
+from pinfold.models.client import ModelClient, connections_for
 from pinfold.processes import children
 from pinfold.recording import journal, overrides, scope
 from pinfold.recording.reader import Recording
@@ -39,7 +39,9 @@ class RunContext:
         self.folder, self.variation = runs.RunFolder(store, run_id), agents.variation
         self.secrets = Secrets.from_env(catalog.pointers.values())
         self.spending = spending or Spending()
-        self.models = None if job.replay else client_for(job.settings)
+        self.models: ModelClient | None = None
+        if not job.replay:
+            self.models = ModelClient(job.settings, job.fallbacks, connections_for(job.settings))
         self.actions = ActionRunner(store, run_id, attempt, self.secrets, enabled=job.plan.actions)
         self.journal: journal.Journal | None = None
         self.executor = LocalExecutor(job.settings.concurrency)

@@ -1,17 +1,19 @@
 """A step's executor: the protocol, and the one that runs items in this process as Prefect tasks."""
 
 import asyncio
-import math
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 import prefect
 from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
 
 from pinfold import threads
 from pinfold.items import Item, ItemFile
@@ -41,6 +43,9 @@ class Work(Protocol):
 
 
 class Executor(Protocol):
+    waiting_for: str
+    """What holds its workers back, for the progress line."""
+
     def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
         """One result for each item, in any order."""
 
@@ -48,44 +53,59 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    """Runs up to `concurrency` items at once on the process's event loop."""
+    """Runs up to `concurrency` items at once on the process's event loop.
+
+    A free slot takes the next item. A batch is only how Prefect shows items: its task stays open
+    for a straggler, and holds nothing back.
+    """
+
+    waiting_for = ""
 
     def __init__(self, concurrency: int) -> None:
-        self._concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
+        self.concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
         self._running: set[Future[Any]] = set()
         self._closed = False
 
     def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
         size = 1 if len(items) <= _MAX_SINGLE_ITEM_TASKS else batch_size(len(items))
-        # With a batch to spare, the items of one start as the stragglers of another finish.
-        width = self._concurrency if size == 1 else math.ceil(self._concurrency / size) + 1
+        # Enough items to fill every slot, and some to take the slots that come free next.
+        window = self.concurrency + (2 * size if size > 1 else 0)
+        done, source = queue.SimpleQueue[ItemResult | PrefectFuture[None]](), iter(items)
+        unfinished = open_tasks = 0
+        while True:
+            while unfinished + size <= window and (batch := list(islice(source, size))):
+                work = _Box(partial(self.run, step, batch, done.put))
+                task(_run_boxed, step, batch).submit(work).add_done_callback(done.put)
+                unfinished, open_tasks = unfinished + len(batch), open_tasks + 1
+            if not open_tasks:
+                return
+            if isinstance(result := done.get(), ItemResult):
+                unfinished -= 1
+                yield result
+            else:
+                open_tasks -= 1
+                result.result()  # Raises what the task did.
 
-        def submit(batch: Sequence[Item]) -> Any:
-            return task(_run_boxed, step, batch).submit(_Box(lambda: self.run(step, batch)))
+    def run(self, step: Work, items: Sequence[Item], deliver: Callable[[ItemResult], None]) -> None:
+        """Block until the event loop has processed these items. It delivers each as it ends."""
 
-        for box in in_batches(submit, items, size, width):
-            yield from box.take()
-
-    def run(self, step: Work, items: Sequence[Item]) -> list[ItemResult]:
-        """Block until the event loop has processed these items."""
-
-        async def one(item: Item) -> ItemResult:
+        async def one(item: Item) -> None:
             async with self._slots:
-                return await step.process(item)
+                deliver(await step.process(item))
 
-        async def every() -> list[ItemResult]:
+        async def every() -> None:
             try:
                 async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(one(item)) for item in items]
+                    for item in items:
+                        group.create_task(one(item))
             except ExceptionGroup as several:
                 raise several.exceptions[0] from None
-            return [each.result() for each in tasks]
 
         self._running.add(future := asyncio.run_coroutine_threadsafe(every(), threads.event_loop()))
         try:
             if self._closed:
                 future.cancel()
-            return future.result()
+            future.result()
         finally:
             self._running.discard(future)
 
@@ -129,17 +149,17 @@ def task(function: Callable[..., T], step: Work, items: Sequence[Item]) -> prefe
 
 
 class _Box:
-    """A task's argument or result, in a type that Prefect does not search through or copy.
+    """A task's argument, in a type that Prefect does not search through or copy.
 
-    Prefect holds on to both until the flow ends, so taking the contents empties the box.
+    Prefect holds on to it until the flow ends, so taking the contents empties the box.
     """
 
-    def __init__(self, contents: Any) -> None:
-        self._contents = [contents]
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._contents = [work]
 
-    def take(self) -> Any:
+    def take(self) -> Callable[[], None]:
         return self._contents.pop()
 
 
-def _run_boxed(work: _Box) -> _Box:
-    return _Box(work.take()())
+def _run_boxed(box: _Box) -> None:
+    box.take()()

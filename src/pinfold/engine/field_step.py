@@ -1,7 +1,7 @@
 """The step behind `Items.with_field`: a function of the project computes one more field."""
 
-import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pydantic import JsonValue
@@ -13,7 +13,7 @@ from pinfold.engine.step import Step
 from pinfold.engine.tally import StepTally
 from pinfold.items import Item, ItemState
 from pinfold.recording.divergence import Diverged
-from pinfold.recording.tape import GRACE_SECONDS, CallFailed, Tape
+from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
 from pinfold.records.recording import Failure, Outcome
 from pinfold.specs import Policy
@@ -31,8 +31,9 @@ class FieldStep(Step):
 
     async def work(self, item: Item, tape: Tape) -> Outcome:
         call = threads.in_thread(lambda: as_json(self._function(item)))
-        limit = self.seconds and self.seconds + GRACE_SECONDS
-        await asyncio.wait([threads.finished(call)], timeout=limit)
+        with suppress(TimeoutError):
+            async with tape.time_limit.enforced(grace=True):
+                await threads.finished(call)
         match call.exception() if call.done() else tape.timed_out(f"the field {self.name}"):
             case None:
                 return Outcome(

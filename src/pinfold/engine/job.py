@@ -1,6 +1,7 @@
 """A job: the bundle, input and settings to execute. And the result of an attempt at it."""
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.errors import PinfoldError
 from pinfold.recording.divergence import Divergence
 from pinfold.records.runs import End, Plan
-from pinfold.specs import RunSettings
+from pinfold.specs import Pointer, RunSettings
 from pinfold.store import Store
 
 INPUT = "input.jsonl"
@@ -64,6 +65,11 @@ class Job:
     def on_other_machines(self) -> bool:
         settings = self.settings
         return self.on_workers and settings.task_runner == "dask" and bool(settings.scheduler)
+
+    @property
+    def fallbacks(self) -> Mapping[str, Pointer]:
+        """The pointers that may stand in. An experiment's evidence is about one model alone."""
+        return {} if self.plan.purpose in ("trial", "fork") else self.bundle.catalog.pointers
 
     @property
     def input(self) -> Path:

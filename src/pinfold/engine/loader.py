@@ -12,7 +12,7 @@ from pinfold.bundles.bundle import Bundle, variation_of
 from pinfold.engine.job import Job
 from pinfold.errors import UsageError, suggest
 from pinfold.models import pointers
-from pinfold.models.client import client_for
+from pinfold.models.client import connections_for
 
 FLOW_FUNCTION = "pinfold_function"
 """The attribute in which `@pinfold.flow` keeps the function that it decorated."""
@@ -56,15 +56,18 @@ class AgentLoader:
 
     def _connect(self, agent: Agent) -> Agent:
         """Open its model, indexes and MCP servers, if this process will run it live."""
-        job, where = self._job, agent.pointer_where("api_key_env")
+        job, catalog = self._job, self._job.bundle.catalog
         if job.replay or not job.plan.input.items or agent.name in self.variation.skipped:
             return agent
+        for name in [agent.spec.model, *(n for n in agent.pointer.fallback if n in job.fallbacks)]:
+            where = catalog.pointers.documents[name].where("api_key_env")
+            if not job.on_workers:
+                connections_for(job.settings).connect(catalog.pointers[name], where)
+            elif not job.on_other_machines:
+                pointers.api_key(catalog.pointers[name], where)
         if not job.on_workers:
-            client_for(job.settings).connect(agent.pointer, where)
             for index in agent.index_names:
                 agent.indexes[index].prepare()
             for server in agent.mcp_clients:
                 server.start(agent.mcp_schemas[server.name])
-        elif not job.on_other_machines:
-            pointers.api_key(agent.pointer, where)
         return agent

@@ -1,7 +1,10 @@
 """What every step does: select items, execute them, and join their outcomes back by id."""
 
+import pickle
+import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 from pydantic import JsonValue
 
@@ -13,7 +16,7 @@ from pinfold.items import Item, ItemFile, ItemState
 from pinfold.recording import scope
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
-from pinfold.records.recording import TIMED_OUT, Outcome
+from pinfold.records.recording import TIMED_OUT, Outcome, Usage
 
 Predicate = Callable[[Item], bool]
 
@@ -54,17 +57,20 @@ class Step(ABC):
         for item in selected:
             self.check(item)
         self.run.tallies.append(tally := self.tally())
-        results = self.executor.map(self, selected)
-        with progress.meter(self.label, len(selected)) as advance:
+        spent = sum((each.usage for each in self.run.tallies), Usage())
 
-            def states() -> Iterator[ItemState]:
-                for state, result in _join(items, selected, results):
-                    if result:
-                        state = self._finish(state, result, tally)
-                        advance(tally.counts.total)
-                    yield state
+        def results(advance: Callable[[int], None]) -> Iterator[ItemResult]:
+            nonlocal spent
+            for done, result in enumerate(self.executor.map(self, selected), 1):
+                advance(done)
+                if isinstance(result.outcome, Outcome):
+                    spent += result.outcome.usage
+                yield result
 
-            joined = ItemFile.write(self.run.new_file(), states())
+        with progress.meter(self.label, len(selected), lambda: self._status(spent)) as advance:
+            pairs = _join(items, selected, results(advance))
+            states = (self._finish(s, result, tally) if result else s for s, result in pairs)
+            joined = ItemFile.write(self.run.new_file(), states)
         selected.path.unlink()
         return joined
 
@@ -82,6 +88,17 @@ class Step(ABC):
             return ItemResult(item.id, diverged)
         return ItemResult(item.id, outcome, tape.live_model_calls)
 
+    def _status(self, spent: Usage) -> list[str]:
+        if self.run.models is None:
+            return []
+        waiting = self.executor.waiting_for or self.run.models.waiting_for()
+        cost = (
+            "cost unknown"
+            if spent.cost is None
+            else f"${spent.cost:,.{2 if spent.cost >= 1 else 4}f}"
+        )
+        return [cost, *([f"waiting for {waiting}"] if waiting else [])]
+
     def _finish(self, state: ItemState, result: ItemResult, tally: StepTally) -> ItemState:
         if isinstance(outcome := result.outcome, Diverged):
             raise outcome
@@ -97,11 +114,22 @@ def _join(
 ) -> Iterator[tuple[ItemState, ItemResult | None]]:
     """Every item in input order, each selected one with the result that has its id."""
     ids = (item.id for item in selected)
-    wanted, early = next(ids, None), dict[str, ItemResult]()
-    for state in items.states():
-        if state.id == wanted:
-            while wanted not in early:
-                result = next(results)
-                early[result.id] = result
+    wanted = next(ids, None)
+    # Results that overtake a straggler wait here: in a small cache, and beyond that on disk.
+    with closing(sqlite3.connect("")) as early:
+        early.execute("CREATE TABLE results (id PRIMARY KEY, result)")
+        for state in items.states():
+            if state.id != wanted:
+                yield state, None
+                continue
+            if row := early.execute("SELECT result FROM results WHERE id = ?", [wanted]).fetchone():
+                early.execute("DELETE FROM results WHERE id = ?", [wanted])
+                result = pickle.loads(row[0])
+            else:
+                while (result := next(results)).id != wanted:
+                    early.execute(
+                        "INSERT INTO results VALUES (?, ?)", [result.id, pickle.dumps(result)]
+                    )
+            yield state, result
             wanted = next(ids, None)
-        yield state, early.pop(state.id, None)
+    next(results, None)  # Lets the executor's last tasks end.

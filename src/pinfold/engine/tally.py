@@ -27,20 +27,21 @@ class StepTally:
         rules: Iterable[str] = (),
     ) -> None:
         self.name, self._kind, self._tolerance, self._asked = name, kind, tolerance, asked
-        self.counts, self._usage = Counts(), Usage()
+        self.counts, self.usage = Counts(), Usage()
         self._answered_by, self._catches = Counter[str](), Counter(dict.fromkeys(rules, 0))
-        self._outages = 0
+        self._fallbacks, self._outages = Counter[str](), 0
         self._first_error: Failure | None = None
         self._first_stop: Failure | None = None
 
     def add(self, outcome: Outcome) -> None:
         self.counts = self.counts.plus(outcome.status)
-        self._usage += outcome.usage
+        self.usage += outcome.usage
         self._answered_by.update(outcome.answered_by)
+        self._fallbacks.update(outcome.fallbacks)
         self._catches.update(outcome.catches)
         if failure := outcome.failure:
             self._outages += failure.kind in ("service", "timeout")
-            if failure.kind == "stopped":
+            if failure.stops_the_run:
                 self._first_stop = self._first_stop or failure
             else:
                 self._first_error = self._first_error or failure
@@ -51,16 +52,18 @@ class StepTally:
             name=self.name,
             kind=self._kind,
             counts=self.counts,
-            usage=self._usage,
+            usage=self.usage,
             asked=self._asked,
             answered_by=dict(self._answered_by),
+            fallbacks=dict(self._fallbacks),
             catches=dict(sorted(self._catches.items())),
         )
 
     @property
     def failure(self) -> RunFailure | None:
         if stop := self._first_stop:
-            return RunFailure(f"{self.name}: {stop.message}", PinfoldError.exit_status)
+            kind = ServiceError if stop.kind == "service" else PinfoldError
+            return RunFailure(f"{self.name}: {stop.message}", kind.exit_status)
         counts = self.counts
         failed = counts.rejected + counts.errored
         if not failed or failed / counts.total <= self._tolerance:

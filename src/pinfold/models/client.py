@@ -1,13 +1,18 @@
-"""A run's connections to its models. Every live request goes through here."""
+"""A run's client for its models. Every live request goes through here."""
 
-import copy
+import os
 import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
-from pinfold.models import pointers
-from pinfold.models.messages import History, RequestSetup
-from pinfold.models.retries import RetryPolicy
+from pinfold.models import pointers, throttle
+from pinfold.models.messages import History, RequestSetup, Response
+from pinfold.models.retries import Clock, ModelCall, ModelState, Route
+from pinfold.models.throttle import Pace, RequestSize, UserLimits
 from pinfold.records.recording import Reply
 from pinfold.specs import Pointer, RunSettings
 
@@ -15,21 +20,19 @@ if TYPE_CHECKING:
     import httpx2
     from pydantic_ai.models import Model
 
+Endpoint = tuple[str, str | None]
+"""A host, or a provider's name for its usual host, and the key."""
 
-class ModelClient:
-    """Its coroutines must all run on one event loop, which the connections belong to."""
 
-    def __init__(self, settings: RunSettings) -> None:
-        self.retries = RetryPolicy(settings)
-        self._connected: dict[str, Model] = {}
+class Connections:
+    """What runs in one process share. Its coroutines must all run on one event loop."""
+
+    def __init__(self) -> None:
+        self.states = defaultdict[tuple[Endpoint, str], ModelState](ModelState)
+        self.limits: dict[Endpoint, UserLimits] = {}
+        self._models: dict[str, Model] = {}
         self._http_clients: dict[bool, httpx2.AsyncClient] = {}
         self._connecting = threading.Lock()
-
-    def share(self, workers: int) -> "ModelClient":
-        """The same connections, with one worker's share of the rate limit."""
-        other = copy.copy(self)
-        other.retries = self.retries.share(workers)
-        return other
 
     def connect(self, pointer: Pointer, where: str) -> None:
         """Check the key, or load the weights. It blocks, so it comes before the first item."""
@@ -37,11 +40,11 @@ class ModelClient:
 
         pointers.api_key(pointer, where)
         with self._connecting:
-            if (key := pointer.model_dump_json()) not in self._connected:
-                self._connected[key] = providers.connect(pointer, where)
+            if (key := pointer.model_dump_json()) not in self._models:
+                self._models[key] = providers.connect(pointer, where)
 
-    def connected(self, pointer: Pointer) -> "Model":
-        return self._connected[pointer.model_dump_json()]
+    def model(self, pointer: Pointer) -> "Model":
+        return self._models[pointer.model_dump_json()]
 
     def http(self, *, use_proxy: bool) -> "httpx2.AsyncClient":
         """A client for relaying the requests of a project's own SDK."""
@@ -52,14 +55,83 @@ class ModelClient:
             self._http_clients[use_proxy] = httpx2.AsyncClient(trust_env=use_proxy, limits=limits)
         return self._http_clients[use_proxy]
 
-    async def send(self, setup: RequestSetup, history: History) -> Reply:
-        from pinfold.models import providers
-
-        model = self.connected(setup.pointer)
-        return await self.retries.call(partial(providers.request, model, setup, history))
-
 
 @cache
-def client_for(settings: RunSettings) -> ModelClient:
-    """Runs with equal settings share a client, so the trials in a process share one rate limit."""
-    return ModelClient(settings)
+def connections_for(settings: RunSettings) -> Connections:
+    """Runs with equal settings share these, so the trials in a process share their throttles."""
+    return Connections()
+
+
+@dataclass(frozen=True)
+class LiveRequest:
+    """A model request that no recording has."""
+
+    pointer: Pointer
+    send: Callable[[Connections, Pointer, float], Awaitable[Response]]
+    """Sends it once, to the pointer or to a fallback, within a timeout in seconds."""
+    can_use: Callable[[Pointer], bool] = lambda fallback: True
+    max_tokens: int = 0
+
+    @classmethod
+    def of(cls, setup: RequestSetup, history: History) -> "LiveRequest":
+        """A spec agent's request."""
+
+        async def send(connections: Connections, pointer: Pointer, timeout: float) -> Response:
+            from pinfold.models import providers
+
+            model = connections.model(pointer)
+            return await providers.request(model, pointer, setup, history, timeout)
+
+        return cls(setup.pointer, send)
+
+
+class ModelClient:
+    """`fallbacks` are the pointers, by name, that may stand in. An experiment allows none."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        fallbacks: Mapping[str, Pointer],
+        connections: Connections,
+        workers: int = 1,
+    ) -> None:
+        self._settings, self._fallbacks = settings, fallbacks
+        self._connections, self._workers = connections, workers
+        self._limits = connections.limits if workers == 1 else {}
+        self._routes: dict[str, Route] = {}
+
+    def share(self, workers: int) -> "ModelClient":
+        """A client with one worker's share of the limits."""
+        return ModelClient(self._settings, self._fallbacks, self._connections, workers)
+
+    async def call(self, request: LiveRequest, characters: int, clock: Clock) -> Reply:
+        routes: list[tuple[str | None, Route]] = [(None, self._route(request.pointer))]
+        for name in request.pointer.fallback:
+            if (pointer := self._fallbacks.get(name)) and request.can_use(pointer):
+                routes.append((name, self._route(pointer)))
+        configured = request.pointer.settings.get("max_tokens")
+        max_tokens = request.max_tokens or (configured if isinstance(configured, int) else 0)
+        call = ModelCall(routes, RequestSize(characters, max_tokens), self._settings, clock)
+        return await call.run(partial(request.send, self._connections))
+
+    def waiting_for(self) -> str:
+        """What holds requests back now, for the progress line. Any thread may ask."""
+        for route in list(self._routes.values()):
+            name, state = route.pointer.name, route.state
+            if state.breaker.outage and not route.given_up:
+                return f"{name}, down for {throttle.now() - state.breaker.down_since:,.0f} s"
+            if reason := state.throttle.waiting_for:
+                return f"{name}, by {reason}"
+        return ""
+
+    def _route(self, pointer: Pointer) -> Route:
+        if (key := pointer.model_dump_json()) not in self._routes:
+            host = urlsplit(pointer.base_url).netloc if pointer.base_url else pointer.provider
+            endpoint = host, os.environ.get(pointers.key_variable(pointer) or "")
+            # Providers keep a quota for each model, and one model can be down while another is up.
+            state = self._connections.states[endpoint, pointer.name]
+            state.throttle.workers = self._workers
+            rates = self._settings.rate_limit, self._settings.token_limit
+            limits = UserLimits(*(Pace(rate, self._workers) for rate in rates))
+            self._routes[key] = Route(pointer, state, self._limits.setdefault(endpoint, limits))
+        return self._routes[key]

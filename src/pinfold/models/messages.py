@@ -1,8 +1,8 @@
 """A conversation in Pinfold's own types, so that it replays under later libraries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pinfold.records.recording import Reply
 from pinfold.specs import Pointer
@@ -25,6 +25,13 @@ class RequestSetup:
     instructions: str
     tools: list[dict[str, Any]]
     output: dict[str, Any]
+
+
+class Response(NamedTuple):
+    """The reply to one request, with the HTTP headers that came with it, in lower case."""
+
+    reply: Reply
+    headers: Mapping[str, str] = {}
 
 
 History = Sequence[Message | Reply]

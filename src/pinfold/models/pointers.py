@@ -31,12 +31,14 @@ def drift_warning(pointer: Pointer) -> str | None:
     return None
 
 
+def key_variable(pointer: Pointer) -> str | None:
+    """A key is never sent to an endpoint that did not name it."""
+    default = None if pointer.base_url else _DEFAULT_KEY_VARIABLES.get(pointer.provider)
+    return pointer.api_key_env or default
+
+
 def api_key(pointer: Pointer, where: str) -> str | None:
-    """The key that the pointer names. A key is never sent to an endpoint that did not name it."""
-    variable = pointer.api_key_env or (
-        None if pointer.base_url else _DEFAULT_KEY_VARIABLES.get(pointer.provider)
-    )
-    if variable is None or pointer.provider == "local":
+    if (variable := key_variable(pointer)) is None or pointer.provider == "local":
         return None
     key = os.environ.get(variable, "").strip()
     if key and key.isascii() and key.isprintable():
@@ -47,4 +49,5 @@ def api_key(pointer: Pointer, where: str) -> str | None:
 
 def identity(pointer: Pointer) -> dict[str, Any]:
     """The fields of a pointer that can change an answer."""
-    return pointer.model_dump(mode="json", exclude_defaults=True, exclude={"api_key_env", "price"})
+    ignored = {"api_key_env", "price", "fallback"}
+    return pointer.model_dump(mode="json", exclude_defaults=True, exclude=ignored)

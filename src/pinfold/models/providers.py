@@ -15,8 +15,8 @@ from pydantic_ai.tools import ToolDefinition
 
 from pinfold.errors import ServiceError, UsageError
 from pinfold.models import http_bodies, pointers, prices
-from pinfold.models.messages import ANSWER_TOOL, History, RequestSetup
-from pinfold.models.retries import RetryableError
+from pinfold.models.errors import ProviderError, QuotaSpent, Throttled, TransientError, Unreachable
+from pinfold.models.messages import ANSWER_TOOL, History, RequestSetup, Response
 from pinfold.records.recording import Reply, ToolCall
 from pinfold.specs import Pointer
 
@@ -98,9 +98,11 @@ def _local(pointer: Pointer) -> Model:
     return OpenAIChatModel(pointer.name, provider=provider, profile=profile)
 
 
-async def request(model: Model, setup: RequestSetup, history: History, timeout: float) -> Reply:
+async def request(
+    model: Model, pointer: Pointer, setup: RequestSetup, history: History, timeout: float
+) -> Response:
     sent = _native_messages(setup, history)
-    return await exchange(model, setup.pointer, sent, _parameters(setup), {}, timeout)
+    return await exchange(model, pointer, sent, _parameters(pointer, setup), {}, timeout)
 
 
 async def exchange(
@@ -110,7 +112,7 @@ async def exchange(
     parameters: ModelRequestParameters,
     overrides: Mapping[str, object],
     timeout: float,
-) -> Reply:
+) -> Response:
     # Retries are made in one place, by the caller: the SDK's own would multiply with them.
     once = {} if pointer.provider == "bedrock" else {"max_retries": 0}
     settings = {"request_timeout": timeout, **pointer.settings, **overrides, **once}
@@ -122,17 +124,29 @@ async def exchange(
                     pass
                 response = stream.get()
             if response.finish_reason is None:
-                raise RetryableError(f"{pointer.name}: the stream broke off")
+                raise TransientError(f"{pointer.name}: the stream broke off")
         else:
             response = await direct.model_request(model, sent, **arguments)
-    except _RETRYABLE as error:
-        raise RetryableError(_error_message(pointer, error), error.retry_after) from None
+    except ProviderError:
+        raise
+    except exceptions.ModelAPIError as error:
+        kind: type[ProviderError] = (
+            TransientError if isinstance(error, _RETRYABLE) else ProviderError
+        )
+        if isinstance(error, exceptions.ModelRateLimitError):
+            kind = Throttled
+        elif isinstance(error, exceptions.ModelQuotaExceededError):
+            kind = QuotaSpent
+        elif getattr(error, "phase", None) == "connect":
+            kind = Unreachable
+        status, headers = getattr(error, "status_code", None), getattr(error, "headers", None) or {}
+        raise kind(_error_message(pointer, error), status, headers, error.retry_after) from None
     except (exceptions.AgentRunError, exceptions.UserError) as error:
         raise ServiceError(_error_message(pointer, error)) from None
     except Exception as error:
         # What an SDK raises on a body that it cannot read, such as a proxy's, has no common type.
         raise ServiceError(f"{pointer.name}: {type(error).__name__}: {error}") from None
-    return _to_reply(pointer, response)
+    return Response(_to_reply(pointer, response))
 
 
 def _error_message(pointer: Pointer, error: Exception) -> str:
@@ -146,8 +160,8 @@ def _error_message(pointer: Pointer, error: Exception) -> str:
     return f"{pointer.name}: {error}"
 
 
-def _parameters(setup: RequestSetup) -> ModelRequestParameters:
-    mode = setup.pointer.output_mode or "auto"
+def _parameters(pointer: Pointer, setup: RequestSetup) -> ModelRequestParameters:
+    mode = pointer.output_mode or "auto"
     schema = {key: value for key, value in setup.output.items() if key != "description"}
     description = setup.output.get("description")
     return ModelRequestParameters(

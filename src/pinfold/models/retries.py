@@ -1,86 +1,202 @@
-"""The retry policy and the rate limit for model requests. No SDK's own retries are used."""
+"""The retry policy: what one model call does about throttling, errors, an outage and a fallback.
 
-import asyncio
-import copy
-import random
-import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+No SDK's own retries are used, since they would multiply with these.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from pinfold.errors import ServiceError
+from pinfold.log import logger
+from pinfold.models import throttle
+from pinfold.models.circuit_breaker import CircuitBreaker
+from pinfold.models.errors import (
+    ProviderError,
+    ProviderUnavailable,
+    QuotaSpent,
+    Throttled,
+    TransientError,
+)
+from pinfold.models.messages import Response
+from pinfold.models.throttle import RequestSize, Throttle, Ticket, UserLimits
 from pinfold.records.recording import Reply
-from pinfold.specs import RunSettings
+from pinfold.specs import Pointer, RunSettings
 
-_FIRST_BACKOFF = 0.5
-_MAX_BACKOFF = 30.0
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
 _MAX_RETRY_AFTER = 120.0
-"""A provider that asks for a longer wait is taken to be down, and the run can be resumed."""
-_OUTAGE_AFTER = 20
-"""After this many requests in a row have failed for good, each gets one try until one succeeds."""
+"""With no patience, a provider that asks for a longer wait is taken to be down."""
+_FAIL_FAST_AFTER = 20
+"""After this many calls in a row have failed for good, each gets one try until one succeeds."""
 
 
-class RetryableError(ServiceError):
-    """A transient failure, with the wait that the provider asked for."""
+class Clock(Protocol):
+    """An item's time limit, which waiting for a provider does not count against."""
 
-    def __init__(self, message: str, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
+    def paused(self) -> AbstractContextManager[None]: ...
+
+    def refund(self, seconds: float) -> None: ...
 
 
 @dataclass
-class _ProviderHealth:
-    not_before: float = 0
-    failed_in_a_row: int = 0
+class ModelState:
+    """What this process has learnt of one model at one endpoint, over all its runs."""
+
+    throttle: Throttle = field(default_factory=Throttle)
+    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
+    failed_calls: int = 0
 
 
-class RetryPolicy:
-    def __init__(self, settings: RunSettings) -> None:
-        self._settings, self._health = settings, _ProviderHealth()
-        self._queue = asyncio.Lock()
-        self._interval = 60 / settings.rate_limit if settings.rate_limit else 0
-        self._next_request = 0.0
+@dataclass
+class Route:
+    """One run's way to a pointer's model."""
 
-    def share(self, workers: int) -> "RetryPolicy":
-        """The same policy with one worker's share of the rate limit, for one batch.
+    pointer: Pointer
+    state: ModelState
+    limits: UserLimits
+    given_up: str = ""
+    """Why the run sends it nothing more."""
 
-        Its first request waits a turn, since the batch before it may just have made its last.
-        """
-        other = copy.copy(self)
-        other._queue, other._interval = asyncio.Lock(), self._interval * workers
-        other._next_request = time.monotonic() + other._interval
-        return other
 
-    async def call(self, request: Callable[[float], Awaitable[Reply]]) -> Reply:
-        """Make a request, and retry it with backoff. `request` is given its timeout in seconds."""
-        health = self._health
-        retries = 0 if health.failed_in_a_row >= _OUTAGE_AFTER else self._settings.retries
-        tries = 0
+class ModelCall:
+    """One call, over all its tries. `routes` are by pointer name: its own, then its fallbacks."""
+
+    def __init__(
+        self,
+        routes: Sequence[tuple[str | None, Route]],
+        size: RequestSize,
+        settings: RunSettings,
+        clock: Clock,
+    ) -> None:
+        self._routes, self._size, self._settings, self._clock = list(routes), size, settings, clock
+        self._began = throttle.now()
+        self._first_ticket: dict[int, int] = {}
+        self._tries, self._failed_seconds = 0, 0.0
+
+    async def run(self, send: Callable[[Pointer, float], Awaitable[Response]]) -> Reply:
+        """`send` makes one request to a pointer's model, within a timeout in seconds."""
         while True:
-            await self._wait_for_rate_limit()
-            tries += 1
+            with self._clock.paused():
+                fallback, route, ticket = await self._next_turn()
+            state = route.state
             try:
-                reply = await request(self._settings.timeout)
-            except RetryableError as error:
-                asked = error.retry_after
-                if asked and asked > _MAX_RETRY_AFTER:
-                    raise ServiceError(f"{error} (it asks for a wait of {asked:,.0f} s)") from None
-                if asked:
-                    # The provider's limit is on the key, so every item waits, not just this one.
-                    health.not_before = max(health.not_before, time.monotonic() + asked)
-                if tries > retries:
-                    health.failed_in_a_row += 1
-                    message = f"{error} (tried {tries} times)" if retries else error
-                    raise ServiceError(message) from None
-                if asked is None:
-                    backoff = min(_FIRST_BACKOFF * 2 ** (tries - 1), _MAX_BACKOFF)
-                    await asyncio.sleep(random.SystemRandom().uniform(backoff / 2, backoff))
-            else:
-                health.failed_in_a_row = 0
-                return reply
+                if state.breaker.outage:  # A probe is part of the wait.
+                    with self._clock.paused():
+                        reply, headers = await send(route.pointer, self._settings.timeout)
+                else:
+                    reply, headers = await send(route.pointer, self._settings.timeout)
+            except ProviderError as error:
+                state.throttle.read_headers(ticket, error.headers)
+                backoff = self._failed(route, ticket, error)
+                with self._clock.paused():
+                    await throttle.sleep(backoff)
+                continue
+            state.throttle.succeeded(ticket, reply, headers)
+            state.failed_calls = 0
+            self._answered(route, ticket)
+            return reply.model_copy(update={"fallback": fallback}) if fallback else reply
 
-    async def _wait_for_rate_limit(self) -> None:
-        # First come, first served: else one item could lose every race until its time ran out.
-        async with self._queue:
-            while (wait := max(self._next_request, self._health.not_before) - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            self._next_request = time.monotonic() + self._interval
+    async def _next_turn(self) -> tuple[str | None, Route, Ticket]:
+        while True:
+            if all(route.given_up for _, route in self._routes):
+                raise ProviderUnavailable("; ".join(route.given_up for _, route in self._routes))
+            for fallback, route in self._routes:
+                if ticket := await self._admit(route):
+                    return fallback, route, ticket
+            await throttle.sleep(throttle.jitter(0.1, 0.4))
+
+    async def _admit(self, route: Route) -> Ticket | None:
+        breaker, probing = route.state.breaker, False
+        if self._is_paused(route):
+            self._refund()
+            self._check_patience(route, 0, f"has been down ({breaker.outage})")
+            if not (probing := breaker.claim_probe(route.state.throttle.workers)):
+                return None
+
+        def go_on(wait: float) -> bool:
+            if wait > 0:
+                self._check_patience(route, wait, f"asks for a wait of {wait:,.0f} s")
+            return not route.given_up and (probing or not self._is_paused(route))
+
+        return await route.state.throttle.admit(self._size, route.limits, go_on)
+
+    def _is_paused(self, route: Route) -> bool:
+        """With no fallback, a provider that never answered is more likely misconfigured."""
+        breaker = route.state.breaker
+        patient = self._settings.patience and breaker.answered
+        return bool(breaker.outage and (patient or route is not self._routes[-1][1]))
+
+    def _check_patience(self, route: Route, wait: float, problem: str) -> None:
+        patience = self._settings.patience
+        # While a fallback answers, the run is not waiting.
+        since = max(self._began, *(each.state.breaker.succeeded_at for _, each in self._routes))
+        if patience and not route.given_up and throttle.now() + wait - since > patience:
+            route.given_up = (
+                f"{route.pointer.name} {problem}, which is beyond the run's patience of "
+                f"{patience:g} s"
+            )
+
+    def _failed(self, route: Route, ticket: Ticket, error: ProviderError) -> float:
+        """The backoff in seconds before the next try. Raises where there is to be none."""
+        state, asked = route.state, error.retry_after
+        self._failed_seconds += throttle.now() - ticket.sent_at
+        if isinstance(error, QuotaSpent):
+            route.given_up = f"the quota is spent: {error}"
+            return 0
+        if not isinstance(error, Throttled | TransientError):
+            raise error
+        if asked and asked > _MAX_RETRY_AFTER and not self._can_wait(route, error):
+            raise ServiceError(f"{error} (it asks for a wait of {asked:,.0f} s)")
+        if isinstance(error, Throttled) or asked:
+            state.throttle.throttled(ticket, asked)
+        if isinstance(error, Throttled) and self._settings.patience:
+            self._refund()
+            self._check_patience(route, 0, f"has been throttling ({error})")
+            return 0
+        retries = 0 if state.failed_calls >= _FAIL_FAST_AFTER else self._settings.retries
+        self._tries += 1
+        if isinstance(error, TransientError):
+            self._tell_breaker(route, ticket, error, last_try=self._tries > retries)
+            if self._is_paused(route):
+                self._tries = 0
+                return 0
+        if self._tries <= retries:
+            backoff = min(_FIRST_BACKOFF * 2 ** (self._tries - 1), _MAX_BACKOFF)
+            return 0 if asked is not None else throttle.jitter(backoff / 2, backoff)
+        state.failed_calls += 1
+        self._routes = [each for each in self._routes if each[1] is not route]
+        if not self._routes:
+            raise ServiceError(f"{error} (tried {self._tries} times)" if retries else str(error))
+        self._tries = 0
+        return 0
+
+    def _can_wait(self, route: Route, error: ProviderError) -> bool:
+        known = isinstance(error, Throttled) or route.state.breaker.answered
+        return bool(self._settings.patience and known)
+
+    def _tell_breaker(
+        self, route: Route, ticket: Ticket, error: TransientError, *, last_try: bool
+    ) -> None:
+        first = self._first_ticket.setdefault(id(route), ticket.number)
+        was_paused, concurrency = self._is_paused(route), self._settings.concurrency
+        route.state.breaker.failed(
+            error, ticket.number, first, last_try=last_try, concurrency=concurrency
+        )
+        if self._is_paused(route) and not was_paused:
+            others = [name for name, each in self._routes if name and each is not route]
+            plan = f"waiting up to {self._settings.patience:g} s for it"
+            plan = f"using the fallback {others[0]} meanwhile" if others else plan
+            logger.warning(f"{route.pointer.name} is down ({error}); {plan}")
+
+    def _answered(self, route: Route, ticket: Ticket) -> None:
+        breaker, was_paused = route.state.breaker, self._is_paused(route)
+        breaker.succeeded(ticket.number)
+        if was_paused and not breaker.outage:
+            seconds = throttle.now() - breaker.down_since
+            logger.warning(f"{route.pointer.name} answers again, after {seconds:,.0f} s")
+
+    def _refund(self) -> None:
+        """The tries that met an outage or throttling were part of the wait."""
+        self._clock.refund(self._failed_seconds)
+        self._failed_seconds = 0

@@ -46,5 +46,5 @@ if __name__ == "__main__":
     # A Ctrl-C reaches the whole process group. The parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     heap.tune()
-    log.to_stderr(logging.ERROR)
+    log.to_stderr(logging.WARNING)
     _serve(Connection(int(sys.argv[1])))

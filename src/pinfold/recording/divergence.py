@@ -21,6 +21,9 @@ class Diverged(PinfoldError):
         super().__init__(divergence.reason)
         self.divergence = divergence
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Diverged, (self.divergence,)
+
 
 def difference(recorded: JsonValue, replayed: JsonValue) -> str:
     """A unified diff of two JSON values."""

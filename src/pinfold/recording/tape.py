@@ -1,11 +1,10 @@
 """The tape of one item in one step: it serves recorded calls, and makes and records the others."""
 
-import asyncio
 import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +14,15 @@ from pydantic_core import to_jsonable_python
 from pinfold import hashes
 from pinfold.artifacts import code
 from pinfold.errors import ServiceError
+from pinfold.models.errors import ProviderUnavailable
 from pinfold.recording import scope
 from pinfold.recording.deltas import DeltaEncoder
 from pinfold.recording.divergence import Diverged, Divergence, difference
+from pinfold.recording.time_limit import TimeLimit
 from pinfold.recording.wording import RecordedWording
 from pinfold.records.recording import (
     TIMED_OUT,
+    UNAVAILABLE,
     Call,
     CallKind,
     Failure,
@@ -30,9 +32,6 @@ from pinfold.records.recording import (
 )
 from pinfold.secrets import Secrets
 from pinfold.threads import in_thread
-
-GRACE_SECONDS = 5
-"""How long project code may outlast the time limit, so that a call's own time-out comes first."""
 
 _REFUSED_CHARACTERS = 20_000
 _UNANSWERED = object()
@@ -105,7 +104,7 @@ class Tape:
             by_rule=not (recorder and recorder.borrowed),
         )
         self._unsaid: list[Refusal] = []
-        self._seconds, self._began = seconds, time.monotonic()
+        self.time_limit = TimeLimit(seconds)
         self._occurrences = Counter[str]()
         self._deltas, self._lock = DeltaEncoder(), threading.Lock()
         self._error: Exception | None = None
@@ -118,8 +117,7 @@ class Tape:
         if not call.id:
             with self._recording(call) as live, self._hooks(live):
                 if live.response is _UNANSWERED:
-                    left = self._time_left()
-                    live.response = produce() if left is None else in_thread(produce).result(left)
+                    live.response = self._within_time_limit(produce)
         return self._response(call)
 
     async def acall(
@@ -134,7 +132,7 @@ class Tape:
         if not call.id:
             with self._recording(call) as live, self._hooks(live):
                 if live.response is _UNANSWERED:
-                    async with asyncio.timeout(None if kind == "action" else self._time_left()):
+                    async with nullcontext() if kind == "action" else self.time_limit.enforced():
                         live.response = await produce()
         return self._response(call)
 
@@ -148,7 +146,7 @@ class Tape:
 
     def timed_out(self, where: str) -> CallFailed:
         """The error for project code that has outlasted the time limit between calls."""
-        message = f"the limit of {self._seconds:g} seconds ran out in {where}"
+        message = self._ran_out(f"in {where}")
         return CallFailed(Failure(kind="timeout", message=message, code=TIMED_OUT))
 
     def close(self) -> None:
@@ -236,8 +234,15 @@ class Tape:
         self._write(made)
         self._recorded[call.key, call.occurrence] = made
         self.calls.append(made)
-        stopped = made.failure and made.failure.kind == "stopped"
+        stopped = made.failure and made.failure.stops_the_run
         self.live_model_calls += call.kind == "model" and not stopped
+
+    def _within_time_limit(self, produce: Callable[[], object]) -> object:
+        if self.time_limit.seconds is None:
+            return produce()
+        if self.time_limit.expired:
+            raise TimeoutError
+        return in_thread(produce).result(self.time_limit.left)
 
     def _write(self, call: Call) -> None:
         assert self._recorder
@@ -257,23 +262,15 @@ class Tape:
         if isinstance(error, CallFailed):
             return error.failure
         if isinstance(error, ServiceError):
-            return Failure(kind="service", message=str(error))
-        if isinstance(error, TimeoutError) and self._seconds and self._elapsed() >= self._seconds:
-            message = f"the limit of {self._seconds:g} seconds ran out during the {_title(call)}"
-            return Failure(kind="timeout", message=message)
+            given_up = UNAVAILABLE if isinstance(error, ProviderUnavailable) else None
+            return Failure(kind="service", message=str(error), code=given_up)
+        if isinstance(error, TimeoutError) and self.time_limit.expired:
+            return Failure(kind="timeout", message=self._ran_out(f"during the {_title(call)}"))
         message = f"{call.name} failed: {code.describe_error(error)}"
         return Failure(kind="exception", message=message)
 
-    def _elapsed(self) -> float:
-        # The event loop's timers may fire a tick early.
-        return time.monotonic() - self._began + 0.002
-
-    def _time_left(self) -> float | None:
-        if self._seconds is None:
-            return None
-        if self._elapsed() >= self._seconds:
-            raise TimeoutError
-        return self._seconds - (time.monotonic() - self._began)
+    def _ran_out(self, where: str) -> str:
+        return f"the limit of {self.time_limit.seconds:g} seconds ran out {where}"
 
     def _unused(self) -> list[Call]:
         used = {call.id for call in self.calls}

@@ -16,6 +16,8 @@ VERBATIM = "verbatim"
 """The code of a message that the project wrote, which a replay compares word for word."""
 TIMED_OUT = "timed_out"
 """The code of a time-out in project code, between its recorded calls."""
+UNAVAILABLE = "provider_unavailable"
+"""The code of a model call that was given up, or never sent, for an outage or a spent quota."""
 
 Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]
 
@@ -55,6 +57,11 @@ class Failure(Part):
     message: str
     code: Code = None
 
+    @property
+    def stops_the_run(self) -> bool:
+        """Whether the run fails, whatever share of errored items its policy allows."""
+        return self.kind == "stopped" or self.code == UNAVAILABLE
+
 
 class Call(Part):
     entry: Literal["call"] = "call"
@@ -90,6 +97,8 @@ class Reply(Part):
     finish: str | None = None
     model: str | None = None
     """The model that answered, as the provider names it."""
+    fallback: Annotated[str | None, Field(exclude_if=lambda name: name is None)] = None
+    """The pointer that answered, where the one that was asked was down."""
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = None
@@ -151,6 +160,7 @@ class Outcome(Part):
     """The ids of the calls that led here. Replay serves these and no others."""
     usage: Usage = Usage()
     answered_by: list[str] = []
+    fallbacks: Annotated[list[str], Field(exclude_if=lambda names: not names)] = []
 
     @property
     def result(self) -> dict[str, JsonValue]:

@@ -1,9 +1,9 @@
 """The records that open and close each attempt at a run."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
@@ -97,6 +97,8 @@ class StepSummary(Part):
     asked: str | None = None
     answered_by: dict[str, int] = {}
     """For each model that answered, on how many items."""
+    fallbacks: Annotated[dict[str, int], Field(exclude_if=lambda counts: not counts)] = {}
+    """For each fallback pointer that answered, on how many items."""
     catches: dict[str, int] = {}
     """For each rule, on how many items it caught something, repaired or not."""
 

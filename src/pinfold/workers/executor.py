@@ -46,6 +46,8 @@ def check_installed(settings: RunSettings) -> None:
 class WorkerExecutor:
     """The workers of one attempt. They start with the first step that has items for them."""
 
+    waiting_for = ""
+
     def __init__(self, run: RunContext) -> None:
         self._run, self._settings, self._stack = run, run.job.settings, ExitStack()
         self._local_workers = self._settings.workers or os.cpu_count() or 1

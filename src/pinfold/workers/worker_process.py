@@ -79,7 +79,10 @@ class _Worker:
         with closing(run.journal):
             in_thread(partial(_cancel_when_deleted, key, run, ended))
             try:
-                results = run.executor.run(AgentStep(run, batch.agent, batch.step), batch.items)
+                results: list[ItemResult] = []
+                run.executor.run(
+                    AgentStep(run, batch.agent, batch.step), batch.items, results.append
+                )
             finally:
                 ended.set()
         self._sync_spending()

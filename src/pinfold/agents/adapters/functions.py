@@ -6,21 +6,21 @@ import inspect
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes, threads
-from pinfold.agents.invocation import Invocation, Rejected, Send
+from pinfold.agents.invocation import Invocation, Rejected
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
 from pinfold.models import http_bodies
+from pinfold.models.client import LiveRequest
 from pinfold.recording import scope, tools
-from pinfold.recording import tape as tapes
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed
 from pinfold.records.encoding import dumps
@@ -35,7 +35,6 @@ class FunctionAgent:
     def __init__(self, invocation: Invocation, function: Callable[..., Any]) -> None:
         self.invocation, self.agent, self._function = invocation, invocation.agent, function
         self._loop = asyncio.get_running_loop()
-        self._deadline = self._loop.time() + self.agent.policy.limits.seconds + tapes.GRACE_SECONDS
         self._pending: list[Future[Any]] = []
         self._failed: dict[str, Exception] = {}
         self._admitting = threading.Lock()
@@ -67,7 +66,9 @@ class FunctionAgent:
         self._running = True
         work = threads.in_thread(call)
         try:
-            await asyncio.wait([threads.finished(work)], timeout=self._deadline - self._loop.time())
+            with suppress(TimeoutError):
+                async with self.invocation.tape.time_limit.enforced(grace=True):
+                    await threads.finished(work)
             self._running = False
             # A request that the function stopped waiting for is still paid for, and recorded.
             await asyncio.gather(*map(threads.finished, self._pending))
@@ -115,7 +116,7 @@ class FunctionAgent:
         hits = self._submit(lambda: self.invocation.retrieve(index, query, k)).result()
         return copy.deepcopy(hits)
 
-    def call_model(self, request: JsonValue, send: Send) -> Future[Reply]:
+    def call_model(self, request: JsonValue, live: LiveRequest) -> Future[Reply]:
         invocation, key = self.invocation, hashes.digest(request)
 
         async def call() -> Reply:
@@ -128,7 +129,7 @@ class FunctionAgent:
                 opening = "\n".join(text for _, text in http_bodies.transcript(request))
                 invocation.draft = replace(invocation.draft, prompt=opening)
             try:
-                return Reply.model_validate(await invocation.call_model(request, send))
+                return Reply.model_validate(await invocation.call_model(request, live))
             except CallFailed as error:
                 self._failed[key] = error
                 raise

@@ -3,7 +3,7 @@
 import base64
 import json
 from concurrent.futures import Future
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import httpx2
@@ -74,9 +74,9 @@ def _ask(request: httpx2.Request) -> Future[Reply]:
     adapter = functions.current("Pinfold's HTTP client")
     body, pointer = _body(request), adapter.agent.pointer
     if isinstance(body, dict) and (name := body.get("model", pointer.name)) != pointer.name:
-        pointer = pointer.model_copy(update={"name": str(name), "price": None})
+        pointer = pointer.model_copy(update={"name": str(name), "price": None, "fallback": []})
     asked = {"method": request.method, "path": request.url.path, "body": body}
-    return adapter.call_model(asked, partial(http_relay.send, pointer, request))
+    return adapter.call_model(asked, http_relay.live_request(pointer, request, body))
 
 
 def _body(request: httpx2.Request) -> Any:

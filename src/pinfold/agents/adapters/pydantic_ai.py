@@ -26,11 +26,10 @@ from pinfold.agents.adapters import functions
 from pinfold.agents.invocation import Rejected
 from pinfold.errors import UsageError
 from pinfold.models import pointers, providers
-from pinfold.models.client import ModelClient
-from pinfold.models.messages import Message
+from pinfold.models.client import Connections, LiveRequest
+from pinfold.models.messages import Message, Response
 from pinfold.recording import tools
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Reply
 from pinfold.specs import Pointer
 
 _Messages = list[messages.ModelMessage]
@@ -168,14 +167,15 @@ class _RecordedModel(WrapperModel):
             **_stable_request(history, parameters),
         }
 
-        async def live(models: ModelClient) -> Reply:
+        async def send(connections: Connections, target: Pointer, timeout: float) -> Response:
             model, sent = own, history
             if isinstance(own, _PointerModel):
-                model = models.connected(pointer)
+                model = connections.model(target)
                 sent = model.prepare_messages(history, parameters)
-            asked = pointer.model_copy(update={"stream": stream or pointer.stream})
-            attempt = partial(providers.exchange, model, asked, sent, parameters, settings or {})
-            return await models.retries.call(attempt)
+            asked = target.model_copy(update={"stream": stream or target.stream})
+            return await providers.exchange(model, asked, sent, parameters, settings or {}, timeout)
+
+        live = LiveRequest(pointer, send, max_tokens=merged.get("max_tokens") or 0)
 
         return providers.native_response(await threads.result_of(adapter.call_model(request, live)))
 
