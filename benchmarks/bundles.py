@@ -12,11 +12,11 @@ FILES = 1000
 _MATERIALISE = """
 import sys
 from pathlib import Path
-from pinfold import heap
+from pinfold import gc_tuning
 from pinfold.bundles import copies
 from pinfold.store import Address, Store
 
-heap.tune()
+gc_tuning.tune()
 copies.materialise(Store(Address.parse(sys.argv[1], {})), sys.argv[2], Path(sys.argv[3]))
 """
 

@@ -12,7 +12,7 @@ import pytest
 from harness import services
 from harness.endpoint import Endpoint
 from harness.projects import Project
-from pinfold import heap, log
+from pinfold import gc_tuning, log
 
 pytest.register_assert_rewrite("harness.faults")
 
@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    heap.tune()
+    gc_tuning.tune()
     log.to_stderr()
     if not hasattr(config, "workerinput"):
         home = Path(tempfile.mkdtemp(prefix="pinfold-tests-"))

@@ -16,7 +16,7 @@ if path := os.environ.get("LOG_FILE"):
 def size(text: str) -> int:
     logger.info("some detail")
     logger.warning("the cache is stale")
-    get_run_logger().info("told to Prefect")
+    get_run_logger().info("told %s", os.environ["SHOP_API_KEY"])
     return len(text)
 """
 LOOKUP = 'lookups: {size: {tool: "tasks.tools:size", arguments: {text: "{{ item.text }}"}}}\n'
@@ -28,6 +28,7 @@ def logging_project(project):
     project.append("artifacts/agents/classify.yaml", LOOKUP)
     project.append("artifacts/policies/classify.yaml", "tools: [size]\n")
     project.freeze().items(["one"])
+    project.env = {"SHOP_API_KEY": "sk-planted-0123456789"}
     return project
 
 
@@ -36,7 +37,7 @@ def test_a_tools_warning_is_shown_and_prefects_own_lines_are_not(logging_project
     assert running.startswith("Running classify on 1 item")
     assert shown == [
         "warning: tasks.tools: the cache is stale",
-        "info: prefect.task_runs: told to Prefect",
+        "info: prefect.task_runs: told [SHOP_API_KEY]",
     ]
 
 

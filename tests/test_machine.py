@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -19,6 +19,14 @@ from harness import shop
 from pinfold.store import Address, Store, audit, channels, gc, runs
 
 VERSIONS = 3
+WALK = [
+    ("release_and_run",),
+    ("promote", 1),
+    ("run", {11, 20}, None),
+    ("rollback",),
+    ("undo", 1),
+    ("gc", 1),
+]
 
 
 def test_the_store_and_the_world_are_what_the_commands_said(
@@ -28,7 +36,7 @@ def test_the_store_and_the_world_are_what_the_commands_said(
     endpoint.script = shop.script
     the_shop = shop.Shop(project, tmp_path / "world")
     versions = [the_shop.version(n).copy(tmp_path / f"version-{n}") for n in range(VERSIONS)]
-    stores, used = itertools.count(), set()
+    stores = itertools.count()
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -45,7 +53,6 @@ def test_the_store_and_the_world_are_what_the_commands_said(
             """For each effect in force, the run that brought it about."""
 
         def pinfold(self, *arguments, version=0, status=0):
-            used.add(arguments[0])
             place = {"PINFOLD_STORE": self.store.address.url}
             return versions[version].json(*arguments, status=status, env=place)
 
@@ -92,7 +99,6 @@ def test_the_store_and_the_world_are_what_the_commands_said(
 
         @rule(last=st.integers(0, 2))
         def gc(self, last):
-            used.add("gc")
             retention = gc.Retention(days=0, last=last)
             gc.sweep(self.store, retention, gc.survey(self.store, retention))
             self.runs = dict(list(self.runs.items())[max(len(self.runs) - last, 0) :])
@@ -116,10 +122,15 @@ def test_the_store_and_the_world_are_what_the_commands_said(
     options = settings(
         max_examples=int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 5)),
         stateful_step_count=7,
-        derandomize=True,
+        database=None,
         deadline=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(Machine, settings=options)
-    assert used == {"run", "promote", "rollback", "undo", "gc"}
+    run_state_machine_as_test(seed(1)(Machine), settings=options)
+
+    # So few examples may miss a command, so one fixed walk takes them all.
+    machine = Machine()
+    for command, *arguments in WALK:
+        getattr(machine, command)(*arguments)
+        machine.all_is_as_the_model_has_it()

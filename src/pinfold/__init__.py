@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pinfold.agents.adapters.accessors import index, model, prompt
+    from pinfold.agents.adapters.bundle_api import index, model, prompt
     from pinfold.agents.adapters.http import async_http_client, http_client
     from pinfold.agents.adapters.pydantic_ai import capability
     from pinfold.deploy.watch_flow import watch
@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "agents.adapters.accessors": ("index", "model", "prompt"),
+    "agents.adapters.bundle_api": ("index", "model", "prompt"),
     "agents.adapters.http": ("async_http_client", "http_client"),
     "agents.adapters.pydantic_ai": ("capability",),
     "deploy.watch_flow": ("watch",),

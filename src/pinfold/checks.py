@@ -104,7 +104,7 @@ def reconciles(
         return None
     if not correct:
         listed = ", ".join(parts)
-        return coded(f"reconciles:{total}:{listed}", f"{total} must be the sum of {listed}")
+        return coded(f"reconciles-{total}:{listed}", f"{total} must be the sum of {listed}")
     # A Decimal field is text in JSON, and so keeps every digit.
     number = int(derived) if derived == int(derived) else float(derived)
     draft.correct(

@@ -2,8 +2,11 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 logger = logging.getLogger("pinfold")
+scrub: Callable[[str], str] = str
+"""Takes secrets out of each line that is shown. A run sets it."""
 
 
 class StderrHandler(logging.Handler):
@@ -11,7 +14,7 @@ class StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            print(self._prefix(record) + self.format(record), file=sys.stderr, flush=True)
+            print(self._prefix(record) + scrub(self.format(record)), file=sys.stderr, flush=True)
         except Exception:
             self.handleError(record)
 

@@ -237,7 +237,7 @@ def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is
         world.route("T-1")
 
     killed(work)
-    assert Recording.so_far(folder).reusable("reply", "T-1") == [answer]
+    assert Recording.so_far(folder).reusable("reply", "T-1") == ([answer], None)
     monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
     with pytest.raises(CallFailed, match="still taking route_ticket"):
         world.route("T-1")

@@ -87,9 +87,8 @@ def test_every_ended_run_replays_to_its_recorded_bytes(old, endpoint):
     assert len(ended) > len(old.runs)
     for run in ended:
         out = old.root / f"{run}.jsonl"
-        replay = old.pinfold("replay", run, "--out", out, "--json")
-        assert replay.json["identical"]
-        assert "the one that made it" not in replay.stderr, "it needed the stored wheel"
+        replay = old.json("replay", run, "--out", out)
+        assert (replay["identical"], replay["on_stored_wheel"]) == (True, False)
         assert (out.read_bytes() if out.exists() else None) == old.expected_results(run)
     assert endpoint.requests == []
     assert old.world_log() == []
@@ -103,7 +102,8 @@ def test_a_run_that_a_later_gate_would_judge_differently_replays_on_its_own_whee
 
     replay = old.pinfold("replay", run, "--out", "again.jsonl", "--json", env=later)
 
-    assert "the one that made it" in replay.stderr
+    assert replay.json["on_stored_wheel"]
+    assert "Trying the version that made the run" in replay.stderr
     assert (replay.json["identical"], replay.json["live_calls"]) == (True, 0)
     assert (old.root / "again.jsonl").read_bytes() == old.expected_results(run)
     assert (endpoint.requests, old.world_log()) == ([], [])

@@ -33,8 +33,13 @@ REPLAYING = "REPLAYING" in os.environ
 TOGETHER = threading.Barrier(4, timeout=60)
 
 
+@pinfold.tool
+def look_up(query: str) -> bool:
+    return True
+
+
 def size(item):
-    if item["text"] == "hangs" and not REPLAYING:
+    if item["text"] == "hangs" and look_up(os.environ.get("QUERY", "")) and not REPLAYING:
         threading.Event().wait()
     if item["text"] == "exits":
         sys.exit(3)
@@ -62,8 +67,34 @@ def test_a_field_runs_concurrently_under_a_time_limit_that_replays_with_no_clock
     assert [line["error"] for line in project.lines("live.jsonl")] == [
         None,
         "the limit of 2 seconds ran out in the field size",
-        "flows/classify.py:17: SystemExit: 3",
+        "flows/classify.py:22: SystemExit: 3",
         None,
     ]
     project.pinfold("replay", "latest", "--out", "again.jsonl", env={"REPLAYING": "1"})
     assert project.read("again.jsonl") == project.read("live.jsonl")
+    strayed = project.json("replay", "latest", env={"QUERY": "another"}, status=1)["divergence"]
+    assert (strayed["item"], strayed["reason"]) == ("2", 'the tool call "look_up" differs')
+
+
+SUBMITS = """
+import prefect
+from prefect.task_runners import ThreadPoolTaskRunner
+
+import pinfold
+
+
+@prefect.task
+def size(text):
+    return len(text)
+
+
+@pinfold.flow(task_runner=ThreadPoolTaskRunner(max_workers=1))
+def classify(items):
+    sized = items.with_field("size", lambda item: size.submit(item["text"]).result(), seconds=20)
+    return pinfold.agent("classify").map(sized)
+"""
+
+
+def test_a_step_leaves_the_flows_own_thread_pool_to_the_tasks_that_a_field_submits(project):
+    project.write("flows/classify.py", SUBMITS)
+    assert project.freeze().json("run")["counts"]["accepted"] == 5

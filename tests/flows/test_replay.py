@@ -249,7 +249,7 @@ def test_a_call_from_a_stray_thread_is_refused_and_where_is_asked_once(project):
     calls = project.json("show", run["run_id"], "--item", "")["item"]["steps"][0]["calls"]
     assert Counter(call["kind"] for call in calls) == {"now": 1, "random": 5}
 
-    assert "no part of the run" in project.json("run", env={"STRAY": "1"}, status=2)["reason"]
+    assert "not part of the run" in project.json("run", env={"STRAY": "1"}, status=2)["reason"]
 
 
 def test_a_run_on_the_real_local_model_replays_without_it(project, tmp_path):

@@ -13,7 +13,7 @@ from pinfold.actions.runner import ActionRunner
 from pinfold.agents import validation
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending
-from pinfold.agents.invoke import invoke
+from pinfold.agents.dispatch import invoke
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.items import Item
 from pinfold.models.client import ModelClient
@@ -107,7 +107,7 @@ class Bench:
             tape = Tape("it", str(number), own, recorder, seconds=self.agent.policy.limits.seconds)
             with scope.enter(tape=tape):
                 outcome = await invoke(self.agent, Item(str(number), fields), tape, run)
-            tape.close()
+            tape.check()
             return outcome
 
         work = [one(*each) for each in enumerate(self._items, 1)]

@@ -32,7 +32,7 @@ def test_the_function_is_there_with_its_parameters(name, parameters):
 def test_the_terminals_log_handlers_are_named_console_and_debug():
     handlers = load_logging_config(DEFAULT_LOGGING_SETTINGS_PATH)["handlers"]
     assert {name for name, each in handlers.items() if "stream" in each} == {"console", "debug"}
-    internals.hide_logs()
+    internals.detach_console_logs()
     assert "console" not in [each.name for each in logging.root.handlers]
 
 

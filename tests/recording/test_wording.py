@@ -1,5 +1,8 @@
 """A fault with the recorded code keeps its recorded message, and no other fault does."""
 
+import re
+
+import pydantic
 import pytest
 
 from harness.bench import GOOD, Bench
@@ -36,6 +39,7 @@ def test_a_reworded_violation_replays_in_its_recorded_words(recorded_code):
         (rejected(VERBATIM, "old"), rejected(VERBATIM, "new")),
         (rejected(VERBATIM, "old"), rejected("raised:KeyError", "new")),
         (rejected(None, "old"), rejected(VERBATIM, "new")),
+        (rejected(None, "too rude"), rejected("raised:KeyError", "the check raised KeyError")),
     ],
 )
 def test_another_code_or_rule_or_a_change_in_the_projects_own_words_diverges(recorded, fresh):
@@ -60,8 +64,18 @@ def test_a_failure_is_compared_by_its_code_where_it_has_one():
 def test_a_fork_keeps_only_the_wording_of_a_rule_that_demands_the_same(code, said):
     borrowing = Recorder(print, NO_SECRETS, borrowed=True)
     tape = Tape("s", "1", [], borrowing, rejected(code, "old"))
-    [violation] = tape.refuse("{}", rejected("false:x > 1", "new").violations)
+    [violation] = tape.record_refusal("{}", rejected("false:x > 1", "new").violations)
     assert violation.message == said
+
+
+def test_pydantics_code_changes_with_the_constraint():
+    def code(most):
+        model = pydantic.create_model("Named", name=(str, pydantic.Field(max_length=most)))
+        with pytest.raises(parsing.SchemaError) as caught:
+            parsing.parse_output('{"name": "too long"}', model, 100)
+        return caught.value.violations[0].code
+
+    assert code(3) == code(3) != code(5)
 
 
 def test_a_repair_is_served_after_rewording_even_if_a_crash_left_no_outcome(
@@ -79,7 +93,7 @@ def test_a_repair_is_served_after_rewording_even_if_a_crash_left_no_outcome(
 @pytest.mark.parametrize(
     ("policy", "reply", "code"),
     [
-        ({}, {"label": "odd"}, "literal_error:label"),
+        ({}, {"label": "odd"}, "literal_error-.{8}:label"),
         ({"rules": {"r": "output.label == ''"}}, GOOD, "false:output.label == ''"),
         ({"rules": {"r": {"require": "false", "message": "No."}}}, GOOD, VERBATIM),
         (
@@ -95,4 +109,4 @@ def test_a_repair_is_served_after_rewording_even_if_a_crash_left_no_outcome(
 )
 def test_pinfolds_and_pydantics_messages_get_codes(tmp_path, endpoint, policy, reply, code):
     [violation] = Bench(tmp_path, endpoint, policy=policy).ask(reply).violations
-    assert violation.code == code
+    assert re.fullmatch(code, violation.code)

@@ -129,7 +129,7 @@ class Invocation:
             if not isinstance(allowed, list | dict):
                 raise TypeError(f"the choices for {name} are not a list")
             if not allowed:
-                message = coded(f"{name}:none", f"{name} has no choices")
+                message = coded(f"empty:{name}", f"{name} has no choices")
                 raise Rejected([Violation.of("choices", message)])
             self.choices[name] = list({dumps(each): each for each in allowed}.values())
 
@@ -142,7 +142,7 @@ class Invocation:
         most = getattr(self.agent.policy.limits, limit)
         if most is not None and used > most:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
-            raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most}", message))])
+            raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most:,}", message))])
 
     async def call_model(self, request: JsonValue, send: Send) -> JsonValue:
         """One model call, as its recorded `Reply`. `send` makes it if the recording lacks it."""
@@ -165,7 +165,7 @@ class Invocation:
     def admit(self, tool: str, arguments: JsonValue, written: str) -> dict[str, Any]:
         """Judge a tool call, and give its entry in the rules' `calls`. Raises `Rejected`."""
         if violations := self.agent.gate.judge_call(tool, arguments, self.draft):
-            raise Rejected(self.tape.refuse(written, violations))
+            raise Rejected(self.tape.record_refusal(written, violations))
         self.draft.calls.append(entry := {"tool": tool, "arguments": arguments, "result": None})
         return entry
 

@@ -183,7 +183,9 @@ class McpTool:
             for error in validator.iter_errors(arguments)
         }
         reasons = sorted(
-            coded(f"{path}:{rule}", f"{path or 'the arguments'} must meet the schema's {rule}")
+            coded(
+                f"invalid-{path}:{rule}", f"{path or 'the arguments'} must meet the schema's {rule}"
+            )
             for path, rule in faults
         )
         if reasons:

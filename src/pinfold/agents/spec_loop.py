@@ -129,7 +129,7 @@ class SpecLoop:
 
     def _refuse(self, text: str, violations: list[Violation]) -> str:
         """Record the refusal, and give the repair request for the model."""
-        return str(Rejected(self.invocation.tape.refuse(text, violations)))
+        return str(Rejected(self.invocation.tape.record_refusal(text, violations)))
 
     async def _run_tools(self, asked: list[ToolCall]) -> list[Message]:
         self.invocation.count("tool_calls", len(asked))

@@ -6,7 +6,7 @@ Every module here is imported at start-up, so each command imports the layers be
 import importlib
 import pkgutil
 
-from pinfold import heap, log
+from pinfold import gc_tuning, log
 from pinfold.cli.command import app, interrupt_on_termination
 
 # Importing a module registers its commands.
@@ -15,7 +15,7 @@ for _module in pkgutil.iter_modules(__path__):
 
 
 def main() -> None:
-    heap.tune()
+    gc_tuning.tune()
     log.to_stderr()
     interrupt_on_termination()
     app(prog_name="pinfold")

@@ -35,7 +35,7 @@ def backfill(
     }
     if name not in known:
         raise UsageError(f'{FILE} has no deployment "{name}"; {suggest(name, known)}')
-    flow = pull_step.flow_of(known[name].entrypoint).replace("_", "-")
+    flow = pull_step.flow_name(known[name].entrypoint).replace("_", "-")
     with prefect_client() as client:
         try:
             deployment = client.read_deployment_by_name(f"{flow}/{name}")
@@ -68,7 +68,7 @@ def _scheduled_times(
 def _queue_run(
     client: SyncPrefectClient, store: Store, deployment: DeploymentResponse, instant: datetime
 ) -> dict[str, str]:
-    run_id, earlier = pull_step.run_for(store, pull_step.schedule_slot(deployment, instant))
+    run_id, earlier = pull_step.find_slot_run(store, pull_step.schedule_slot(deployment, instant))
     state = earlier.status if earlier and earlier.id == run_id else "queued"
     if state == "queued":
         queue = partial(

@@ -140,7 +140,11 @@ def _validate(
     if each.entrypoint == pull_step.WATCHER:
         name, function, needed = watch_flow.watch.name, watch_flow.watch.fn, "flow"
     else:
-        name, function, needed = pull_step.flow_of(each.entrypoint), decorator.PARAMETERS, "input"
+        name, function, needed = (
+            pull_step.flow_name(each.entrypoint),
+            decorator.FLOW_SIGNATURE,
+            "input",
+        )
         file = project.root / each.entrypoint.rpartition(":")[0]
         if not (file.is_file() and name in re.findall(r"\w+", file.read_text(errors="replace"))):
             raise UsageError(f"{where('entrypoint')}: it must be a flow's FILE:FUNCTION")

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from pinfold.agents.invoke import invoke
+from pinfold.agents.dispatch import invoke
 from pinfold.engine.context import RunContext
 from pinfold.engine.items import Items, Results
 from pinfold.engine.step import Predicate, Step, every_item

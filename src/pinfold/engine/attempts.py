@@ -53,8 +53,9 @@ class AttemptRunner:
         self.result: AttemptResult | None = None
         """Of the latest attempt."""
         # A missing key or model is found now, while that is a message and not yet a failed run.
-        for name in job.bundle.manifest.flows[job.plan.flow].agents if job.preflight else ():
-            self._agents.load(name)
+        if job.preflight and not job.replay:
+            for name in job.bundle.manifest.flows[job.plan.flow].agents:
+                self._agents.load(name)
 
     def attempt(self) -> AttemptResult:
         """Every ending but a crash is recorded. An interruption is then raised again."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
 
+from pinfold import log
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import tracing
 from pinfold.agents.budgets import Spending
@@ -20,7 +21,7 @@ from pinfold.engine.tally import StepTally
 from pinfold.errors import ServiceError, UsageError
 from pinfold.models.client import client_for
 from pinfold.processes import children
-from pinfold.recording import journal, overrides, scope
+from pinfold.recording import journal, scope, stand_ins
 from pinfold.recording.reader import Recording
 from pinfold.recording.tape import Hook, Recorder, Tape
 from pinfold.records.recording import Outcome
@@ -29,7 +30,7 @@ from pinfold.store import Store, runs
 
 
 class RunContext:
-    """As constructed it can only replay. `with_journal` gives the copy that runs live."""
+    """A replay uses it as it is. A live attempt uses the copy that `with_journal` gives."""
 
     def __init__(
         self, job: Job, attempt: int, agents: AgentLoader, spending: Spending | None = None
@@ -57,6 +58,7 @@ class RunContext:
             if catalog.has_budget:
                 self.spending.carry_over(self.recordings[0].usage())
         self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
+        log.scrub = self.secrets.scrub
         self.tallies: list[StepTally] = []
         self.live_calls = 0
         self._step_uses, self._file_numbers = Counter[str](), itertools.count(1)
@@ -69,7 +71,7 @@ class RunContext:
         raise UsageError(f"{what} works only inside a @pinfold.flow; start one with: pinfold run")
 
     def with_journal(self, batch: str = "", workers: int = 1) -> Self:
-        """A worker takes one for each `batch`, with one share in `workers` of the run's limits."""
+        """A copy that records. A worker's is for one `batch`, with 1/`workers` of the limits."""
         assert self.models
         run = copy.copy(self)
         if batch:
@@ -94,11 +96,11 @@ class RunContext:
         calls, outcome = [], None
         if self._borrowed and self.job.borrows and self.job.borrows.covers(step):
             calls, outcome = self._borrowed.reusable(step, item)
-            calls = [call for call in calls if overrides.may_borrow(self.variation, call)]
+            calls = [call for call in calls if stand_ins.may_borrow(self.variation, call)]
         for recording in self.recordings:
             more, later = recording.reusable(step, item)
             calls, outcome = calls + more, later or outcome
-        hooks: list[Hook] = [partial(overrides.hook, self.variation)]
+        hooks: list[Hook] = [partial(stand_ins.hook, self.variation)]
         hooks += [self.tracer.hook] if self.tracer else []
         recorder = Recorder(self.journal.append, self.secrets, hooks, bool(self._borrowed))
         return Tape(step, item, calls, recorder, outcome, **options)

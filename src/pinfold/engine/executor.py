@@ -5,7 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Protocol, TypeVar
@@ -31,7 +31,7 @@ class ItemResult:
     live_calls: int = 0
 
 
-class Work(Protocol):
+class ExecutableStep(Protocol):
     """A step, as an executor sees it."""
 
     name: str
@@ -41,7 +41,7 @@ class Work(Protocol):
 
 
 class Executor(Protocol):
-    def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
+    def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         """One result for each item, in any order."""
 
     def close(self) -> None: ...
@@ -53,20 +53,21 @@ class LocalExecutor:
     def __init__(self, concurrency: int) -> None:
         self._concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
         self._running: set[Future[Any]] = set()
+        self._tasks: set[Future[Any]] = set()
         self._closed = False
 
-    def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
+    def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         size = 1 if len(items) <= _MAX_SINGLE_ITEM_TASKS else batch_size(len(items))
         # With a batch to spare, the items of one start as the stragglers of another finish.
         width = self._concurrency if size == 1 else math.ceil(self._concurrency / size) + 1
 
-        def submit(batch: Sequence[Item]) -> Any:
-            return task(_run_boxed, step, batch).submit(_Box(lambda: self.run(step, batch)))
+        def submit(batch: Sequence[Item]) -> Future[_Box]:
+            return self._start(task(_run_boxed, step, batch), _Box(lambda: self.run(step, batch)))
 
         for box in in_batches(submit, items, size, width):
             yield from box.take()
 
-    def run(self, step: Work, items: Sequence[Item]) -> list[ItemResult]:
+    def run(self, step: ExecutableStep, items: Sequence[Item]) -> list[ItemResult]:
         """Block until the event loop has processed these items."""
 
         async def one(item: Item) -> ItemResult:
@@ -94,6 +95,13 @@ class LocalExecutor:
         self._closed = True
         for future in self._running.copy():
             future.cancel()
+        wait(self._tasks.copy(), timeout=2)  # For Prefect to note how its tasks ended.
+
+    def _start(self, batch_task: prefect.Task[..., T], box: "_Box") -> Future[T]:
+        """Not on the flow's task runner, where it could starve the tasks that its items submit."""
+        self._tasks.add(future := threads.in_thread(lambda: batch_task(box)))
+        future.add_done_callback(self._tasks.discard)
+        return future
 
 
 def batch_size(items: int) -> int:
@@ -115,7 +123,9 @@ def in_batches(
         yield pending.popleft().result()
 
 
-def task(function: Callable[..., T], step: Work, items: Sequence[Item]) -> prefect.Task[..., T]:
+def task(
+    function: Callable[..., T], step: ExecutableStep, items: Sequence[Item]
+) -> prefect.Task[..., T]:
     """The Prefect task that shows a batch in the UI."""
     ids = items[0].id if len(items) == 1 else f"{items[0].id} to {items[-1].id}"
     return prefect.Task(

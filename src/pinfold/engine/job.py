@@ -85,3 +85,5 @@ class AttemptResult:
     end: End
     """In a replay, what the end record would have been."""
     divergence: Divergence | None = None
+    on_stored_wheel: bool = False
+    """Whether it took the Pinfold that made the run to replay it."""

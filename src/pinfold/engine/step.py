@@ -1,5 +1,6 @@
 """What every step does: select items, execute them, and join their outcomes back by id."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -72,15 +73,26 @@ class Step(ABC):
         """Do one item, on its own tape. Executors call this."""
         tape = self.run.tape(self.label, item.id, seconds=self.seconds)
         recorded = tape.recorded_outcome if self.run.job.replay else None
-        if recorded and recorded.failure and recorded.failure.code == TIMED_OUT:
-            return ItemResult(item.id, recorded)  # A replay has no clock to run out again.
         try:
             with scope.enter(run=None, tape=tape):
+                if recorded and recorded.failure and recorded.failure.code == TIMED_OUT:
+                    await self._replay_until_time_out(item, tape)
+                    return ItemResult(item.id, recorded)
                 outcome = await self.work(item, tape)
             outcome = tape.finish(outcome, self.run.secrets)
         except Diverged as diverged:
             return ItemResult(item.id, diverged)
         return ItemResult(item.id, outcome, tape.live_model_calls)
+
+    async def _replay_until_time_out(self, item: Item, tape: Tape) -> None:
+        """The run's clock stopped this item after its last call, so the replay stops there too."""
+        work = asyncio.ensure_future(self.work(item, tape))
+        while tape.unused_calls() and not work.done():
+            await asyncio.wait([work], timeout=0.01)
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+        if tape.unused_calls():
+            tape.check()
 
     def _finish(self, state: ItemState, result: ItemResult, tally: StepTally) -> ItemState:
         if isinstance(outcome := result.outcome, Diverged):

@@ -101,5 +101,5 @@ def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> d
     return commands.run("run", function.__name__, options=options, cwd=project.root)
 
 
-PARAMETERS = _declare(lambda items: items, {}).fn
+FLOW_SIGNATURE = _declare(lambda items: items, {}).fn
 """A function with the parameters that every Pinfold flow has in Prefect."""

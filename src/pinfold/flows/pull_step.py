@@ -84,11 +84,11 @@ def read_job(path: Path) -> Job:
     return Job(store, file.plan, bundle, file.settings, scratch, preflight=False)
 
 
-def flow_of(entrypoint: str) -> str:
+def flow_name(entrypoint: str) -> str:
     return entrypoint.replace(":", ".").rpartition(".")[2]
 
 
-def run_for(store: Store, slot: list[str]) -> tuple[str, runs.Run | None]:
+def find_slot_run(store: Store, slot: list[str]) -> tuple[str, runs.Run | None]:
     """The run id for a schedule's slot or a flow run, and the earlier run for it, if any.
 
     The id follows from the slot, so a retry, or an hour that the clocks repeat, is the same
@@ -104,7 +104,7 @@ def run_for(store: Store, slot: list[str]) -> tuple[str, runs.Run | None]:
 
 
 def schedule_slot(deployment: DeploymentResponse, instant: datetime) -> list[str]:
-    flow = flow_of(deployment.entrypoint or "")
+    flow = flow_name(deployment.entrypoint or "")
     return [flow, deployment.name, instant.astimezone(UTC).isoformat()]
 
 
@@ -112,12 +112,12 @@ def _plan_job(
     store: Store, flow_run: FlowRun, deployment: DeploymentResponse, scratch: Path
 ) -> Job:
     given: dict[str, Any] = (deployment.parameters or {}) | flow_run.parameters
-    flow, channel = flow_of(deployment.entrypoint or ""), given.get("channel") or channels.DEFAULT
+    flow, channel = flow_name(deployment.entrypoint or ""), given.get("channel") or channels.DEFAULT
     moment = _scheduled_time(given.get("scheduled_for"), flow_run, deployment)
     creator = flow_run.created_by.type if flow_run.created_by else None
     on_schedule = flow_run.auto_scheduled or creator == "SCHEDULE" or given.get("scheduled_for")
     slot = schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
-    run_id, earlier = run_for(store, slot)
+    run_id, earlier = find_slot_run(store, slot)
     if output := given.get("output"):
         output = inputs.from_project_root(inputs.fill_time(output, moment))
         outputs.check_writable(output, scratch)

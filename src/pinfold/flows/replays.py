@@ -21,15 +21,15 @@ from pinfold.store import runs
 def replay(job: Job, wait_for_server: launcher.WaitForServer) -> AttemptResult:
     run = runs.load(job.store, job.plan.run_id, job.replay)
     assert run.end
-    recorded = AttemptResult(run.end.model_copy(update={"live_calls": 0}))
+    recorded = AttemptResult(run.end.model_copy(update={"live_calls": 0}), on_stored_wheel=True)
     try:
         result = launcher.launch(job, wait_for_server, f"Replaying run {run.id}")
-    except UsageError:
-        if _replays_on_its_own_wheel(run, job):
+    except UsageError as error:
+        if _replays_on_its_own_wheel(run, job, str(error)):
             return recorded
         raise
     divergence = result.divergence or _compare_endings(run.end, result.end)
-    if divergence and _replays_on_its_own_wheel(run, job):
+    if divergence and _replays_on_its_own_wheel(run, job, divergence.reason):
         return recorded
     return AttemptResult(result.end, divergence)
 
@@ -43,7 +43,7 @@ def _compare_endings(before: End, after: End) -> Divergence | None:
     return None
 
 
-def _replays_on_its_own_wheel(run: runs.Run, job: Job) -> bool:
+def _replays_on_its_own_wheel(run: runs.Run, job: Job, problem: str) -> bool:
     """Try the Pinfold that made the run, whose rules may differ. It needs only the store."""
     wheel = run.start.environment.pinfold
     if wheel is None or run.start.attempt != run.folder.attempts():
@@ -51,14 +51,16 @@ def _replays_on_its_own_wheel(run: runs.Run, job: Job) -> bool:
     unpacked_here = any(wheel.sha256 in entry for entry in sys.path)
     if unpacked_here or wheel.sha256 == hashes.sha256(wheels.own_wheel()):
         return False
-    logger.info("It does not replay on this Pinfold, so trying the one that made it")
+    logger.info(f"On this version of Pinfold, {problem}. Trying the version that made the run")
     transfer.fetch(job.store, wheel, file := job.scratch / "recorded.whl")
     with zipfile.ZipFile(file) as archive:
         archive.extractall(folder := job.scratch / wheel.sha256)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     env, options = os.environ | {"PYTHONPATH": path}, {"concurrency": job.settings.concurrency}
     try:
-        commands.run("replay", run.id, options=options, store=job.store.address, env=env)
+        commands.run(
+            "replay", run.id, options=options, store=job.store.address, env=env, quiet=True
+        )
     except commands.CommandFailed:
         return False
     if run.end and run.end.results:  # That replay has produced bytes with this very hash.

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
+from pinfold import hashes
 from pinfold.records.recording import Violation, coded
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)\n\s*```\s*", re.DOTALL)
@@ -37,7 +38,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 def parse_output(text: str, model: type[BaseModel], max_bytes: int) -> dict[str, Any]:
     if len(text.encode(errors="replace")) > max_bytes:
-        message = coded(f"over:{max_bytes}", f"the answer is over {max_bytes:,} bytes")
+        message = coded(f"over:{max_bytes:,}", f"the answer is over {max_bytes:,} bytes")
         raise SchemaError(message, rule="limits.output_bytes")
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
@@ -100,8 +101,10 @@ def explain(error: ValidationError, names: Collection[str] = ()) -> list[str]:
         path = ".".join(map(str, place))
         message = f"{path}: {message}" if place else message
         # Only Pydantic's own errors have a URL, and `error` is what a project's validator raised.
-        built_in = "url" in each and not isinstance(each.get("ctx", {}).get("error"), Exception)
-        messages.append(coded(f"{each['type']}:{path}", message) if built_in else message)
+        constraint = dict(each.get("ctx", {}))
+        built_in = "url" in each and not isinstance(constraint.pop("error", None), Exception)
+        kind = f"{each['type']}-{hashes.digest(repr(constraint))[:8]}"
+        messages.append(coded(f"{kind}:{path}", message) if built_in else message)
     return list(dict.fromkeys(messages))[:_MAX_MESSAGES]
 
 

@@ -18,8 +18,6 @@ from pinfold.specs import Policy, Rule
 Locate = Callable[..., str]
 """From keys in a YAML file to their place in it, for a message."""
 
-_CHECK_FAILED = coded("failed", "the check failed")
-
 
 @dataclass(frozen=True)
 class Verdict:
@@ -131,7 +129,7 @@ class Gate:
                 problem = coded(f"raised:{kind}", f"the check raised {kind}")
             if problem is not None and problem is not True:
                 message = problem if isinstance(problem, str) else ""
-                violations.append(Violation.of(name, message or _CHECK_FAILED))
+                violations.append(Violation.of(name, message or "the check failed"))
                 continue
             for key, value in draft._derived.items():
                 corrections.append(
@@ -146,7 +144,9 @@ def _unstable(name: str) -> str:
 
 
 def _not_a_choice(name: str, allowed: Sequence[JsonValue]) -> str:
-    return coded(f"{name}:{hashes.digest(allowed)}", f"{name} must be one of {dumps(allowed)}")
+    return coded(
+        f"not_in-{hashes.digest(allowed)[:8]}:{name}", f"{name} must be one of {dumps(allowed)}"
+    )
 
 
 def _is_allowed(value: JsonValue, allowed: Sequence[JsonValue]) -> bool:

@@ -19,6 +19,7 @@ class ReplayReport(Part):
     identical: bool
     live_calls: int
     divergence: Divergence | None
+    on_stored_wheel: bool
     end: NotInJson[End]
     """The end record that the replay would have stored."""
 
@@ -33,7 +34,7 @@ def replay_run(
         job = planner.replay_job(run, {"concurrency": concurrency}, scratch)
         if sources:
             checkout.check_sources(job.bundle.manifest, sources)
-        with server.connection(any_will_do=True) as ready:
+        with server.connection(fall_back=True) as ready:
             attempt = replays.replay(job, ready)
         if out and attempt.end.results and not attempt.divergence:
             outputs.write_results(job.results, out, run.folder.store)
@@ -42,5 +43,6 @@ def replay_run(
         identical=attempt.divergence is None,
         live_calls=attempt.end.live_calls,
         divergence=attempt.divergence,
+        on_stored_wheel=attempt.on_stored_wheel,
         end=attempt.end,
     )

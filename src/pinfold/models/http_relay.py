@@ -11,7 +11,7 @@ from functools import partial
 import httpx2
 
 from pinfold.errors import ServiceError
-from pinfold.models import http_bodies
+from pinfold.models import wire_formats
 from pinfold.models.client import ModelClient
 from pinfold.models.retries import RetryableError
 from pinfold.records.recording import Reply
@@ -53,8 +53,8 @@ async def _send_once(
     except UnicodeDecodeError:
         return Reply(native=native | {"base64": base64.b64encode(response.content).decode()})
     try:
-        reply = http_bodies.parse_reply(pointer, url.path, body, streamed="event-stream" in kind)
-    except http_bodies.IncompleteReply as error:
+        reply = wire_formats.parse_reply(pointer, url.path, body, streamed="event-stream" in kind)
+    except wire_formats.IncompleteReply as error:
         raise RetryableError(f"{name}: {error}") from None
     return reply.model_copy(update={"native": native | {"body": body}})
 
@@ -62,7 +62,7 @@ async def _send_once(
 def _failure(name: str, response: httpx2.Response, body: str) -> ServiceError:
     said = body
     with suppress(ValueError):
-        said = http_bodies.error_message(json.loads(body))
+        said = wire_formats.error_message(json.loads(body))
     message = f"{name} answered HTTP {response.status_code}: {said[:2000]}".removesuffix(": ")
     retryable = response.status_code in _RETRYABLE_STATUSES or response.is_server_error
     final = "insufficient_quota" in body or response.headers.get("x-should-retry") == "false"

@@ -14,7 +14,7 @@ from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.tools import ToolDefinition
 
 from pinfold.errors import ServiceError, UsageError
-from pinfold.models import http_bodies, pointers, prices
+from pinfold.models import pointers, prices, wire_formats
 from pinfold.models.messages import ANSWER_TOOL, History, RequestSetup
 from pinfold.models.retries import RetryableError
 from pinfold.records.recording import Reply, ToolCall
@@ -137,7 +137,7 @@ async def exchange(
 
 def _error_message(pointer: Pointer, error: Exception) -> str:
     if isinstance(error, exceptions.ModelHTTPError):
-        body = http_bodies.error_message(error.body)
+        body = wire_formats.error_message(error.body)
         return f"{pointer.name} answered HTTP {error.status_code}: {body}".removesuffix(": None")
     if isinstance(error, exceptions.ModelRequestTimeout | exceptions.ModelTimeoutError):
         return f"{pointer.name} did not answer in time"

@@ -61,7 +61,7 @@ def restored_context(dumped: bytes) -> Iterator[None]:
         yield
 
 
-def hide_logs() -> None:
+def detach_console_logs() -> None:
     """Take Prefect's own log lines off the terminal. They still reach its server.
 
     Its handler leaves the root logger, so a project's `logging` calls work as in plain Python.

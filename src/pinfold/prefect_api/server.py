@@ -56,12 +56,12 @@ def connection_problem() -> str | None:
 
 
 @contextmanager
-def connection(*, any_will_do: bool = False) -> Iterator[Callable[[], None]]:
+def connection(*, fall_back: bool = False) -> Iterator[Callable[[], None]]:
     """Yields a function that waits until the server answers, so a build can go on meanwhile."""
     hide_logs()
     if configured_url():
         problem = connection_problem()
-        if problem and not any_will_do:
+        if problem and not fall_back:
             raise ServiceError(problem)
         if not problem:
             yield lambda: None
@@ -87,4 +87,4 @@ def _wait_for(url: str, log: object) -> None:
 def hide_logs() -> None:
     """Pinfold's summary stands for Prefect's log lines, unless PINFOLD_DEBUG is set."""
     if not os.environ.get("PINFOLD_DEBUG"):
-        internals.hide_logs()
+        internals.detach_console_logs()

@@ -10,7 +10,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pinfold import heap, log
+from pinfold import gc_tuning, log
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError
 from pinfold.prefect_api import internals, server
@@ -45,6 +45,6 @@ def _serve(connection: Connection) -> None:
 if __name__ == "__main__":
     # A Ctrl-C reaches the whole process group. The parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    heap.tune()
+    gc_tuning.tune()
     log.to_stderr(logging.ERROR)
     _serve(Connection(int(sys.argv[1])))

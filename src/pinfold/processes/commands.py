@@ -27,6 +27,7 @@ def run(
     cwd: Path | None = None,
     store: Address | None = None,
     env: Mapping[str, str] | None = None,
+    quiet: bool = False,
 ) -> dict[str, Any]:
     """Run `pinfold ARGUMENTS --json` with these options, and return its JSON."""
     flags = [
@@ -41,6 +42,7 @@ def run(
         env={**(env or os.environ), **(store.variables() if store else {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL if quiet else None,
         # Out of a Ctrl-C's reach: a second signal would cut short the ending that the first began.
         process_group=0,
     ) as process:

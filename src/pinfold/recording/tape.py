@@ -102,9 +102,9 @@ class Tape:
         self._recorder, self._caller = recorder, caller
         self._wording = RecordedWording(
             [each for line in filter(None, [outcome, *recorded]) for each in line.refusals],
-            by_rule=not (recorder and recorder.borrowed),
+            same_bundle=not (recorder and recorder.borrowed),
         )
-        self._unsaid: list[Refusal] = []
+        self._unrepaired: list[Refusal] = []
         self._seconds, self._began = seconds, time.monotonic()
         self._occurrences = Counter[str]()
         self._deltas, self._lock = DeltaEncoder(), threading.Lock()
@@ -138,12 +138,12 @@ class Tape:
                         live.response = await produce()
         return self._response(call)
 
-    def refuse(self, text: str, violations: list[Violation]) -> list[Violation]:
-        """Note that the gate refused `text`. Returns the violations in their recorded wording."""
+    def record_refusal(self, text: str, violations: list[Violation]) -> list[Violation]:
+        """The gate has refused `text`. Returns the violations in their recorded wording."""
         refusal = Refusal(text=text[:_REFUSED_CHARACTERS], violations=violations)
         with self._lock:
             self.refusals.append(refusal := self._wording.restore_refusal(refusal))
-            self._unsaid.append(refusal)
+            self._unrepaired.append(refusal)
         return refusal.violations
 
     def timed_out(self, where: str) -> CallFailed:
@@ -151,9 +151,9 @@ class Tape:
         message = f"the limit of {self._seconds:g} seconds ran out in {where}"
         return CallFailed(Failure(kind="timeout", message=message, code=TIMED_OUT))
 
-    def close(self) -> None:
+    def check(self) -> None:
         """Raise what the project's code may have caught, and find what a replay left unused."""
-        if self._recorder is None and (unused := self._unused()):
+        if self._recorder is None and (unused := self.unused_calls()):
             reason = f"the recorded {_title(unused[0])} was never asked for"
             self._diverge(reason, unused[0].request, None)
         if self._error:
@@ -161,7 +161,7 @@ class Tape:
 
     def finish(self, outcome: Outcome, secrets: Secrets) -> Outcome:
         """The outcome as it is stored. In a replay, it must be the recorded one."""
-        self.close()
+        self.check()
         notes = {"calls": [call.id for call in self.calls], "refusals": self.refusals}
         outcome = outcome.model_copy(update=notes)
         outcome = Outcome.model_validate(secrets.clean(outcome.model_dump()))
@@ -182,7 +182,7 @@ class Tape:
             self._occurrences[key] += 1
             if kind == "model":
                 request = self._deltas.encode(key, request)
-                refusals, self._unsaid = self._unsaid, []
+                refusals, self._unrepaired = self._unrepaired, []
         if call := self._recorded.get((key, occurrence)):
             self.calls.append(call)
             if self._recorder and self._recorder.borrowed:
@@ -201,7 +201,7 @@ class Tape:
             refusals=refusals,
         )
         if self._recorder is None:
-            expected = next((each for each in self._unused() if each.kind == kind), None)
+            expected = next((each for each in self.unused_calls() if each.kind == kind), None)
             reason = f"the {_title(call)} " + ("differs" if expected else "is not in the recording")
             raise self._diverge(reason, expected.request if expected else None, request)
         return call
@@ -275,7 +275,7 @@ class Tape:
             raise TimeoutError
         return self._seconds - (time.monotonic() - self._began)
 
-    def _unused(self) -> list[Call]:
+    def unused_calls(self) -> list[Call]:
         used = {call.id for call in self.calls}
         return [call for call in self._recorded.values() if call.id not in used]
 

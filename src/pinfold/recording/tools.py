@@ -33,7 +33,7 @@ def current_tape() -> Tape | None:
     """None outside a run, and inside a call that is being recorded as a whole."""
     if scope.is_stray_thread():  # A replay would make its call live.
         raise UsageError(
-            "this thread is no part of the run, so its call could not be recorded; start it "
+            "this thread is not part of the run, so its call could not be recorded; start it "
             "as a Prefect task, or through contextvars.copy_context().run"
         )
     return tape if isinstance(tape := scope.current().tape, Tape) else None

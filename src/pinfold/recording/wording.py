@@ -12,12 +12,12 @@ from pinfold.records.recording import VERBATIM, Outcome, Refusal, Violation
 class RecordedWording:
     """The messages that one item got in one step.
 
-    Commit 2816551 recorded no codes. Its violations are matched `by_rule`, which is safe only on
-    the bundle that they came from: in a fork, a rule of the same name may demand something else.
+    Commit 2816551 recorded no codes. With `same_bundle`, one of its violations matches if it has
+    the rule and mentions the code's subject. In a fork that rule may demand something else.
     """
 
-    def __init__(self, refusals: Iterable[Refusal], *, by_rule: bool) -> None:
-        self._unused, self._by_rule = list(refusals), by_rule
+    def __init__(self, refusals: Iterable[Refusal], *, same_bundle: bool) -> None:
+        self._unused, self._same_bundle = list(refusals), same_bundle
 
     def restore_refusal(self, refusal: Refusal) -> Refusal:
         for recorded in self._unused:
@@ -31,8 +31,15 @@ class RecordedWording:
     def restore_outcome(self, outcome: Outcome, recorded: Outcome) -> Outcome:
         violations = self._restore(outcome.violations, recorded.violations) or outcome.violations
         failure = outcome.failure
-        if failure and failure.code and recorded.failure and recorded.failure.code == failure.code:
-            failure = recorded.failure
+        was = recorded.failure
+        if (
+            failure
+            and was
+            and failure.kind == "exception"
+            and failure.code
+            and was.code == failure.code
+        ):
+            failure = was
         return outcome.model_copy(update={"violations": violations, "failure": failure})
 
     def _restore(self, fresh: Sequence[Violation], old: Sequence[Violation]) -> list[Violation]:
@@ -43,8 +50,8 @@ class RecordedWording:
         return [each.model_copy(update={"message": was.message}) for each, was in pairs]
 
     def _same(self, fresh: Violation, old: Violation) -> bool:
-        if fresh.rule != old.rule:
-            return False
-        if fresh.code != VERBATIM and (old.code == fresh.code if old.code else self._by_rule):
-            return True
-        return fresh.message == old.message
+        if fresh.rule != old.rule or fresh.code in (None, VERBATIM):
+            return (fresh.rule, fresh.message) == (old.rule, old.message)
+        if old.code is None and self._same_bundle:
+            return str(fresh.code).partition(":")[2] in old.message
+        return fresh.code == old.code or fresh.message == old.message

@@ -21,7 +21,10 @@ Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]
 
 
 class CodedMessage(str):
-    """A message of Pinfold's own, with a code for all that it says. Never change a code."""
+    """A message of Pinfold's own, with a code for all that it says. Never change a code.
+
+    A code is `KIND` or `KIND:SUBJECT`, where the subject is a part of the message.
+    """
 
     code: str
 
@@ -72,7 +75,7 @@ class Call(Part):
     failure: Failure | None = None
     seconds: float
     refusals: Annotated[list[Refusal], Field(exclude_if=lambda refusals: not refusals)] = []
-    """Those that this model request asks to repair, for a resume that finds no outcome."""
+    """What this request asks the model to repair. A crash may leave no outcome to say so."""
 
 
 class ToolCall(Part):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from pinfold.models import http_bodies
+from pinfold.models import wire_formats
 from pinfold.records.recording import Call, Reply
 from pinfold.report import formatting
 
@@ -30,7 +30,7 @@ def passages(call: Call) -> list[Passage]:
 def _request_passages(call: Call) -> list[Passage]:
     request: Any = call.request
     is_chat = call.kind == "model" and isinstance(request, dict)
-    if is_chat and (messages := http_bodies.transcript(request)):
+    if is_chat and (messages := wire_formats.transcript(request)):
         return [Passage(role, text, "asked") for role, text in messages]
     if call.kind == "retrieval" and _has_texts(request, "query"):
         return [Passage("query", request["query"], "asked")]

@@ -19,7 +19,7 @@ from prefect.task_runners import ProcessPoolTaskRunner
 
 from pinfold.artifacts import code
 from pinfold.engine.context import RunContext
-from pinfold.engine.executor import ItemResult, Work, batch_size, in_batches, task
+from pinfold.engine.executor import ExecutableStep, ItemResult, batch_size, in_batches, task
 from pinfold.errors import PinfoldError, ServiceError, require
 from pinfold.items import Item, ItemFile
 from pinfold.log import logger
@@ -50,7 +50,7 @@ class WorkerExecutor:
         self._run, self._settings, self._stack = run, run.job.settings, ExitStack()
         self._local_workers = self._settings.workers or os.cpu_count() or 1
 
-    def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
+    def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         # One batch for each worker at a time, so that their shares add up to the run's limits.
         concurrency = self._settings.concurrency
         width = min(self._count_workers(), concurrency, len(items))

@@ -39,6 +39,6 @@ def _hand_over(module, arguments):
 if (_found := _command())[0]:
     _hand_over(*_found)
 
-# As `pinfold.heap` does, for the servers and all else that the tests start.
+# As `pinfold.gc_tuning` does, for the servers and all else that the tests start.
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)

@@ -18,7 +18,7 @@ from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
-from pinfold.models import http_bodies
+from pinfold.models import wire_formats
 from pinfold.recording import scope, tools
 from pinfold.recording import tape as tapes
 from pinfold.recording.divergence import Diverged
@@ -52,7 +52,7 @@ class FunctionAgent:
             verdict = await invocation.judge(text)
             if not verdict.violations:
                 return verdict
-            violations = invocation.tape.refuse(text, verdict.violations)
+            violations = invocation.tape.record_refusal(text, verdict.violations)
             if not repairable:
                 raise Rejected(violations)
             invocation.use_repair(violations)
@@ -125,7 +125,7 @@ class FunctionAgent:
                 # The function's own retries would multiply with those that were made already.
                 raise self._failed[key]
             if not invocation.draft.prompt:
-                opening = "\n".join(text for _, text in http_bodies.transcript(request))
+                opening = "\n".join(text for _, text in wire_formats.transcript(request))
                 invocation.draft = replace(invocation.draft, prompt=opening)
             try:
                 return Reply.model_validate(await invocation.call_model(request, send))
