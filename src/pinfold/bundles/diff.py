@@ -3,13 +3,15 @@
 import difflib
 import json
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from contextlib import suppress
+from functools import partial
+from typing import Literal
 
 from pydantic import JsonValue
 
-from pinfold import hashes, retrieval
+from pinfold import hashes, retrieval, yaml_reader
 from pinfold.bundles.bundle import Bundle
+from pinfold.errors import UsageError
 from pinfold.records.bundles import File
 from pinfold.records.encoding import Part, dumps
 
@@ -35,7 +37,7 @@ class FileChange(Part):
 def compare(before: Bundle, after: Bundle) -> list[FileChange]:
     old, new = ({file.path: file for file in each.manifest.files} for each in (before, after))
     changes = [
-        _file_change(before.root, old.get(path), after.root, new.get(path))
+        _file_change(before, old.get(path), after, new.get(path))
         for path in sorted({*old, *new})
         if old.get(path) != new.get(path)
     ]
@@ -46,30 +48,28 @@ def _change_type(in_old: object, in_new: object) -> Literal["added", "removed", 
     return "changed" if in_old and in_new else "added" if in_new else "removed"
 
 
-def _file_change(old_root: Path, old: File | None, new_root: Path, new: File | None) -> FileChange:
+def _file_change(before: Bundle, old: File | None, after: Bundle, new: File | None) -> FileChange:
     file = new or old
     assert file
-    paths = [old_root / old.path if old else None, new_root / new.path if new else None]
-    detail: dict[str, Any]
+    entry = partial(FileChange, kind=file.kind, name=file.name, path=file.project_path)
     if file.kind == "index":
-        detail = {"documents": _diff_documents(*map(_document_hashes, paths))}
-    else:
-        detail = {"diff": _text_diff(*map(_read_text, paths))}
-    return FileChange(
-        kind=file.kind,
-        name=file.name,
-        path=file.project_path,
-        change=_change_type(old, new),
-        **detail,
-    )
+        documents = _diff_documents(_document_hashes(before, old), _document_hashes(after, new))
+        return entry(change=_change_type(old, new), documents=documents)
+    diff = _text_diff(_read_text(before, old), _read_text(after, new))
+    return entry(change=_change_type(old, new), diff=diff)
 
 
-def _read_text(path: Path | None) -> str | None:
-    if path is None:
+def _read_text(bundle: Bundle, file: File | None) -> str | None:
+    if file is None:
         return ""
-    if path.stat().st_size > _TEXT_BYTES or b"\0" in (data := path.read_bytes()):
+    if file.size > _TEXT_BYTES:
         return None
-    return data.decode("utf-8-sig", errors="replace")
+    data = (bundle.root / file.path).read_bytes()
+    # An artifact is shown as a run reads it. Only the project knows how its other files are read.
+    if file.kind not in ("code", "data"):
+        with suppress(UsageError):
+            return yaml_reader.decode(data, file.path)
+    return None if b"\0" in data else data.decode("utf-8-sig", errors="replace")
 
 
 def _text_diff(old: str | None, new: str | None) -> str:
@@ -83,8 +83,8 @@ def unified(old: str, new: str) -> str:
     return "\n".join(list(lines)[2:])
 
 
-def _document_hashes(path: Path | None) -> dict[str, str]:
-    documents = retrieval.Index(path).documents() if path else ()
+def _document_hashes(bundle: Bundle, file: File | None) -> dict[str, str]:
+    documents = retrieval.Index(bundle.root / file.path).documents() if file else ()
     return {str(each["id"]): hashes.digest(each) for each in documents}
 
 
