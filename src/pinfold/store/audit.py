@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, TypeVar
 
 from pinfold import hashes, progress
 from pinfold.errors import DamageError, UsageError
-from pinfold.records.bundles import Blob, Manifest
+from pinfold.records.bundles import Blob
 from pinfold.records.encoding import R, Record
 from pinfold.records.runs import End, Marker, Start
 from pinfold.store import runs
@@ -69,9 +70,8 @@ class Audit:
         """Check a bundle, and return its keys."""
         if bundle_id not in self._bundles:
             key, what = bundle_key(bundle_id), f"bundle {bundle_id[:12]}"
-            manifest: Manifest | None = self._check(
-                key, f"the manifest of {what}", lambda: self._store.manifest(bundle_id), bundle_id
-            )
+            read = partial(self._store.manifest, bundle_id)
+            manifest = self._check(key, f"the manifest of {what}", read, bundle_id)
             files = manifest.files if manifest else []
             in_parallel(lambda file: self._check_blob(file, f"{file.path} of {what}"), files)
             self._bundles[bundle_id] = [key, *(file.key for file in files)]
@@ -185,7 +185,7 @@ class Audit:
 
 
 def all_run_ids(store: Store) -> list[str]:
-    """Runs that began. A folder with only an input belongs to one that is just about to."""
+    """The runs that have begun. A folder with only an input is of a run that is about to."""
     stored = {key.split("/")[1] for key in store.keys("runs/") if not key.endswith("/input.jsonl")}
     listed = set(map(runs.listed_run, store.keys("listings/")))
     return sorted((stored | listed) - runs.being_erased(store))

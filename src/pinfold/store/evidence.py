@@ -18,6 +18,7 @@ _PREFIXES: dict[type[Evidence], str] = {
 
 
 def header(record_id: str, flow: str, bundle_id: str) -> dict[str, Any]:
+    """The fields that every eval and experiment begins with."""
     made = {"at": now(), "by": user_at_host()}
     return {"id": record_id, "flow": flow, "bundle_id": bundle_id, **made}
 

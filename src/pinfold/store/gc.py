@@ -5,15 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.bundles import Claim
 from pinfold.records.encoding import Record, now
-from pinfold.records.runs import Start
 from pinfold.store import audit, channels, runs
-from pinfold.store.backend import Missing
 from pinfold.store.objects import SWEEP_TTL, Store, bundle_keys, in_parallel
 
 SETTLE_SECONDS = 2.0
@@ -63,12 +61,12 @@ def survey(store: Store, retention: Retention) -> Garbage:
             by_run[run_id].append(key)
     try:
         # Claims before runs: a claim is withdrawn only once its run can be seen.
-        claimed = _claimed_keys(store)
+        claimed = store.claimed_keys("claims/", _CLAIM_TTL)
         begun = [each for each in audit.all_run_ids(store) if each != retention.erase]
         known = in_parallel(lambda run_id: runs.load(store, run_id), begun)
         releases = channels.all_releases(store)
-        grounds = [release.evidence for release in releases]
-        cited = {each for e in grounds for each in (e.eval_id, e.run_id, e.diagnosis_id) if each}
+        evidence = [release.evidence for release in releases]
+        cited = {each for e in evidence for each in (e.eval_id, e.run_id, e.diagnosis_id) if each}
         kept = _runs_to_keep(known, retention, cited, claimed)
         needed = _keys_to_keep(store, kept, {release.bundle_id for release in releases}, claimed)
     except DamageError as error:
@@ -130,10 +128,9 @@ def _runs_to_keep(
 def _keys_to_keep(
     store: Store, kept: list[runs.Run], released: set[str], claimed: Collection[str]
 ) -> set[str]:
-    def starts(run: runs.Run) -> list[Start]:
-        return [run.start, *map(run.folder.start, range(1, run.start.attempt))]
-
-    wheels = (start.environment.pinfold for run in kept for start in starts(run))
+    starts = [run.start for run in kept]
+    starts += [run.folder.start(earlier) for run in kept for earlier in range(1, run.start.attempt)]
+    wheels = (start.environment.pinfold for start in starts)
     needed = {*claimed, *(wheel.key for wheel in wheels if wheel)}
     for manifest in in_parallel(store.manifest, released | {run.plan.bundle_id for run in kept}):
         needed |= set(bundle_keys(manifest))
@@ -158,30 +155,17 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
         spared = {run_id for run_id, keys in again.runs.items() if not marked.issuperset(keys)}
         if retention.erase in spared:
             raise UsageError(f"run {retention.erase} has changed since the plan; run gc again")
-        garbage = Garbage(
-            runs={run_id: keys for run_id, keys in again.runs.items() if run_id not in spared},
-            # A run that changed meanwhile stays for now, and so must all that it may need.
-            others=[] if spared else [key for key in again.others if key in marked],
-            sizes=again.sizes,
-            kept_runs=again.kept_runs,
-        )
-        for run_id, keys in garbage.runs.items():
+        to_erase = {run_id: keys for run_id, keys in again.runs.items() if run_id not in spared}
+        # A run that changed meanwhile stays for now, and so must all that it may need.
+        others = [] if spared else [key for key in again.others if key in marked]
+        for run_id, keys in to_erase.items():
             store.create(f"erasing/{run_id}", Record())
             for place in ("listings/", "runs/"):
                 in_parallel(delete, [key for key in keys if key.startswith(place)])
             delete(f"erasing/{run_id}")
         # A reference goes before what it refers to.
         for places in ("bundles/", ("files/", "claims/", "sweeps/")):
-            in_parallel(delete, [key for key in garbage.others if key.startswith(places)])
-        return garbage
+            in_parallel(delete, [key for key in others if key.startswith(places)])
+        return replace(again, runs=to_erase, others=others)
     finally:
         store.backend.delete(marker)
-
-
-def _claimed_keys(store: Store) -> set[str]:
-    keys: set[str] = set()
-    for each in store.backend.list("claims/"):
-        with suppress(Missing):
-            if now() - each.modified < _CLAIM_TTL:
-                keys.update(store.read(each.key, Claim).keys)
-    return keys

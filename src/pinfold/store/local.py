@@ -27,19 +27,15 @@ class LocalBackend:
                 raise Missing(key) from None
 
     def size(self, key: str) -> int | None:
-        with self._wrap_errors():
-            try:
-                return (self._root / key).stat().st_size
-            except FileNotFoundError:
-                return None
+        with self._wrap_errors(), suppress(FileNotFoundError):
+            return (self._root / key).stat().st_size
+        return None
 
     def create(self, key: str, content: bytes | Path) -> bool:
-        with self._staged(key, content) as (draft, target):
-            try:
-                os.link(draft, target)
-            except FileExistsError:
-                return False
+        with self._staged(key, content) as (draft, target), suppress(FileExistsError):
+            os.link(draft, target)
             return True
+        return False
 
     def copy(self, key: str, source_url: str, md5: str) -> bool:
         return False

@@ -88,9 +88,9 @@ def bundle_keys(manifest: Manifest) -> list[str]:
 
 
 class Store:
-    def __init__(self, address: Address, backend: Backend | None = None) -> None:
+    def __init__(self, address: Address) -> None:
         self.address = address
-        self.backend = backend or address.backend()
+        self.backend = address.backend()
         self._probed = False
 
     def probe(self) -> None:
@@ -179,18 +179,19 @@ class Store:
         claim = f"claims/{secrets.token_hex(8)}.json"
         self.create(claim, Claim(keys=sorted(keys)))
         try:
-            if self._being_swept(keys):
+            if not self.claimed_keys("sweeps/", SWEEP_TTL).isdisjoint(keys):
                 logger.info("Waiting for a pinfold gc that is under way")
-                while self._being_swept(keys):
+                while not self.claimed_keys("sweeps/", SWEEP_TTL).isdisjoint(keys):
                     time.sleep(0.5)
             yield
         finally:
             self.backend.delete(claim)
 
-    def _being_swept(self, keys: Collection[str]) -> bool:
-        for listed in self.backend.list("sweeps/"):
+    def claimed_keys(self, prefix: str, ttl: timedelta) -> set[str]:
+        """The keys that unexpired claims name: writers' in `claims/`, or gc's in `sweeps/`."""
+        keys: set[str] = set()
+        for listed in self.backend.list(prefix):
             with suppress(Missing):
-                live = now() - listed.modified < SWEEP_TTL
-                if live and not set(keys).isdisjoint(self.read(listed.key, Claim).keys):
-                    return True
-        return False
+                if now() - listed.modified < ttl:
+                    keys.update(self.read(listed.key, Claim).keys)
+        return keys

@@ -37,14 +37,12 @@ def newest_first(moment: datetime) -> str:
 
 
 def this_process() -> Process:
-    process = psutil.Process()
+    process, host = psutil.Process(), socket.gethostname()
     try:
         user = process.username()
     except KeyError:
         user = str(os.getuid())
-    return Process(
-        user=user, host=socket.gethostname(), pid=process.pid, born=process.create_time()
-    )
+    return Process(user=user, host=host, pid=process.pid, born=process.create_time())
 
 
 def user_at_host() -> str:

@@ -1,5 +1,6 @@
 """A store in an S3 bucket, reached as DVC reaches its remote."""
 
+import io
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -24,7 +25,7 @@ _PUT_ARGS = {"acl": "ACL", "sse": "ServerSideEncryption", "sse_kms_key_id": "SSE
 _DENIALS = ("403", "AccessDenied", "ExpiredToken", "InvalidAccessKeyId", "SignatureDoesNotMatch")
 
 
-def split_url(url: str) -> tuple[str, str]:
+def _split_url(url: str) -> tuple[str, str]:
     bucket, _, key = url.removeprefix("s3://").partition("/")
     return bucket, key
 
@@ -62,7 +63,7 @@ def _code(error: exceptions.ClientError) -> str:
 class S3Backend:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url.rstrip("/")
-        self._bucket, prefix = split_url(self.url)
+        self._bucket, prefix = _split_url(self.url)
         self._prefix = f"{prefix}/" if prefix else ""
         self._endpoint = options.get("endpointurl")
         self._put_args = {to: options[key] for key, to in _PUT_ARGS.items() if key in options}
@@ -122,16 +123,13 @@ class S3Backend:
     def copy(self, key: str, source_url: str, md5: str) -> bool:
         if not source_url.startswith("s3://"):
             return False
-        bucket, source = split_url(source_url)
+        bucket, source = _split_url(source_url)
+        # An ETag that is not the MD5 means damage, or only a multipart upload. Either way
+        # the copy is refused, and the caller uploads bytes that it has checked.
+        condition: dict[str, Any] = {"CopySourceIfMatch": f'"{md5}"'}
+        arguments = self._object(key) | self._put_args | condition
         try:
-            # An ETag that is not the MD5 means damage, or only a multipart upload. Either way
-            # the copy is refused, and the caller uploads bytes that it has checked.
-            self._s3.copy_object(
-                **self._object(key),
-                CopySource={"Bucket": bucket, "Key": source},
-                CopySourceIfMatch=f'"{md5}"',
-                **self._put_args,
-            )
+            self._s3.copy_object(CopySource={"Bucket": bucket, "Key": source}, **arguments)
         except (exceptions.ClientError, exceptions.BotoCoreError):
             return False
         return True
@@ -148,12 +146,10 @@ class S3Backend:
             self._s3.delete_object(**self._object(key))
 
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
+        where: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix + prefix}
         with self._wrap_errors():
-            for found in self._s3.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket,
-                Prefix=self._prefix + prefix,
-                PaginationConfig={"PageSize": page},
-            ):
+            paginator = self._s3.get_paginator("list_objects_v2")
+            for found in paginator.paginate(**where, PaginationConfig={"PageSize": page}):
                 for entry in found.get("Contents", ()):
                     key = entry["Key"].removeprefix(self._prefix)
                     yield ListEntry(key, entry["Size"], entry["LastModified"])
@@ -162,12 +158,8 @@ class S3Backend:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _put(self, key: str, content: bytes | Path, **condition: Any) -> None:
-        arguments = self._object(key) | self._put_args | condition
-        if isinstance(content, bytes):
-            self._s3.put_object(Body=content, **arguments)
-        else:
-            with content.open("rb") as file:
-                self._s3.put_object(Body=file, **arguments)
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as body:
+            self._s3.put_object(Body=body, **self._object(key), **self._put_args, **condition)
 
     @contextmanager
     def _wrap_errors(self) -> Iterator[None]:
