@@ -39,9 +39,8 @@ def assert_pass_rate(
         if "verdict" not in report or failed.exit_status == errors.ServiceError.exit_status:
             raise RuntimeError(str(failed)) from None
     if report["verdict"] != "pass":
-        missed = [
-            f"{c['id']}: {'; '.join(c['reasons'])}" for c in report["results"] if c["reasons"]
-        ]
+        failures = (case for case in report["results"] if case["reasons"])
+        missed = [f"{case['id']}: {'; '.join(case['reasons'])}" for case in failures]
         low, high = report["interval"]
         raise AssertionError(
             f"the eval's verdict is {report['verdict']} after {report['cases']} cases, with a pass "
@@ -82,21 +81,18 @@ def hunt(
     found = Agent(root, catalog, agent, {})
     params = _default_params(Project(root)) if params is None else params
     given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params))
-    choices: dict[str, Any] = {
-        name: found.templates.value(expression, vars(given))
-        for name, expression in found.spec.choices.items()
-    }
+    choices: Any = found.templates.value(dict(found.spec.choices), vars(given))
     if empty := [name for name, allowed in choices.items() if not allowed]:
         raise AssertionError(
             f"the choices for {empty[0]} are empty, so no output can pass the gate of {agent}; "
             "give the `item` or `retrieved` that they come from"
         )
     st = hypothesis.strategies
-    likely = {
-        name: st.sampled_from([*each]) for name, each in {**choices, **(values or {})}.items()
-    }
+    candidates = {**choices, **(values or {})}
+    likely = {name: st.sampled_from([*each]) for name, each in candidates.items()}
     shaped = schemas.from_schema(found.output_model.model_json_schema())
     steered = st.one_of(st.fixed_dictionaries(likely), st.fixed_dictionaries({}, optional=likely))
+    outputs = st.builds(operator.or_, shaped, steered)
     passed = 0
 
     def breaks(output: dict[str, Any]) -> bool:
@@ -108,9 +104,7 @@ def hunt(
     settings = hypothesis.settings(max_examples=examples, derandomize=True, database=None)
     try:
         with contextlib.chdir(root):  # As in a run, where a check's paths are the project's.
-            example = hypothesis.find(
-                st.builds(operator.or_, shaped, steered), breaks, settings=settings
-            )
+            example = hypothesis.find(outputs, breaks, settings=settings)
     except hypothesis.errors.NoSuchExample:
         if not passed:
             raise AssertionError(

@@ -59,16 +59,14 @@ class SpecsByName(dict[str, S]):
 
     def __init__(self, root: Path, kind: Kind, model: type[S]) -> None:
         self._kind = kind
-        self.documents = {
-            name: yaml_reader.load(root / path, path) for name, path in _paths(root, kind).items()
-        }
+        paths = _paths(root, kind)
+        self.documents = {name: yaml_reader.load(root / path, path) for name, path in paths.items()}
         super().__init__({name: each.validate(model) for name, each in self.documents.items()})
 
     def need(self, name: str, where: str) -> S:
         if name not in self:
-            raise UsageError(
-                f"{where}: there is no {path_of(self._kind, name)}; {suggest(name, self)}"
-            )
+            path = path_of(self._kind, name)
+            raise UsageError(f"{where}: there is no {path}; {suggest(name, self)}")
         return self[name]
 
 

@@ -38,10 +38,8 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         frames, text = [(error.filename, error.lineno)], error.msg
     else:
-        frames = [
-            (each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)
-        ]
-        text = str(error)
+        stack = traceback.extract_tb(error.__traceback__)
+        frames, text = [(each.filename, each.lineno) for each in stack], str(error)
     what = text if isinstance(error, PinfoldError) else f"{type(error).__name__}: {text}"
     what = what.removesuffix(": ")
     if _root:

@@ -60,9 +60,8 @@ class TemplateChecker:
                 f"{at(error.lineno)}: {error.message} "
                 "(put text that only looks like a template between {% raw %} and {% endraw %})"
             ) from None
-        _ShapeVisitor(self, environment, free, at).visit(
-            tree, {**given, **dict.fromkeys(_assigned(tree))}
-        )
+        scope = {**given, **dict.fromkeys(_assigned(tree))}
+        _ShapeVisitor(self, environment, free, at).visit(tree, scope)
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,8 @@ class _ShapeVisitor:
         match node:
             case nodes.Name(name=name, ctx="load"):
                 if name in self.free and name not in scope:
-                    self._fail(
-                        node,
-                        f'"{name}" is undefined for the agent {self.checker.agent}; '
-                        f"{suggest(name, scope)}",
-                    )
+                    agent, hint = self.checker.agent, suggest(name, scope)
+                    self._fail(node, f'"{name}" is undefined for the agent {agent}; {hint}')
                 return scope.get(name)
             case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
                 return self._member(node.node, self.visit(node.node, scope), key)

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,11 +56,8 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
             # A default such as `key: str = os.environ[…]` puts a key in a schema.
             _refuse_secret_text(secrets, "the {} schema of {}".format(*identify(path)), [content])
             hashes.save([content], folder / path)
-        manifest = Manifest(
-            flows=inspection.flows,
-            params=params,
-            files=[describe(folder, path) for path in sorted([*graph.files, *inspection.schemas])],
-        )
+        files = [describe(folder, path) for path in sorted([*graph.files, *inspection.schemas])]
+        manifest = Manifest(flows=inspection.flows, params=params, files=files)
         hashes.save([encode(manifest)], folder / MANIFEST)
     except BaseException:
         os.chdir(project.root)
@@ -98,9 +95,7 @@ def _check_graph(project: Project, graph: pipeline.Graph) -> None:
             )
 
 
-def _check_flow_params(
-    project: Project, flows: Mapping[str, Flow], bundled: Mapping[str, JsonValue]
-) -> None:
+def _check_flow_params(project: Project, flows: Iterable[str], bundled: Container[str]) -> None:
     for flow in flows:
         if project.section(flow).params and f"{flow}.params" not in bundled:
             raise UsageError(

@@ -1,8 +1,7 @@
 """A bundle as a private folder on this machine."""
 
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -53,23 +52,15 @@ class Bundle:
 @contextmanager
 def activated(bundle: Bundle) -> Iterator[None]:
     """Within the block, the bundle's folder is the working directory and is on the import path."""
-    before = Path.cwd()
-    code.activate(bundle.root)
-    try:
+    with chdir(Path.cwd()):  # Returns to this folder afterwards.
+        code.activate(bundle.root)
         yield
-    finally:
-        os.chdir(before)
 
 
 def code_digest(manifest: Manifest) -> str:
     """Bundles with the same digest can share a process: their code and its data are the same."""
-    return hashes.digest(
-        {
-            file.path: file.sha256
-            for file in manifest.files
-            if file.kind in ("code", "data") and not file.path.startswith(f"{FROZEN}/")
-        }
-    )
+    own = (file for file in manifest.files if not file.path.startswith(f"{FROZEN}/"))
+    return hashes.digest({file.path: file.sha256 for file in own if file.kind in ("code", "data")})
 
 
 def copy_verified(source: Path, target: Path, blob: Blob) -> bool:

@@ -41,9 +41,8 @@ def run(folder: Path, *arguments: str, **variables: str) -> str:
 
 
 def commit_of(folder: Path, revision: str = "HEAD") -> str | None:
-    return try_run(
-        folder, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}"
-    )
+    commit = f"{revision}^{{commit}}"
+    return try_run(folder, "rev-parse", "-q", "--verify", "--end-of-options", commit)
 
 
 def repository_root(folder: Path) -> Path | None:
@@ -108,9 +107,8 @@ def export(folder: Path, commit: str, target: Path) -> Path:
 
 
 def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:
-    listed = run(
-        folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *paths
-    )
+    tracked_or_new = ("--cached", "--others", "--exclude-standard")
+    listed = run(folder, "ls-files", "-z", *tracked_or_new, "--", *paths)
     return [path for path in listed.split("\0") if path]
 
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,8 @@ def read_graph(project: Project) -> Graph:
         )
 
 
-def containing_path(path: str, folders: dict[str, str] | list[str]) -> str | None:
+def containing_path(path: str, folders: Iterable[str]) -> str | None:
+    """The first of `folders` that is `path`, or has it inside."""
     return next((each for each in folders if f"{path}/".startswith(f"{each}/")), None)
 
 

@@ -22,10 +22,8 @@ class Project:
     @classmethod
     def nearest(cls, folder: Path | None = None) -> "Project | None":
         start = (folder or Path.cwd()).resolve()
-        for root in (start, *start.parents):
-            if (root / "dvc.yaml").is_file():
-                return cls(root)
-        return None
+        roots = (start, *start.parents)
+        return next((cls(root) for root in roots if (root / "dvc.yaml").is_file()), None)
 
     @classmethod
     def find(cls, folder: Path | None = None) -> "Project":

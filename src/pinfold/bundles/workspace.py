@@ -50,7 +50,7 @@ def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, O
         remote = project.remote
         if push and remote and stamp.pushed_to != remote.url:
             logger.info(f"Pushing to {remote.url}")
-            # With what dvc.lock says the bundle gave, or a clone's `dvc pull` would miss that.
+            # Stages that use the bundle too, or a clone's `dvc pull` would miss their outputs.
             graph = stamp.graph
             targets = sorted({*graph.added.values(), *graph.made.values(), *graph.users})
             pipeline.run_dvc(project.root, "push", *targets, failure=ServiceError)
@@ -70,7 +70,7 @@ def export(project: Project, revision: str, folder: Path) -> tuple[Project, str]
         raise UsageError(f"{revision} has no dvc.yaml, so it has no bundle; name a later commit")
     _share_config(project, past)
     if (past.root / "dvc.lock").exists() or any(past.root.rglob("?*.dvc")):
-        # What cannot be fetched is built instead, and that says so if something is missing.
+        # What cannot be fetched is built instead, and the build reports a missing source.
         with suppress(UsageError):
             pipeline.run_dvc(past.root, "pull" if project.remote else "checkout", "--allow-missing")
     return past, commit
@@ -139,18 +139,17 @@ def _copy_built(project: Project, target: Path) -> Bundle | None:
 
 def _stale_stage(project: Project, graph: Graph) -> str:
     """The stage whose output does not follow from the sources' bytes, whatever DVC says."""
+    root = project.root
     if INDEXES in graph.made:
-        for name, spec in index_specs(project.root).items():
-            wanted = retrieval.fingerprint(spec, project.root)
+        for name, spec in index_specs(root).items():
+            wanted = retrieval.fingerprint(spec, root)
             with suppress(DamageError):
-                if retrieval.Index(project.root / path_of("index", name)).fingerprint == wanted:
+                if retrieval.Index(root / path_of("index", name)).fingerprint == wanted:
                     continue
             return graph.made[INDEXES]
     try:
-        manifest = Bundle.open(project.root / BUNDLE_FOLDER).manifest
-        current = {
-            path: hashes.sha256_chunks(hashes.chunks(project.root / path)) for path in graph.files
-        }
+        manifest = Bundle.open(root / BUNDLE_FOLDER).manifest
+        current = {path: hashes.sha256_chunks(hashes.chunks(root / path)) for path in graph.files}
     except (FileNotFoundError, DamageError):
         return graph.made[BUNDLE_FOLDER]
     copied = {file.path: file.sha256 for file in manifest.files if not file.is_frozen}
@@ -195,12 +194,9 @@ def _save_stamp(project: Project, stamp: _Stamp) -> None:
 
 def _origin(project: Project, graph: Graph, bundle: Bundle) -> Origin:
     commit = git.commit_of(project.root)
-    clean = (
-        commit is not None
-        and _sources_as_committed(project.root, graph, commit)
-        and _params_as_committed(project, graph, commit, bundle)
-    )
-    return Origin(commit, dirty=not clean)
+    if commit is None or not _sources_as_committed(project.root, graph, commit):
+        return Origin(commit, dirty=True)
+    return Origin(commit, dirty=not _params_as_committed(project, graph, commit, bundle))
 
 
 def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
