@@ -5,9 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from pinfold.errors import UsageError
 from pinfold.tables import grid, limits
@@ -18,8 +17,7 @@ _SEPARATORS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
 
 
-@dataclass(frozen=True)
-class _Dialect:
+class _Dialect(NamedTuple):
     separator: str
     spaced: bool = False
     """A space follows each separator, and is no part of the cell."""
@@ -31,9 +29,8 @@ def read_rows(
 ) -> Iterator[RawRow]:
     # The module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW))
-    return grid.read_rows(
-        _parse(text, name, _detect_dialect(text, name, needs, usual)), name, needs
-    )
+    dialect = _detect_dialect(text, name, needs, usual)
+    return grid.read_rows(_parse(text, name, dialect), name, needs)
 
 
 def _detect_dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:
@@ -50,7 +47,7 @@ def _detect_dialect(text: TextIO, name: str, needs: Collection[str], usual: str)
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     dialect = _Dialect(separator, spaced)
     if separator == "\t" and _quotes_are_text(text, name, dialect):
-        return replace(dialect, quoted=False)
+        return dialect._replace(quoted=False)
     return dialect
 
 
@@ -80,7 +77,7 @@ def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
     """Whether a TSV file is unquoted. Spreadsheets quote cells; most scripts do not."""
 
     def widths(quoted: bool) -> Counter[int]:
-        parsed = _parse(text, name, replace(dialect, quoted=quoted))
+        parsed = _parse(text, name, dialect._replace(quoted=quoted))
         return Counter(len(line.cells) for line in parsed)
 
     try:

@@ -34,35 +34,30 @@ def read_rows(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Ra
             if sheet.sheet_state == "visible"
         }
         if title := _choose_sheet(tops, needs, name):
-            yield from grid.read_rows(
-                _sheet_rows(results[title], formulas, name), name, needs, sparse=True
-            )
+            rows = _sheet_rows(results[title], formulas, name)
+            yield from grid.read_rows(rows, name, needs, sparse=True)
 
 
 def _choose_sheet(
     tops: dict[str, list[grid.GridRow]], needs: Collection[str], name: str
 ) -> str | None:
     """The one sheet that holds the table."""
-    filled = [title for title, top in tops.items() if top]
-    fitting = [
-        title
-        for title in filled
-        if tops[title][grid.find_header(tops[title], needs)].has_columns(needs)
-    ]
+    headers = {title: top[grid.find_header(top, needs)] for title, top in tops.items() if top}
+    fitting = [title for title, header in headers.items() if header.has_columns(needs)]
     if len(fitting) > 1:
         raise UsageError(
             f'{name}: the table could be on sheet "{fitting[0]}" or "{fitting[1]}"; '
             "hide or delete the sheets that are not meant"
         )
-    return next(iter(fitting or filled), None)
+    return next(iter(fitting or headers), None)
 
 
 def _sheet_rows(sheet: Any, formulas: Any, name: str) -> Iterator[grid.GridRow]:
-    twin = formulas[sheet.title]
+    formula_sheet = formulas[sheet.title]
     # The size that a sheet declares is often wrong, and openpyxl would cut it off there.
     sheet.reset_dimensions()
-    twin.reset_dimensions()
-    rows = enumerate(zip(sheet.iter_rows(), twin.iter_rows(), strict=True), 1)
+    formula_sheet.reset_dimensions()
+    rows = enumerate(zip(sheet.iter_rows(), formula_sheet.iter_rows(), strict=True), 1)
     while True:
         with _workbook_errors(name):
             batch = list(islice(rows, limits.HEADER_ROWS))
@@ -71,9 +66,8 @@ def _sheet_rows(sheet: Any, formulas: Any, name: str) -> Iterator[grid.GridRow]:
         for number, (results, sources) in batch:
             if number > _LAST_ROW:
                 raise UsageError(f"{name}: has over {_LAST_ROW:,} rows; save it as CSV")
-            cells = [
-                _cell_text(*pair, f"{name}:{number}") for pair in zip(results, sources, strict=True)
-            ]
+            where = f"{name}:{number}"
+            cells = [_cell_text(*pair, where) for pair in zip(results, sources, strict=True)]
             if any(cell.strip() for cell in cells):
                 yield grid.GridRow(number, cells)
 

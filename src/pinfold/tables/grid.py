@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from pinfold.errors import UsageError
 from pinfold.tables import limits
-from pinfold.tables.columns import column_name, missing_column
-from pinfold.tables.rows import RawRow
+from pinfold.tables.rows import RawRow, column_name, missing_column
 
 
 class GridRow(NamedTuple):

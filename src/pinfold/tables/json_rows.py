@@ -49,9 +49,8 @@ def _parse_line(line: str, where: str) -> dict[str, JsonValue]:
     try:
         value, end = _decode(line, 0, where)
     except json.JSONDecodeError as error:
-        raise _syntax_error(
-            error, where, "put one whole object on each line, and no more"
-        ) from None
+        fix = "put one whole object on each line, and no more"
+        raise _syntax_error(error, where, fix) from None
     if end < len(line):
         raise UsageError(f"{where}: more follows the object; put one on each line, and no more")
     return json_fields(value, where)
@@ -101,15 +100,14 @@ class _JsonCursor:
             except json.JSONDecodeError as error:
                 # An object that the buffer cuts short fails like an invalid one, so read on.
                 line = self._line + self._buffer.count("\n", self._at, error.pos)
+                where = f"{self._name}:{line}"
                 if len(self._buffer) - self._at > limits.MAX_ROW:
                     raise UsageError(
-                        f"{self._name}:{line}: the row is not valid JSON, or has over "
+                        f"{where}: the row is not valid JSON, or has over "
                         f"{limits.MAX_ROW:,} characters; fix or shorten it"
                     ) from None
                 if not self._fill():
-                    raise _syntax_error(
-                        error, f"{self._name}:{line}", "fix or export it again"
-                    ) from None
+                    raise _syntax_error(error, where, "fix or export it again") from None
             else:
                 record = self._line, json_fields(value, self.where)
                 self._move(end)
@@ -126,13 +124,10 @@ class _JsonCursor:
         return bool(more)
 
 
-class _RepeatedKey(Exception):
-    pass
-
-
 def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(unique := dict(pairs)) < len(pairs):
-        raise _RepeatedKey(json.dumps(Counter(key for key, _ in pairs).most_common(1)[0][0]))
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise UsageError(f"the key {json.dumps(repeated)} is given twice; keep one")
     return unique
 
 
@@ -144,8 +139,8 @@ def _decode(text: str, start: int, where: str) -> tuple[object, int]:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError:
         raise
-    except _RepeatedKey as key:
-        raise UsageError(f"{where}: the key {key} is given twice; keep one") from None
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
     except RecursionError:
         raise UsageError(
             f"{where}: the row is nested over {limits.MAX_DEPTH} levels deep; flatten it"

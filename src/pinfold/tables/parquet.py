@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -20,10 +21,8 @@ _TYPES = {bool: "bool", int: "int64", float: "float64", str: "string"}
 
 
 def import_pyarrow() -> tuple[ModuleType, ModuleType]:
-    return (
-        require("pyarrow", extra="parquet", purpose="A Parquet file"),
-        require("pyarrow.parquet", extra="parquet", purpose="A Parquet file"),
-    )
+    load = partial(require, extra="parquet", purpose="A Parquet file")
+    return load("pyarrow"), load("pyarrow.parquet")
 
 
 def read_rows(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[RawRow]:

@@ -64,11 +64,8 @@ def from_records(
     records: Iterable[Mapping[str, Any]], *, name: str, needs: Collection[str] = ()
 ) -> Iterator[Row]:
     """Turn Python mappings into rows, with the same checks as for a file."""
-    numbered = (
-        (number, json_fields(record, f"{name}:{number}"))
-        for number, record in enumerate(records, 1)
-    )
-    return assign_ids(numbered, name, needs)
+    rows = ((line, json_fields(each, f"{name}:{line}")) for line, each in enumerate(records, 1))
+    return assign_ids(rows, name, needs)
 
 
 def _ending(name: str) -> str:

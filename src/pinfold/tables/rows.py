@@ -1,14 +1,16 @@
-"""Table rows and their unique ids."""
+"""The rows of a table: giving each a unique id, and matching the names of its columns."""
 
+import re
 import sqlite3
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 
 from pydantic import JsonValue
 
-from pinfold.errors import UsageError
-from pinfold.tables.columns import match_columns
+from pinfold.errors import UsageError, suggest
 
 RawRow = tuple[int, dict[str, JsonValue]]
 """A line number and the fields that begin on that line, before the row has an id."""
@@ -16,8 +18,6 @@ RawRow = tuple[int, dict[str, JsonValue]]
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One row of a table."""
-
     id: str
     """The `id` column as text, or the row's number from 1 where there is no such column."""
     fields: dict[str, JsonValue]
@@ -34,7 +34,7 @@ def assign_ids(records: Iterable[RawRow], name: str, needs: Collection[str]) -> 
         has_ids = None
         for number, (line, found) in enumerate(records, 1):
             where = f"{name}:{line}"
-            fields = match_columns(found, needs, where)
+            fields = _match_columns(found, needs, where)
             if has_ids is None:
                 has_ids = "id" in fields
             if has_ids != ("id" in fields):
@@ -67,3 +67,43 @@ def _check_unique(seen: sqlite3.Connection, row: Row, where: str) -> None:
         raise UsageError(
             f'{where}: the id "{row.id[:80]}" is already on line {first}; give each row its own'
         ) from None
+
+
+@lru_cache(maxsize=4096)
+def column_name(header: str) -> str:
+    """Normalise a header: "Customer ID" is `customer_id`."""
+    visible = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFC", header))
+    return re.sub(r"[\s-]+", "_", visible.strip().casefold())
+
+
+def _match_columns(
+    fields: dict[str, JsonValue], needs: Collection[str], where: str
+) -> dict[str, JsonValue]:
+    """Rename the id and each needed column to the caller's spelling."""
+    wanted = dict.fromkeys(["id", *needs])
+    spellings: dict[str, list[str]] = {}
+    for want in wanted:
+        if want in fields:
+            continue
+        found = [key for key in fields if column_name(key) == column_name(want)]
+        if len(found) > 1:
+            raise UsageError(
+                f'{where}: both "{found[0]}" and "{found[1]}" could be the column "{want}"; '
+                "rename one"
+            )
+        if found:
+            spellings.setdefault(found[0], [found[0]] if found[0] in wanted else []).append(want)
+        elif want in needs:
+            raise missing_column(want, fields, where)
+    if not spellings:
+        return fields
+    return {new: value for key, value in fields.items() for new in spellings.get(key, [key])}
+
+
+def missing_column(need: str, found: Collection[str], where: str) -> UsageError:
+    shown = [name[:40] for name in found][:20]
+    listing = ", ".join(shown) + (", …" if len(found) > len(shown) else "")
+    advice = suggest(need, found)
+    if not advice.endswith("?"):
+        advice = f'add it, or rename a column to "{need}"'
+    return UsageError(f'{where}: no column "{need}" (found: {listing or "none"}); {advice}')

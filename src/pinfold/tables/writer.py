@@ -48,34 +48,28 @@ def _write_lines(path: Path, rows: Rows) -> None:
 
 def _write_csv(path: Path, rows: Rows) -> None:
     with (
-        _scan_columns(rows) as (columns, again),
+        _scan_columns(rows) as (columns, spooled),
         path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
         if columns:
             writer.writerow(map(_csv_cell, columns))
-        writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in again)
+        writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in spooled)
 
 
 def _csv_cell(value: JsonValue) -> str:
     if not isinstance(value, str):
         return "" if value is None else _json(value)
     # A spreadsheet would run it, and a model's output is not to be trusted with that.
-    runs = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{value}" if runs else value
+    is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
 
 
 def _write_parquet(path: Path, rows: Rows) -> None:
-    with _scan_columns(rows) as (found, again):
+    with _scan_columns(rows) as (found, spooled):
         plain = {column: _plain_type(kinds) for column, kinds in found.items()}
-        parquet.write(
-            path,
-            {column: kind or str for column, kind in plain.items()},
-            (
-                {key: _parquet_cell(value, plain[key]) for key, value in row.items()}
-                for row in again
-            ),
-        )
+        cells = ({key: _parquet_cell(row[key], plain[key]) for key in row} for row in spooled)
+        parquet.write(path, {column: kind or str for column, kind in plain.items()}, cells)
 
 
 def _plain_type(kinds: set[type]) -> type | None:

@@ -164,13 +164,12 @@ class _Composer:
     def _count_alias(self, node: Node, depth: int, line: int) -> None:
         """Count the expanded size and depth of an alias, on every use."""
         self._count(len(node.typed), depth, line)
+        children = node.value if isinstance(node.value, list) else []
         if isinstance(node.value, dict):
             self._count(sum(map(len, node.value)), depth, line)
-            for child in node.value.values():
-                self._count_alias(child, depth + 1, line)
-        elif isinstance(node.value, list):
-            for child in node.value:
-                self._count_alias(child, depth + 1, line)
+            children = list(node.value.values())
+        for child in children:
+            self._count_alias(child, depth + 1, line)
 
 
 def _events(text: str) -> Iterator[Any]:
