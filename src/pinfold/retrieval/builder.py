@@ -24,7 +24,6 @@ def build(
 ) -> IndexStats:
     """Write the index to `target`. `progress` is called with chunks embedded and their total."""
     from pinfold.retrieval import dense, lexical
-    from pinfold.retrieval.embedder import Embedder, fetch_embedder
 
     source = sources.read(spec, root)
     keys = _hit_keys(source.columns)
@@ -33,7 +32,7 @@ def build(
     if spec.search != "dense":
         parts |= lexical.build_parts(texts)
     if spec.search != "lexical" and spec.embedder:
-        embedder = Embedder(*fetch_embedder(spec.embedder, spec.pooling))
+        embedder = dense.Embedder(*dense.fetch_embedder(spec.embedder, spec.pooling))
         embedding = embedder.embedding
         parts[index_file.VECTORS], embedded = dense.embed_all(embedder, texts, progress)
     header = index_file.IndexHeader(

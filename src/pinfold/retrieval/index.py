@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,27 +22,26 @@ class Index:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = threading.RLock()
-        self._file: IndexFile | None = None
+        self._lock = threading.Lock()
         self._ranker: Ranker | None = None
 
     @property
     def fingerprint(self) -> str:
         """The `fingerprint` of the spec and sources that this index was built from."""
-        return self._open().header.fingerprint
+        return self._file.header.fingerprint
 
     @property
     def fields(self) -> tuple[str, ...]:
         """The keys of every hit."""
-        return self._open().header.fields
+        return self._file.header.fields
 
     def __len__(self) -> int:
         """The number of source documents."""
-        return self._open().header.documents
+        return self._file.header.documents
 
     def documents(self) -> Iterator[dict[str, JsonValue]]:
         """Each source document, whole and in order: a hit's keys without `chunk` and `score`."""
-        for line in re.finditer(b".+", self._open().part(DOCUMENTS)):
+        for line in re.finditer(b".+", self._file.part(DOCUMENTS)):
             yield json.loads(line[0])
 
     def prepare(self) -> None:
@@ -58,27 +58,22 @@ class Index:
         return [self._hit(position, score) for position, score in ranker.best(query, k)]
 
     def _hit(self, position: int, score: float) -> dict[str, JsonValue]:
-        file = self._open()
-        offset, size, chunk, start, end = CHUNK.unpack_from(
-            file.part(CHUNKS), position * CHUNK.size
-        )
-        hit = json.loads(bytes(file.part(DOCUMENTS)[offset : offset + size]))
+        chunks, documents = self._file.part(CHUNKS), self._file.part(DOCUMENTS)
+        offset, size, chunk, start, end = CHUNK.unpack_from(chunks, position * CHUNK.size)
+        hit = json.loads(bytes(documents[offset : offset + size]))
         hit.update(chunk=chunk, text=hit["text"][start:end], score=score)
-        return {key: hit[key] for key in file.header.fields}
+        return {key: hit[key] for key in self.fields}
 
-    def _open(self) -> IndexFile:
-        with self._lock:
-            if self._file is None:
-                self._file = IndexFile(self.path)
-            return self._file
+    @cached_property
+    def _file(self) -> IndexFile:
+        return IndexFile(self.path)
 
     def _load_ranker(self) -> "Ranker":
         from pinfold.retrieval.ranking import Ranker
 
         with self._lock:
             if self._ranker is None:
-                file = self._open()
                 for name in DOCUMENTS, CHUNKS:
-                    file.part(name)
-                self._ranker = Ranker(file)
+                    self._file.part(name)  # Verifies its checksum.
+                self._ranker = Ranker(self._file)
             return self._ranker

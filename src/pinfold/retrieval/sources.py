@@ -7,9 +7,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from pydantic import JsonValue
 
@@ -22,15 +21,13 @@ _NOT_PROSE = re.compile(r"\A---\n.*?^---$|^(```|~~~).*?^\1", re.DOTALL | re.MULT
 _HEADING = re.compile(r"^ {0,3}#{1,6}[ \t]+(\S.*)$|^(\S.*)\n=+[ \t]*$", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class SourceDocument:
+class SourceDocument(NamedTuple):
     id: str
     text: str
     fields: Mapping[str, JsonValue]
 
 
-@dataclass(frozen=True)
-class IndexSource:
+class IndexSource(NamedTuple):
     documents: Sequence[SourceDocument]
     columns: Sequence[str]
     """Every field that some document has."""
@@ -72,11 +69,8 @@ def _files(spec: IndexSpec, root: Path) -> dict[str, Path]:
     paths: list[Path] = []
     for folder, folders, names in os.walk(source, onerror=_fail):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        paths += [
-            Path(folder, name)
-            for name in names
-            if not name.startswith(".") and name.lower().endswith(_ENDINGS)
-        ]
+        visible = (name for name in names if not name.startswith("."))
+        paths += [Path(folder, name) for name in visible if name.lower().endswith(_ENDINGS)]
     return dict(sorted((path.relative_to(root).as_posix(), path) for path in paths))
 
 
