@@ -1,5 +1,5 @@
 """`pinfold init`: create a project from a template, or add one to an existing repository."""
 
-from pinfold.scaffold.new_project import ROOT_PROJECT, InitResult, create
+from pinfold.scaffold.new_project import create
 
-__all__ = ["ROOT_PROJECT", "InitResult", "create"]
+__all__ = ["create"]

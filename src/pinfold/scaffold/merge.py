@@ -9,7 +9,7 @@ from typing import Any
 from pinfold import yaml_reader
 from pinfold.errors import UsageError
 
-_OUR_FOLDERS = ("artifacts", "data", "evals", "flows", "tasks")
+PROJECT_FOLDERS = ("artifacts", "data", "evals", "flows", "tasks")
 
 
 def merge_file(path: str, theirs: bytes, ours: bytes) -> bytes | None:
@@ -34,7 +34,7 @@ def _merge_patterns(path: str, theirs: str, ours: str) -> str:
 
 def _merge_attributes(path: str, theirs: str, ours: str) -> str:
     # The template's rule is for every file, which would renormalise a whole repository.
-    scoped = "".join(f"{folder}/** text=auto eol=lf\n" for folder in _OUR_FOLDERS)
+    scoped = "".join(f"{folder}/** text=auto eol=lf\n" for folder in PROJECT_FOLDERS)
     return theirs if ours in theirs else _merge_patterns(path, theirs, scoped)
 
 
@@ -58,14 +58,10 @@ def _merge_stages(path: str, theirs: str, ours: str) -> str:
 def _merge_deployments(path: str, theirs: str, ours: str) -> str:
     if "pinfold.pull" in theirs:
         return theirs
+    entries = _block(ours, "deployments")
     # Each gets its own pull step, since the file's is theirs.
-    own = re.sub(
-        r"^(- name: .*\n)",
-        r"\1  pull: [pinfold.pull: {}]\n",
-        _block(ours, "deployments"),
-        flags=re.MULTILINE,
-    )
-    return _append_entries(path, theirs, "deployments", own)
+    entries = re.sub(r"(?m)^(- name: .*\n)", r"\1  pull: [pinfold.pull: {}]\n", entries)
+    return _append_entries(path, theirs, "deployments", entries)
 
 
 def _parse_mapping(path: str, text: str) -> dict[str, Any]:

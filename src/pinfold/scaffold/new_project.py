@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -13,20 +13,10 @@ from pinfold.errors import UsageError, suggest
 from pinfold.scaffold import merge, requirements
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
-_SHARED = (".dvcignore", ".gitattributes", ".gitignore", "artifacts/models", "schemas")
-ROOT_PROJECT = (
-    *_SHARED[:3],
-    "artifacts",
-    "data",
-    "dvc.yaml",
-    "evals",
-    "flows",
-    "params.yaml",
-    "prefect.yaml",
-    "schemas",
-    "tasks",
-)
+_DOTFILES = (".dvcignore", ".gitattributes", ".gitignore")
+_TRIAGE = (*_DOTFILES, *merge.PROJECT_FOLDERS, "schemas", "dvc.yaml", "params.yaml", "prefect.yaml")
 """The parts of Pinfold's own repository that are the `triage` template."""
+_SHARED = (*_DOTFILES, "artifacts/models", "schemas")
 
 
 class InitResult(NamedTuple):
@@ -50,19 +40,15 @@ def create(
     requirement = requirements.pinfold_requirement()
     pins, lacking = requirements.pin_installed()
     name = re.sub("[^a-z0-9]+", "-", target.resolve().name.lower()).strip("-") or "pipeline"
+    readme = Template((_TEMPLATES / "README.md").read_text()).substitute(name=name)
     contents = dict(_template_files(template)) | {
-        "README.md": Template((_TEMPLATES / "README.md").read_text())
-        .substitute(name=name)
-        .encode(),
+        "README.md": readme.encode(),
         "pyproject.toml": _pyproject(name, requirement).encode(),
         LOCK: "\n".join([*sorted([*pins, *lacking, requirement]), ""]).encode(),
     }
-    theirs = _existing(target, contents)
-    extended = {
-        path: content
-        for path, old in theirs.items()
-        if (content := merge.merge_file(path, old, contents[path]))
-    }
+    theirs = _read_existing(target, contents)
+    merged = {path: merge.merge_file(path, old, contents[path]) for path, old in theirs.items()}
+    extended = {path: content for path, content in merged.items() if content}
     added = {path: content for path, content in contents.items() if path not in theirs}
     # Edits that the user has not committed are not for Pinfold to commit.
     touched = [*extended, ".dvc/config"]
@@ -81,23 +67,17 @@ def create(
     committed = not pending and bool(git.run(target, "status", "--porcelain", "--", *paths))
     if committed:
         git.commit_all(target, f"Start from Pinfold's {template} template", paths)
-    kept = [path for path, old in theirs.items() if path not in extended and old != contents[path]]
-    return InitResult(
-        sorted(added), sorted(extended), sorted(kept), committed, requirement, lacking
-    )
+    kept = sorted(path for path in theirs.keys() - extended if theirs[path] != contents[path])
+    return InitResult(sorted(added), sorted(extended), kept, committed, requirement, lacking)
 
 
-def _existing(target: Path, paths: Iterable[str]) -> dict[str, bytes]:
-    found = {}
-    for path in paths:
-        file = target / path
+def _read_existing(target: Path, paths: Collection[str]) -> dict[str, bytes]:
+    for file in map(target.joinpath, paths):
         if file.is_dir() or any(folder.is_file() for folder in file.parents):
             raise UsageError(
                 f"something else is in the way of {file}; move it, or name a subfolder"
             )
-        if file.exists():
-            found[path] = file.read_bytes()
-    return found
+    return {path: (target / path).read_bytes() for path in paths if (target / path).exists()}
 
 
 def _check_remote(remote: str, endpoint_url: str) -> None:
@@ -118,7 +98,7 @@ def _template_files(template: str) -> Iterator[tuple[str, bytes]]:
     triage = _TEMPLATES / "triage"
     triage = triage if triage.is_dir() else Path(__file__).parents[3]
     sources: dict[str, list[tuple[Path, tuple[str, ...]]]] = {
-        "triage": [(triage, ROOT_PROJECT)],
+        "triage": [(triage, _TRIAGE)],
         "minimal": [(triage, _SHARED), (_TEMPLATES / "minimal", (".",))],
     }
     if template not in sources:
