@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from harness import outputs
 from harness.projects import Project
 from pinfold.artifacts.catalog import Catalog, path_of
-from pinfold.gate import guarantees, schema_bounds
+from pinfold.gate import guarantees
 
 
 def listed(root, policy, spec):
@@ -98,7 +98,7 @@ class Order(BaseModel):
 
 
 def test_a_schemas_bounds_are_given_at_every_depth():
-    assert schema_bounds.describe_fields(Order.model_json_schema()) == [
+    assert guarantees.describe_fields(Order.model_json_schema()) == [
         'output.kind is never anything but "new" or "repeat".',
         "output.code is never anything but text (length at most 8, matching ^A) or null.",
         "output.count is never anything but a whole number (at least 1), or its default 0.",

@@ -39,14 +39,11 @@ class Condition:
             raise UsageError(f"{where}: this is not valid CEL ({detail})") from None
         self.variables = set(self._program.variables())
         called = set(self._program.functions())
-        self._functions: dict[str, Any] = {
-            name: function
-            for name, function in STDLIB_FUNCTIONS.items()
-            if name.rpartition(".")[2] in called
-        }
-        for name in called - _BUILT_IN - _EXTENSIONS:
+        used = (name for name in STDLIB_FUNCTIONS if name.rpartition(".")[2] in called)
+        self._functions: dict[str, Any] = {name: STDLIB_FUNCTIONS[name] for name in used}
+        known = _BUILT_IN | _EXTENSIONS
+        for name in called - known:
             if name[0].isalpha():
-                known = _BUILT_IN | _EXTENSIONS
                 raise UsageError(f'{where}: CEL has no function "{name}"; {suggest(name, known)}')
 
     def check_names(self, scope: Mapping[str, Shape]) -> None:

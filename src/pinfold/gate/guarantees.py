@@ -3,26 +3,49 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pinfold.artifacts.catalog import Catalog, path_of
-from pinfold.gate import schema_bounds
 from pinfold.progress import counted
+from pinfold.records.encoding import dumps
 from pinfold.specs import AgentSpec, Check, McpServer, Policy, Rule
 
 _LIBRARY = Path(__file__).parents[2]
+
+_Schema = dict[str, Any]
+
+_NOUNS = {
+    "array": "a list",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "null": "null",
+    "number": "a number",
+    "object": "an object",
+    "string": "text",
+}
+_BOUNDS = {
+    "minimum": "at least {:,}",
+    "exclusiveMinimum": "over {:,}",
+    "maximum": "at most {:,}",
+    "exclusiveMaximum": "under {:,}",
+    "multipleOf": "a multiple of {:,}",
+    "minLength": "length at least {:,}",
+    "maxLength": "length at most {:,}",
+    "minItems": "length at least {:,}",
+    "maxItems": "length at most {:,}",
+    "pattern": "matching {}",
+}
 
 
 class _WordList(list[object]):
     """A list that `{name}` formats with "and", and `{name:or}` with "or"."""
 
     def __format__(self, conjunction: str) -> str:
-        return (
-            schema_bounds.join_words(list(map(str, self)), conjunction or "and") or "(none given)"
-        )
+        words = list(map(str, self))
+        return _join_words(words, conjunction or "and") or "(none given)"
 
 
 def _choices(expression: str) -> str:
@@ -39,7 +62,7 @@ def describe(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[s
         schema = json.loads((manifest_root / path_of("output", name)).read_bytes())
         found[name] = [
             f"It sees no field of an item{_except(spec.sees)}.",
-            *schema_bounds.describe_fields(schema),
+            *describe_fields(schema),
             *_outputs(spec, policy, manifest_root),
             *_tools(spec, policy, _mcp_tools(name, spec, manifest_root)),
             *_actions(policy),
@@ -121,11 +144,9 @@ def _describe_check(check: Check, root: Path) -> str | None:
 
 def _defaults(arguments: ast.arguments) -> dict[str, Any]:
     positional = zip(reversed(arguments.args), reversed(arguments.defaults), strict=False)
+    keyword_only = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     defaults = {}
-    for argument, node in (
-        *positional,
-        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
-    ):
+    for argument, node in (*positional, *keyword_only):
         if node is not None:
             with suppress(ValueError):
                 defaults[argument.arg] = ast.literal_eval(node)
@@ -133,7 +154,7 @@ def _defaults(arguments: ast.arguments) -> dict[str, Any]:
 
 
 def _except(names: list[str]) -> str:
-    return f" but {schema_bounds.join_words(names, 'and')}" if names else ""
+    return f" but {_join_words(names, 'and')}" if names else ""
 
 
 def _name(reference: str) -> str:
@@ -142,3 +163,52 @@ def _name(reference: str) -> str:
 
 def _describe_rule(name: str, rule: Rule) -> str:
     return f"the rule {name}: {' '.join(rule.require.split())}"
+
+
+def describe_fields(schema: _Schema) -> list[str]:
+    """A sentence for each field of the output, including nested ones."""
+    return list(_fields("output", schema, schema.get("$defs", {}), within=()))
+
+
+def _join_words(words: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _fields(path: str, schema: _Schema, defined: _Schema, within: tuple[str, ...]) -> Iterator[str]:
+    if (reference := schema.get("$ref")) and reference in within:
+        return
+    within, schema = (*within, reference or ""), _resolve(schema, defined)
+    for name, field in schema.get("properties", {}).items():
+        # Pydantic does not hold a default to the field's own bounds.
+        default = f", or its default {dumps(field['default'])}" if "default" in field else ""
+        if what := _describe_value(field, defined):
+            yield f"{path}.{name} is never anything but {what}{default}."
+        yield from _fields(f"{path}.{name}", field, defined, within)
+    inner = [each for each in _alternatives(schema) if each.get("type") != "null"]
+    # In a union of objects, one member's fields are no guarantee about the others.
+    if nested := schema.get("items") or (len(inner) == 1 and inner[0]):
+        yield from _fields(path, nested, defined, within)
+
+
+def _describe_value(schema: _Schema, defined: _Schema, *, outermost: bool = True) -> str | None:
+    schema = _resolve(schema, defined)
+    if "const" in schema or "enum" in schema:
+        allowed = schema.get("enum", [schema.get("const")])
+        return _join_words(list(map(dumps, allowed)), "or")
+    if alternatives := _alternatives(schema):
+        each = [_describe_value(one, defined, outermost=outermost) or "" for one in alternatives]
+        return _join_words(list(dict.fromkeys(each)), "or") if all(each) else None
+    if (noun := _NOUNS.get(str(schema.get("type")))) is None:
+        return None
+    limits = [words.format(schema[key]) for key, words in _BOUNDS.items() if key in schema]
+    entry = outermost and _describe_value(schema.get("items") or {}, defined, outermost=False)
+    limits += [f"each entry {entry}"] if entry else []
+    return f"{noun} ({', '.join(limits)})" if limits else noun
+
+
+def _alternatives(schema: _Schema) -> list[_Schema]:
+    return list(schema.get("anyOf") or schema.get("oneOf") or ())
+
+
+def _resolve(schema: _Schema, defined: _Schema) -> _Schema:
+    return {**defined.get(schema.get("$ref", "").rpartition("/")[2], {}), **schema}
