@@ -5,7 +5,7 @@ Ville's inequality, the chance that the wealth *ever* reaches 1/alpha is then at
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -60,22 +60,16 @@ def mean_interval(
     times = np.array(list(counts.values()), dtype=float)
 
     def lower_bound(values: np.ndarray) -> float:
-        def refuted(mean: float) -> bool:
+        """The highest mean that is refuted, found by bisection and rounded down."""
+        low, high = 0.0, 1.0
+        for _ in range(_HALVINGS):
+            mean = (low + high) / 2
             logs = np.log1p(np.outer(_INTERVAL_STAKES, values / mean - 1)) @ times
-            return _log_mean(logs.tolist()) >= math.log(2 / alpha)
-
-        return _bisect(refuted)
+            refuted = _log_mean(logs.tolist()) >= math.log(2 / alpha)
+            low, high = (mean, high) if refuted else (low, mean)
+        return low
 
     return least + span * lower_bound(values), most - span * lower_bound(1 - values)
-
-
-def _bisect(holds: Callable[[float], bool]) -> float:
-    """Where in 0..1 a condition stops holding, rounded down."""
-    low, high = 0.0, 1.0
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
 
 
 def _log_mean(logs: Sequence[float]) -> float:

@@ -21,7 +21,6 @@ class Monitor:
     def __init__(self, healthy: float) -> None:
         if not 0 <= healthy < 1:
             raise ValueError(f"the healthy rate must be at least 0 and below 1, not {healthy}")
-        self.healthy = healthy
         self._on_failure = tuple((1 - drop * healthy) / (1 - healthy) for drop in _DROPS)
         # For each drop, its likelihood ratio summed over every item at which it may have begun.
         self._sums = [_HEAD_START] * len(_DROPS)

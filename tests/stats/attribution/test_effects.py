@@ -41,6 +41,6 @@ def test_the_interval_between_two_groups_covers(before, after):
     covered = 0.0
     for base, one in chances(5, before):
         for perturbed, other in chances(15, after):
-            low, high = contrast("idle", base, perturbed).interval
+            low, high = contrast(base, perturbed).interval
             covered += one * other * (low <= before - after <= high)
     assert covered >= 0.95

@@ -76,7 +76,7 @@ def effects_of(
         term = next((term for term in terms if factor in term), frozenset({factor}))
         perturbed = masks[:, sorted(term)].all(axis=1)
         clear = firing == fired.get(term, 0)
-        measured = contrast("unknown", tally(clear & ~perturbed), tally(clear & perturbed))
+        measured = contrast(tally(clear & ~perturbed), tally(clear & perturbed))
         if SignedTerm(term, helps=False) in findings:
             return replace(measured, state="matters")
         if SignedTerm(term, helps=True) in findings:

@@ -58,16 +58,16 @@ def paired_effect(
     return EffectEstimate(state, (only_base - only_perturbed) / max(sum(counts), 1), (low, high))
 
 
-def contrast(state: EffectState, base: PassCount, perturbed: PassCount) -> EffectEstimate:
+def contrast(base: PassCount, perturbed: PassCount) -> EffectEstimate:
     """The effect between two groups of (passes, trials), by Newcombe's square-and-add rule."""
     if not base[1] or not perturbed[1]:
-        return EffectEstimate(state, UNTESTED.effect, UNTESTED.interval)
+        return UNTESTED
     before, under_before, over_before = _rate_and_margins(base)
     after, under_after, over_after = _rate_and_margins(perturbed)
     loss = before - after
     low = loss - math.hypot(under_before, over_after)
     high = loss + math.hypot(over_before, under_after)
-    return EffectEstimate(state, loss, (low, high))
+    return EffectEstimate("unknown", loss, (low, high))
 
 
 def _rate_and_margins(tally: PassCount) -> tuple[float, float, float]:

@@ -60,9 +60,8 @@ class Posterior:
         # Lengths must agree for term sets to, and are far quicker to compare.
         if np.bincount(self.explanations.lengths, self.chances).max() < certainty:
             return None
-        return next(
-            (found for found, chance in self.term_sets.items() if chance >= certainty), None
-        )
+        likely = (terms for terms, chance in self.term_sets.items() if chance >= certainty)
+        return next(likely, None)
 
 
 class PosteriorSampler:

@@ -61,35 +61,35 @@ class BayesianSearch:
         self._rebuild()
 
     def ask(self, n: int = 1) -> list[TrialSpec]:
-        """Up to `n` probes to run at once, besides any still pending. Empty when done."""
+        """Up to `n` trials to run at once, besides any still pending. Empty when done."""
         begun = len(self._results) + len(self._pending)
         if self._sampler is None or self._complete:
             return []
         design = TrialDesign(self._sampler, self._rng(_DESIGN, begun))
-        for probe in self._pending:
-            design.add_pending(self._flags(probe))
-        owed = self._baseline_due() - sum(not probe.mask for probe in self._pending)
-        probes: list[TrialSpec] = []
+        for trial in self._pending:
+            design.add_pending(self._flags(trial))
+        owed = self._baseline_due() - sum(not trial.mask for trial in self._pending)
+        trials: list[TrialSpec] = []
         for number in range(begun, min(begun + n, self._budget)):
-            places = () if len(probes) < owed else np.flatnonzero(design.best_mask())
-            probes.append(TrialSpec(frozenset(self._active[i] for i in places), self._case(number)))
-            design.add_pending(self._flags(probes[-1]))
-        self._pending += probes
-        return probes
+            places = () if len(trials) < owed else np.flatnonzero(design.best_mask())
+            trials.append(TrialSpec(frozenset(self._active[i] for i in places), self._case(number)))
+            design.add_pending(self._flags(trials[-1]))
+        self._pending += trials
+        return trials
 
-    def tell(self, probe: TrialSpec, passed: bool) -> None:
+    def tell(self, trial: TrialSpec, passed: bool) -> None:
         """Report a trial. Tell a wave in the order asked: failures may finish sooner or later."""
-        self._require_known(probe.mask)
-        if probe in self._pending:
-            self._pending.remove(probe)
-        self._observe(probe, bool(passed))
+        self._require_known(trial.mask)
+        if trial in self._pending:
+            self._pending.remove(trial)
+        self._observe(trial, bool(passed))
 
     def exclude(self, factor: int) -> None:
-        """Give up a factor whose perturbation cannot run, and the pending probes that hold it."""
+        """Give up a factor whose perturbation cannot run, and the pending trials that have it."""
         self._require_known(frozenset({factor}))
         if factor in self._active:
             self._active.remove(factor)
-            self._pending = [probe for probe in self._pending if factor not in probe.mask]
+            self._pending = [trial for trial in self._pending if factor not in trial.mask]
             self._rebuild()
 
     def conclusion(self) -> Conclusion:
@@ -116,14 +116,14 @@ class BayesianSearch:
         if self._active:
             self._sampler = PosteriorSampler(len(self._active), self._rates, self._rng(_SAMPLER))
         told, self._results = self._results, []
-        for probe, passed in told:
-            self._observe(probe, passed)
+        for trial, passed in told:
+            self._observe(trial, passed)
 
-    def _observe(self, probe: TrialSpec, passed: bool) -> None:
-        self._results.append((probe, passed))
+    def _observe(self, trial: TrialSpec, passed: bool) -> None:
+        self._results.append((trial, passed))
         if (sampler := self._sampler) is None:
             return
-        sampler.observe(self._flags(probe), passed)
+        sampler.observe(self._flags(trial), passed)
         if self._has_converged(sampler) and not self._complete:
             sampler.rejuvenate(_FINAL_ROUNDS)
         self._complete = self._has_converged(sampler)
@@ -139,7 +139,7 @@ class BayesianSearch:
         return float(np.interp(len(self._results), (40, 100), (0.96, 0.99)))
 
     def _baseline(self) -> PassCount:
-        outcomes = [passed for probe, passed in self._results if not probe.mask]
+        outcomes = [passed for trial, passed in self._results if not trial.mask]
         return sum(outcomes), len(outcomes)
 
     def _baseline_due(self) -> int:
@@ -153,8 +153,8 @@ class BayesianSearch:
         lap, place = divmod(number, self._cases)
         return int(self._rng(_CASES, lap).permutation(self._cases)[place])
 
-    def _flags(self, probe: TrialSpec) -> Flags:
-        return np.array([factor in probe.mask for factor in self._active])
+    def _flags(self, trial: TrialSpec) -> Flags:
+        return np.array([factor in trial.mask for factor in self._active])
 
     def _rng(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([*stream, self._seed])
