@@ -150,7 +150,7 @@ def test_two_watchers_that_see_the_pass_rate_fall_roll_back_once(project, tmp_pa
         return roll_back(*arguments, **options)
 
     def watch(store):
-        return watcher.watch(store, "classify", "production", tmp_path, undo=False, reprocess=False)
+        return watcher.watch(store, "classify", "production", undo=False, reprocess=False)
 
     monkeypatch.setattr(rollback, "roll_back", at_the_same_moment)
     with ThreadPoolExecutor() as pool:

@@ -48,7 +48,7 @@ def suite(project, text, cases=None):
 def judge_of(project, tmp_path, **overrides):
     found = projects.Project(project.root)
     bundle = planner.pin(found, None, tmp_path / f"pinned-{len([*tmp_path.iterdir()])}").bundle
-    return suites.load(found, project.store, "classify", [bundle], tmp_path, overrides)
+    return suites.load(found, project.store, "classify", [bundle], overrides)
 
 
 def line(label):
@@ -156,7 +156,7 @@ def test_a_commit_is_compared_with_a_release_case_by_case(project, endpoint):
 @pytest.mark.parametrize("root", [REPOSITORY, MINIMAL], ids=["triage", "minimal"])
 def test_each_templates_suite_passes_a_healthy_bundle(root, tmp_path):
     [path] = (root / "evals").glob("*.yaml")
-    judge = suites.load(projects.Project(root), None, path.stem, [], tmp_path, {})
+    judge = suites.load(projects.Project(root), None, path.stem, [], {})
     assert evaluation.forecast(judge, comparing=False).passes >= 0.95
     assert len({case.fields["text"] for case in judge.cases}) == len(judge.cases)
 

@@ -60,7 +60,7 @@ def ablate(
             project = Project.find()
             bundle = planner.pin(project, rev, scratch).bundle
             flow = planner.choose_flow(flow, bundle.manifest.flows)
-            judge = suites.load(project, store, flow, [bundle], scratch, {"cases": cases})
+            judge = suites.load(project, store, flow, [bundle], {"cases": cases})
             run_settings = planner.settings_of(project, flow, overrides)
             subject = ablation.suite_input(flow, bundle, run_settings, judge)
         declared = suites.declared_factors(project, subject.flow)
@@ -68,7 +68,7 @@ def ablate(
         declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
         allowance = cause_search.TrialBudget(budget, budget_usd)
         record = ablation.ablate(
-            store, subject, declared, only or (), given, allowance, _seed(seed), scratch
+            store, subject, declared, only or (), given, allowance, _seed(seed)
         )
     return _output(record)
 
@@ -99,7 +99,7 @@ def bisect(
         flow = flow or (b.run.plan.flow if b.run else None)
         flow = planner.choose_flow(flow, b.bundle.manifest.flows)
         planner.choose_flow(flow, a.bundle.manifest.flows)
-        judge = suites.load(project, store, flow, [a.bundle, b.bundle], scratch, {"cases": cases})
+        judge = suites.load(project, store, flow, [a.bundle, b.bundle], {"cases": cases})
         allowance = cause_search.TrialBudget(budget, budget_usd)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record, blamed = bisection.bisect(

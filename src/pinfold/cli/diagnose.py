@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 @command()
 def diagnose(run: options.RunArg) -> Output:
     """Retry a run's failed items, with no action, to find the cause."""
-    from pinfold import cache
     from pinfold.experiments import diagnosis
     from pinfold.releases import lineage
     from pinfold.store import channels
@@ -27,8 +26,7 @@ def diagnose(run: options.RunArg) -> Output:
     plan = failed.plan
     history = channels.history(failed.folder.store, plan.flow, plan.channel or channels.DEFAULT)
     good = lineage.known_good_for(history, plan.bundle_id)
-    with cache.scratch() as scratch:
-        found = diagnosis.diagnose(failed, good.bundle_id if good else None, scratch)
+    found = diagnosis.diagnose(failed, good.bundle_id if good else None)
 
     def render() -> None:
         _print_diagnosis(found)
@@ -78,14 +76,12 @@ def watch(
     ] = False,
 ) -> Output:
     """Check a channel's runs once, and roll back a release proved bad."""
-    from pinfold import cache
     from pinfold.history import references
     from pinfold.releases import watcher
 
     store = options.open_store()
     name = references.flow_of_channel(store, flow, channel)
-    with cache.scratch() as scratch:
-        seen = watcher.watch(store, name, channel, scratch, undo=undo, reprocess=reprocess)
+    seen = watcher.watch(store, name, channel, undo=undo, reprocess=reprocess)
 
     def render() -> None:
         for each in seen.diagnoses:

@@ -54,12 +54,12 @@ def evaluate(
             release = references.from_channel(store, project, flow, against, scratch / "a")
         bundles = [each.bundle for each in (pinned, release) if each]
         overrides = {"cases": cases, "threshold": threshold, "target": target}
-        judge = suites.load(project, store, flow, bundles, scratch, overrides)
+        judge = suites.load(project, store, flow, bundles, overrides)
         compared = release.bundle.id if release else None
         earlier = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge, compared)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record = evaluation.evaluate(
-            store, flow, pinned, judge, settings, scratch, against=release, seed=seed
+            store, flow, pinned, judge, settings, against=release, seed=seed
         )
     if junit:
         junit_xml.write(record, junit)

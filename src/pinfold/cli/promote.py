@@ -1,5 +1,6 @@
 """`pinfold promote`, `rollback` and `history`: move a channel, and list its moves."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +15,6 @@ from pinfold.log import logger
 
 if TYPE_CHECKING:
     from pinfold.bundles.bundle import Bundle
-    from pinfold.records.experiments import Eval
     from pinfold.records.releases import Release
     from pinfold.store import Store
 
@@ -35,7 +35,6 @@ def promote(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.engine import planner
-    from pinfold.history.evidence import eval_result
     from pinfold.releases import moves, promotion
     from pinfold.store import channels
 
@@ -54,15 +53,9 @@ def promote(
             return Output(unmoved, lambda: terminal.line(message))
         if live:
             _preview_changes(store, live, bundle, scratch / "live")
-
-        def on_eval(record: "Eval", earlier: "list[Eval]") -> None:
-            print_eval(eval_result(record, earlier))
-
-        def verdict() -> "Eval | None":
-            return promotion.find_or_run_eval(
-                store, project, name, pinned, scratch, on_eval, force=force
-            )
-
+        verdict = partial(
+            promotion.find_or_run_eval, store, project, name, pinned, print_eval, force=force
+        )
         try:
             release = promotion.promote(
                 store, name, channel, pinned, history, verdict, force=force, reason=reason

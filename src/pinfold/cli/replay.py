@@ -1,9 +1,10 @@
-"""`pinfold replay`, `rerun` and `checkout`: rebuild a past run."""
+"""`pinfold replay`, `rerun`, `fork` and `checkout`: rebuild or repeat a past run."""
 
 import shlex
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -11,6 +12,10 @@ from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.diff import print_agreement
 from pinfold.cli.run import finish_run
+
+if TYPE_CHECKING:
+    from pinfold.engine.job import Job
+    from pinfold.store.runs import Run
 
 
 @command()
@@ -66,25 +71,65 @@ def rerun(
     env: options.EnvOpt = "current",
 ) -> Output:
     """Repeat a run against the live model, and compare the results."""
+    from pinfold.engine import planner
+
+    before = options.find_run(run)
+    options.check_environment(before, env)
+    overrides = {"concurrency": concurrency} | options.worker_settings(task_runner, scheduler)
+
+    def plan(scratch: Path) -> "tuple[Job, str]":
+        return planner.rerun_job(before, overrides, scratch, actions=actions), ""
+
+    return _run_and_compare(before, plan, out)
+
+
+@command()
+def fork(
+    run: options.RunArg,
+    settings: options.SetOpt = None,
+    without: Annotated[
+        list[str] | None, Option(metavar="FACTOR", help="Leave this factor out. Repeatable.")
+    ] = None,
+    item: options.ItemOpt = None,
+    out: options.OutOpt = None,
+) -> Output:
+    """Repeat a run with a change, and compare the results.
+
+    Only the calls that the change affects run live, and no action is taken.
+    """
+    from pinfold.experiments import forks
+
+    parent, values = options.find_run(run), [forks.parse_setting(each) for each in settings or ()]
+    return _run_and_compare(parent, partial(forks.job, parent, values, without or (), item), out)
+
+
+def _run_and_compare(
+    before: "Run", plan: "Callable[[Path], tuple[Job, str]]", out: str | None
+) -> Output:
+    """Repeat a run. Given a scratch folder, `plan` returns the job and what it changes, if any."""
     from pinfold import cache
-    from pinfold.engine import outputs, planner
+    from pinfold.engine import outputs
     from pinfold.flows import launcher
     from pinfold.history.compare import compare_results
     from pinfold.prefect_api import server
     from pinfold.store import runs
 
-    before = options.find_run(run)
-    options.check_environment(before, env)
     with cache.scratch() as scratch:
         if out:
             outputs.check_writable(out, scratch)
         with server.connection() as ready:
-            workers = options.worker_settings(task_runner, scheduler)
-            overrides = {"concurrency": concurrency} | workers
-            job = planner.rerun_job(before, overrides, scratch, actions=actions)
+            job, changes = plan(scratch)
             attempt = launcher.run_live(job, ready)
         agreement = compare_results(before, runs.load(job.store, job.plan.run_id))
-        render = partial(print_agreement, agreement, (before.id[:8], job.plan.run_id[:8]))
+
+        def render() -> None:
+            if changes:
+                terminal.line(f"With {changes}:")
+                shared = agreement.model_copy(update={"only_before": 0}) if agreement else None
+                print_agreement(shared, ("as it ran", "forked"))
+            else:
+                print_agreement(agreement, (before.id[:8], job.plan.run_id[:8]))
+
         return finish_run(job, attempt, out, render, agreement=agreement)
 
 

@@ -88,7 +88,6 @@ def ablate(
     must_vary: Iterable[str],
     budget: TrialBudget,
     seed: int,
-    scratch: Path,
 ) -> Attribution:
     flow, bundle, source = target.flow, target.bundle, target.source
     chosen = factors.select(factors.discover(bundle, flow, target.calls), declared, only)
@@ -104,4 +103,4 @@ def ablate(
 
     identity = [bundle.id, target.judged_by, [(each.name, each.how) for each in chosen]]
     fields = {"flow": flow, "bundle_id": bundle.id, "run_id": source and source.run_id}
-    return run_attribution(store, scratch, identity, search, kind="ablate", seed=seed, **fields)
+    return run_attribution(store, identity, search, kind="ablate", seed=seed, **fields)

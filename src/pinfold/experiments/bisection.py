@@ -54,7 +54,7 @@ def bisect(
 
     identity = [good.id, bad.id, judge.digest]
     fields = {"flow": flow, "bundle_id": bad.id, "good": good.id}
-    record = run_attribution(store, scratch, identity, search, kind="bisect", seed=seed, **fields)
+    record = run_attribution(store, identity, search, kind="bisect", seed=seed, **fields)
     named = {name for c in record.causes for each in c.factors for name in each.split(_SEPARATOR)}
     return record, [each for each in found if each.factor.name in named]
 

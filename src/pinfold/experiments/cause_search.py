@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pinfold import hashes, progress, tables
@@ -209,11 +208,7 @@ class CauseSearch:
 
 
 def run_attribution(
-    store: Store,
-    scratch: Path,
-    identity: object,
-    search: Callable[[TrialRunner], dict[str, Any]],
-    **fields: Any,
+    store: Store, identity: object, search: Callable[[TrialRunner], dict[str, Any]], **fields: Any
 ) -> Attribution:
     """Run a search and store its record. With the same identity and seed, it resumes."""
     kind, flow, seed = fields["kind"], fields["flow"], fields["seed"]
@@ -224,7 +219,7 @@ def run_attribution(
         found = search(runner) | evidence.header(experiment, flow, fields["bundle_id"])
         return Attribution(**found | fields, usage=runner.usage)
 
-    return evidence.add(store, run_experiment(kind, experiment, flow, store, scratch, work))
+    return evidence.add(store, run_experiment(kind, experiment, flow, store, work))
 
 
 def effect_record(factor: Factor, effect: EffectEstimate) -> Effect:

@@ -1,7 +1,6 @@
 """`pinfold diagnose`: finding the cause of a run's failures by running them again."""
 
-from pathlib import Path
-
+from pinfold import cache
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.engine import inputs
@@ -21,7 +20,7 @@ _NOISE_SHARE = 0.25
 """The share of lost pairs that may be noise, where new rules explain the rest."""
 
 
-def diagnose(run: runs.Run, known_good: str | None, scratch: Path) -> Diagnosis:
+def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
     if run.status == "running":
         raise UsageError(f"run {run.id} is still running; wait for it to end")
     if run.status == "succeeded" and run.end and run.end.counts.accepted == run.end.counts.total:
@@ -29,11 +28,6 @@ def diagnose(run: runs.Run, known_good: str | None, scratch: Path) -> Diagnosis:
             f"every item of run {run.id} was accepted, so there is nothing to diagnose"
         )
     store, plan, new_id = run.folder.store, run.plan, runs.new_id()
-    arms = [
-        TrialArm(transfer.materialise(store, bundle_id, scratch / bundle_id))
-        for bundle_id in filter(None, (plan.bundle_id, known_good))
-    ]
-    logger.info(f"Diagnosing run {run.id}, in at most {MAX_PAIRS * len(arms) + WAVE_SIZE} trials")
 
     def work(runner: TrialRunner) -> Diagnosis:
         trials = DiagnosisTrials(runner, run, *arms)
@@ -54,7 +48,12 @@ def diagnose(run: runs.Run, known_good: str | None, scratch: Path) -> Diagnosis:
             new_rules=_new_rules(same, good) if good and verdict == "release" else [],
         )
 
-    return evidence.add(store, run_experiment("diagnose", new_id, plan.flow, store, scratch, work))
+    with cache.scratch() as scratch:
+        bundle_ids = filter(None, (plan.bundle_id, known_good))
+        arms = [TrialArm(transfer.materialise(store, each, scratch / each)) for each in bundle_ids]
+        most = MAX_PAIRS * len(arms) + WAVE_SIZE
+        logger.info(f"Diagnosing run {run.id}, in at most {most} trials")
+        return evidence.add(store, run_experiment("diagnose", new_id, plan.flow, store, work))
 
 
 def _judge(trials: DiagnosisTrials) -> _Result:

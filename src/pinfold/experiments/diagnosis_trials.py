@@ -46,11 +46,14 @@ class TrialArm:
     """One entry for each trial: None where it passed."""
 
     def add(self, trial: Trial, item: str) -> None:
-        violations = trial.results.get(item, {}).get("violations", ())
-        rules = frozenset(f"{each['step']}.{each['rule']}" for each in violations)
-        outage = item in trial.failures and trial.failures[item].kind == "service"
-        failure = None if trial.accepted(item) else FailedTrial(trial.reason(item), rules, outage)
-        self.failures.append(failure)
+        if trial.fatal:
+            self.failures.append(FailedTrial(str(trial.fatal)))
+        elif (line := trial.results[item])["status"] == "accepted":
+            self.failures.append(None)
+        else:
+            rules = frozenset(f"{each['step']}.{each['rule']}" for each in line["violations"])
+            outage = item in trial.failures and trial.failures[item].kind == "service"
+            self.failures.append(FailedTrial(outputs.failure_reason(line), rules, outage))
 
     @property
     def passed(self) -> list[bool]:

@@ -48,7 +48,8 @@ def job(
     without: Sequence[str],
     item: str | None,
     scratch: Path,
-) -> tuple[Job, list[Factor]]:
+) -> tuple[Job, str]:
+    """Plan a fork. Return its job, and a description of its changes."""
     if not settings and not without:
         raise UsageError("say what to change, with --set or --without; see: pinfold factors")
     parent = planner.stored_job(run, {}, scratch)
@@ -84,4 +85,4 @@ def job(
             raise UsageError(f"with this change the flow cannot run: {error}") from None
     forked = replace(parent, plan=plan, bundle=bundle, borrows=BorrowedRecording(run.id))
     job = planner.child_job(forked, purpose="fork", bundle_id=bundle.id, dirty=True, actions=False)
-    return job, changes
+    return job, "; ".join(f"{each.name} {each.how}" for each in changes)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import prefect
 
-from pinfold import hashes, tables
+from pinfold import cache, hashes, tables
 from pinfold.bundles.builder import Inspection
 from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.workspace import Origin
@@ -49,17 +49,9 @@ class Trial:
     usage: Usage = field(default_factory=Usage)
     steps: tuple[str, ...] = ()
 
-    def accepted(self, item: str) -> bool:
-        return item in self.results and self.results[item]["status"] == "accepted"
-
-    def reason(self, item: str) -> str:
-        if self.fatal:
-            return str(self.fatal)
-        return outputs.failure_reason(self.results[item])
-
 
 class TrialRunner:
-    """Runs the trials of one experiment. Runs trials in child processes. It is thread-safe."""
+    """Runs the trials of one experiment, in child processes. It is thread-safe."""
 
     def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
         self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
@@ -170,12 +162,7 @@ def _inspect_in_child(bundle: Bundle) -> Inspection:
 
 
 def run_experiment(
-    kind: str,
-    experiment: str,
-    flow: str,
-    store: Store,
-    scratch: Path,
-    work: Callable[[TrialRunner], T],
+    kind: str, experiment: str, flow: str, store: Store, work: Callable[[TrialRunner], T]
 ) -> T:
     """Do `work` as one Prefect flow run, whose tasks are those of all its trials."""
     # Not the flow's result, which Prefect would search through and might persist.
@@ -186,7 +173,7 @@ def run_experiment(
         with closing(TrialRunner(store, experiment, flow, scratch)) as runner:
             results.append(work(runner))
 
-    with server.connection() as wait_for_server:
+    with cache.scratch() as scratch, server.connection() as wait_for_server:
         wait_for_server()
         run()
     return results[0]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 from pinfold.records.releases import Release
 
@@ -34,10 +33,6 @@ class Lineage:
     def known_good(self) -> Release | None:
         """The latest release before the live one that was not itself rolled back."""
         return self.active[-2] if len(self.active) > 1 else None
-
-
-def live_at(history: Sequence[Release], moment: datetime) -> Release | None:
-    return next((each for each in reversed(history) if each.at <= moment), None)
 
 
 def known_good_for(history: Sequence[Release], bundle_id: str) -> Release | None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from pinfold.bundles import git, transfer
 from pinfold.bundles.project import Project
@@ -10,6 +9,7 @@ from pinfold.engine import planner
 from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import DamageError, UsageError
 from pinfold.experiments.evals import evaluation, suites
+from pinfold.history.evidence import EvalResult, eval_result
 from pinfold.log import logger
 from pinfold.records.experiments import Eval
 from pinfold.records.releases import Release, ReleaseEvidence
@@ -24,8 +24,7 @@ def find_or_run_eval(
     project: Project,
     flow: str,
     pinned: PinnedBundle,
-    scratch: Path,
-    show: Callable[[Eval, list[Eval]], None],
+    show: Callable[[EvalResult], None],
     *,
     force: bool,
 ) -> Eval | None:
@@ -36,7 +35,7 @@ def find_or_run_eval(
     path = suites.suite_path(project, flow)
     if force and not path:
         return None
-    judge = suites.load(project, store, flow, [pinned.bundle], scratch, {})
+    judge = suites.load(project, store, flow, [pinned.bundle], {})
     evals = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge)
     decisive = next((each for each in evals if each.verdict != "undecided"), None)
     if force:
@@ -47,18 +46,9 @@ def find_or_run_eval(
     if decisive:
         return decisive
     settings = planner.settings_of(project, flow, {})
-    show(record := evaluation.evaluate(store, flow, pinned, judge, settings, scratch), evals)
+    record = evaluation.evaluate(store, flow, pinned, judge, settings)
+    show(eval_result(record, evals))
     return record
-
-
-def objections(pinned: PinnedBundle, history: Sequence[Release]) -> list[str]:
-    """The reasons to refuse that need no eval."""
-    found = []
-    if pinned.origin.dirty:
-        found.append("it has uncommitted edits, so no commit would rebuild it")
-    if rollback := Lineage.from_history(history).rolled_back.get(pinned.bundle.id):
-        found.append(f"release {rollback.number} rolled it back")
-    return found
 
 
 def promote(
@@ -73,17 +63,21 @@ def promote(
     reason: str | None,
 ) -> Release:
     """Release a bundle. `verdict` may run an eval, so it is called after the cheaper checks."""
-    bundle, against = pinned.bundle, objections(pinned, history)
-    judged = verdict() if force or not against else None
+    bundle, origin, objections = pinned.bundle, pinned.origin, []
+    if origin.dirty:
+        objections.append("it has uncommitted edits, so no commit would rebuild it")
+    if rollback := Lineage.from_history(history).rolled_back.get(bundle.id):
+        objections.append(f"release {rollback.number} rolled it back")
+    judged = verdict() if force or not objections else None
     if judged and judged.verdict != "pass":
         word = "failed" if judged.verdict == "fail" else "is undecided"
-        against.append(f"its eval {word}: {judged.meaning}")
+        objections.append(f"its eval {word}: {judged.meaning}")
     elif force and not judged:
-        against.append("it has no verdict on this suite")
-    if against and not force:
+        objections.append("it has no verdict on this suite")
+    if objections and not force:
         refusal = MoveRefused(
-            f"bundle {bundle.id[:12]} was not promoted: {'; '.join(against)}. To promote it all "
-            'the same: --force --reason "why"'
+            f"bundle {bundle.id[:12]} was not promoted: {'; '.join(objections)}. To promote it "
+            'all the same: --force --reason "why"'
         )
         if judged and judged.exit_status > 3:
             refusal.exit_status = judged.exit_status
@@ -92,19 +86,15 @@ def promote(
     if judged:
         shown = judged.model_dump(include={"verdict", "pass_rate", "interval"})
         evidence = ReleaseEvidence(eval_id=judged.id, **shown)
-    live, origin = history[-1] if history else None, pinned.origin
+    live = history[-1] if history else None
     with transfer.publishing(bundle, store, pinned.neighbour):
-        _check_undamaged(store, bundle.id)
+        audit = Audit(store)
+        audit.bundle(bundle.id)
+        if damage := audit.problems:
+            raise DamageError(f"{damage[0]}, so it was not promoted; try: pinfold verify --repair")
         return move_channel(
-            store, flow, channel, live, "promote", bundle.id, origin, reason, evidence, against
+            store, flow, channel, live, "promote", bundle.id, origin, reason, evidence, objections
         )
-
-
-def _check_undamaged(store: Store, bundle_id: str) -> None:
-    audit = Audit(store)
-    audit.bundle(bundle_id)
-    if problems := audit.problems:
-        raise DamageError(f"{problems[0]}, so it was not promoted; try: pinfold verify --repair")
 
 
 def tag(project: Project, release: Release) -> str | None:

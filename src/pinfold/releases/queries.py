@@ -6,7 +6,7 @@ from pinfold.history import references
 from pinfold.history.serialization import NotInJson, PublicRecord, RecordResult
 from pinfold.records.encoding import Part
 from pinfold.records.releases import Release
-from pinfold.releases import lineage, recovery, rollback
+from pinfold.releases import recovery, rollback
 from pinfold.store import Store, channels
 from pinfold.store.runs import RunStatus
 
@@ -42,7 +42,7 @@ def channel_history(
     """List a channel's releases, oldest first, and the one that is live now or was live `at`."""
     flow = references.flow_of_channel(store, flow, channel)
     releases = channels.history(store, flow, channel)
-    live = lineage.live_at(releases, at) if at else releases[-1]
+    live = next((each for each in reversed(releases) if at is None or each.at <= at), None)
     return ChannelHistory(flow=flow, channel=channel, live=live, releases=releases)
 
 

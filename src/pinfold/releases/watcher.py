@@ -6,7 +6,6 @@ channel's code: trials, undoing and reprocessing are child processes.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from pinfold.deploy import events
 from pinfold.errors import PinfoldError
@@ -31,9 +30,7 @@ class WatchResult:
     errors: list[str] = field(default_factory=list)
 
 
-def watch(
-    store: Store, flow: str, channel: str, scratch: Path, *, undo: bool, reprocess: bool
-) -> WatchResult:
+def watch(store: Store, flow: str, channel: str, *, undo: bool, reprocess: bool) -> WatchResult:
     history, outcome = channels.history(store, flow, channel), WatchResult()
     live, good = history[-1], Lineage.from_history(history).known_good
     made = [run for run in _release_runs(store, live) if run.start.started_at >= live.at]
@@ -56,7 +53,7 @@ def watch(
             return found
         from pinfold.experiments.diagnosis import diagnose
 
-        found = diagnose(run, good.bundle_id if good else None, scratch / run.id)
+        found = diagnose(run, good.bundle_id if good else None)
         outcome.diagnoses.append(found)
         alarm(run.id, why, **found.model_dump(include={"verdict", "finding", "new_rules"}))
         return found

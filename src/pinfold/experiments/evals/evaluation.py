@@ -5,7 +5,6 @@ import random
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 from pinfold import progress, tables
@@ -79,7 +78,6 @@ def evaluate(
     pinned: PinnedBundle,
     judge: Judge,
     settings: RunSettings,
-    scratch: Path,
     *,
     against: PinnedBundle | None = None,
     seed: int | None = None,
@@ -99,40 +97,32 @@ def evaluate(
         margin=spec.margin if against else None,
     )
     sides = [pinned, *([against] if against else [])]
-
-    def work(runner: TrialRunner) -> Eval:
-        return _EvalLoop(runner, record, judge, sides, settings).run()
-
-    return run_experiment("eval", record.id, flow, store, scratch, work)
+    loop = _EvalLoop(record, judge, sides, settings)
+    return run_experiment("eval", record.id, flow, store, loop.run)
 
 
 class _EvalLoop:
     def __init__(
-        self,
-        runner: TrialRunner,
-        record: Eval,
-        judge: Judge,
-        sides: list[PinnedBundle],
-        settings: RunSettings,
+        self, record: Eval, judge: Judge, sides: list[PinnedBundle], settings: RunSettings
     ) -> None:
-        self.runner, self.record, self.judge, self.sides = runner, record, judge, sides
+        self.record, self.judge, self.sides = record, judge, sides
         self.settings, self.trials = settings, judge.spec.trials
         self.cases: list[Case] = []
         self.test = _new_test(judge.spec, comparing=len(sides) > 1)
 
-    def run(self) -> Eval:
+    def run(self, runner: TrialRunner) -> Eval:
         try:
             with progress.meter("Cases", len(self.judge.cases)) as advance:
                 for wave in self._waves():
-                    self._run_wave(wave)
+                    self._run_wave(runner, wave)
                     advance(len(self.cases))
         except (ServiceError, EvalAborted) as error:
-            return self._save(str(error), error.exit_status)
+            return self._save(runner, str(error), error.exit_status)
         except BaseException as error:
             if self.cases:
-                self._save(str(error) or "it was interrupted", UNDECIDED)
+                self._save(runner, str(error) or "it was interrupted", UNDECIDED)
             raise
-        return self._save(None if self.test.verdict else "the cases ran out", None)
+        return self._save(runner, None if self.test.verdict else "the cases ran out", None)
 
     def _waves(self) -> Iterator[list[tables.Row]]:
         """Batches of cases, none much larger than the fewest that could still decide."""
@@ -143,7 +133,7 @@ class _EvalLoop:
             yield left[:size]
             del left[:size]
 
-    def _run_wave(self, wave: list[tables.Row]) -> None:
+    def _run_wave(self, runner: TrialRunner, wave: list[tables.Row]) -> None:
         plans = [(side, n) for side in range(len(self.sides)) for n in range(self.trials)]
         share = max(self.settings.concurrency // len(plans), 1)
         settings = self.settings.model_copy(update={"concurrency": share})
@@ -151,8 +141,8 @@ class _EvalLoop:
         def run(plan: tuple[int, int]) -> Trial:
             side, name = self.sides[plan[0]], f"{len(self.cases)} {plan}"
             arguments = (name, side.bundle, side.origin, wave, settings)
-            trial = self.runner.trial(*arguments)
-            return self.runner.trial(*arguments, retry=True) if trial.failures else trial
+            trial = runner.trial(*arguments)
+            return runner.trial(*arguments, retry=True) if trial.failures else trial
 
         done = concurrently(run, plans, width=self.settings.concurrency)
         # In their shuffled order, not as they finished: a failure may be quicker than a pass.
@@ -186,7 +176,7 @@ class _EvalLoop:
             raise kind(f"the case {case} errored, which is no verdict on it: {failure.message}")
         return self.judge.faults(trial.results[case])
 
-    def _save(self, reason: str | None, exit_status: int | None) -> Eval:
+    def _save(self, runner: TrialRunner, reason: str | None, exit_status: int | None) -> Eval:
         verdict, passes = self.test.verdict or "undecided", [sum(c.passed) for c in self.cases]
         k = self.trials
         pass_all = sequential.pass_hat_k(passes, k, k) if k > 1 and passes else None
@@ -199,7 +189,7 @@ class _EvalLoop:
                 "interval": self.test.interval(),
                 "pass_all_trials": pass_all,
                 "cases": self.cases,
-                "usage": self.runner.usage,
+                "usage": runner.usage,
             }
         )
-        return evidence.add(self.runner.store, record)
+        return evidence.add(runner.store, record)

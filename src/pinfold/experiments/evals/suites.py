@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pinfold import hashes, tables, yaml_reader
+from pinfold import cache, hashes, tables, yaml_reader
 from pinfold.artifacts import code
 from pinfold.artifacts.variables import shape_of
 from pinfold.bundles.bundle import Bundle
@@ -81,12 +81,7 @@ def declared_factors(project: Project | None, flow: str) -> Factors:
 
 
 def load(
-    project: Project,
-    store: Store,
-    flow: str,
-    bundles: list[Bundle],
-    scratch: Path,
-    overrides: Mapping[str, Any],
+    project: Project, store: Store, flow: str, bundles: list[Bundle], overrides: Mapping[str, Any]
 ) -> Judge:
     """Load a flow's suite. An overriding `cases` path is relative to the working directory."""
     document = _read_suite(project, flow)
@@ -96,9 +91,10 @@ def load(
         raise UsageError("the threshold must be below the target, and both between 0 and 1")
     needs = [column for each in bundles for column in each.manifest.flows[flow].needs]
     base = Path.cwd() if "cases" in given else project.root
-    rows = list(
-        inputs.table_rows(spec.cases, base, store, scratch, needs=needs, encoding=spec.encoding)
-    )
+    with cache.scratch() as scratch:
+        rows = list(
+            inputs.table_rows(spec.cases, base, store, scratch, needs=needs, encoding=spec.encoding)
+        )
     if not rows:
         raise UsageError(f"{spec.cases} has no case; add some")
 
