@@ -11,7 +11,7 @@ from pinfold.cli.command import UNDECIDED, Output, command
 from pinfold.errors import ServiceError, UsageError
 
 if TYPE_CHECKING:
-    from pinfold.experiments.queries import Culprit
+    from pinfold.experiments.changes import Culprit
     from pinfold.records.experiments import Attribution, Effect
 
 SeedOpt = Annotated[int | None, Option(min=0, help="Give an earlier seed to reuse its trials.")]
@@ -88,7 +88,7 @@ def bisect(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.engine import planner
-    from pinfold.experiments import bisection, cause_search, queries
+    from pinfold.experiments import bisection, cause_search, changes
     from pinfold.experiments.evals import suites
     from pinfold.history import references
 
@@ -105,7 +105,7 @@ def bisect(
         record, blamed = bisection.bisect(
             store, flow, a.bundle, b.bundle, judge, allowance, _seed(seed), settings, scratch
         )
-    return _output(record, [queries.culprit(project, each, a.commit, b.commit) for each in blamed])
+    return _output(record, [changes.blame(project, each, a.commit, b.commit) for each in blamed])
 
 
 def _seed(given: int | None) -> int:

@@ -37,7 +37,7 @@ def diff(
         print_changes(report.changes)
         if (drift := report.drift) is not None:
             terminal.heading("Drifted underneath" if drift else "Nothing drifted underneath.")
-            terminal.table(None, ([each.kind, each.name, each.how] for each in drift))
+            terminal.table(None, ([each.kind, each.name, each.description] for each in drift))
             terminal.heading("Outcomes" if report.same_input else "Outcomes, on inputs that differ")
             print_agreement(report.agreement, ("A", "B"))
 

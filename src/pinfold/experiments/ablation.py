@@ -27,32 +27,6 @@ from pinfold.store import Store, runs
 _MAX_ITEMS = 1000
 
 
-def cases_from_run(
-    run: runs.Run, item: str | None, fields: Sequence[str], scratch: Path
-) -> tuple[list[tables.Row], Callable[[ResultLine], bool], Trial]:
-    """A run's items as cases, a judge that compares with its results, and the run to replay."""
-    run.download_results(results := scratch / "recorded.jsonl")
-    pairs = zip(inputs.stored_rows(run, scratch), outputs.read_results(results), strict=True)
-    wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
-    draw = random.Random(run.id).random
-    kept = heapq.nsmallest(_MAX_ITEMS, wanted, key=lambda _: draw())
-    if not kept:
-        which = f'"{item}"' if item else "with a result"
-        raise UsageError(f"run {run.id} has no item {which}")
-    lines = {row.id: line for row, line in kept}
-    known = {
-        name
-        for line in lines.values()
-        for agent, key in output_fields(line)
-        for name in (key, f"{agent}.{key}")
-    }
-    if unknown := [name for name in fields if name not in known]:
-        name = unknown[0]
-        raise UsageError(f'no output of run {run.id} has "{name}"; {suggest(name, known)}')
-    source = Trial(run.id, steps=tuple(step.name for step in run.end.steps) if run.end else ())
-    return [row for row, _ in kept], variant_trials.agreement_judge(lines, fields), source
-
-
 @dataclass(frozen=True)
 class AblationInput:
     flow: str
@@ -73,8 +47,27 @@ def suite_input(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) 
 def run_input(
     run: runs.Run, settings: RunSettings, item: str | None, fields: Sequence[str], scratch: Path
 ) -> AblationInput:
+    """Take a run's items as the cases, each judged by whether it gives the run's result again."""
     bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch / "bundle")
-    cases, agrees, source = cases_from_run(run, item, fields, scratch)
+    run.download_results(results := scratch / "recorded.jsonl")
+    pairs = zip(inputs.stored_rows(run, scratch), outputs.read_results(results), strict=True)
+    wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
+    draw = random.Random(run.id).random
+    kept = heapq.nsmallest(_MAX_ITEMS, wanted, key=lambda _: draw())
+    if not kept:
+        which = f'"{item}"' if item else "with a result"
+        raise UsageError(f"run {run.id} has no item {which}")
+    lines = {row.id: line for row, line in kept}
+    known = {
+        name
+        for line in lines.values()
+        for agent, key in output_fields(line)
+        for name in (key, f"{agent}.{key}")
+    }
+    if (name := next((each for each in fields if each not in known), None)) is not None:
+        raise UsageError(f'no output of run {run.id} has "{name}"; {suggest(name, known)}')
+    source = Trial(run.id, steps=tuple(step.name for step in run.end.steps) if run.end else ())
+    cases, agrees = [row for row, _ in kept], variant_trials.agreement_judge(lines, fields)
     calls = forks.calls_of(run, item) if item else []
     judged_by = [run.id, item, list(fields)]
     return AblationInput(run.plan.flow, bundle, settings, cases, agrees, judged_by, source, calls)

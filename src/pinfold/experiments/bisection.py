@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,9 @@ from pinfold.experiments import changes
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.changes import Change
 from pinfold.experiments.evals.suites import Judge
-from pinfold.experiments.factors import Factor
+from pinfold.experiments.factors import Factor, perturb_all
 from pinfold.experiments.trials import TrialRunner
 from pinfold.experiments.variant_trials import VariantRunner
-from pinfold.experiments.variants import Variant
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Attribution
@@ -78,12 +78,8 @@ def _group_dependent(variants: VariantRunner, factors: list[Factor]) -> list[Fac
 
 
 def _merge(group: Sequence[Factor]) -> Factor:
-    def perturb(variant: Variant) -> None:
-        for each in group:
-            assert each.perturb
-            each.perturb(variant)
-
-    return replace(group[0], name=_SEPARATOR.join(each.name for each in group), perturb=perturb)
+    name = _SEPARATOR.join(each.name for each in group)
+    return replace(group[0], name=name, perturb=partial(perturb_all, group))
 
 
 def _screen_cases(

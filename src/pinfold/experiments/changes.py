@@ -33,6 +33,17 @@ class Change:
     """Extracts the changed piece from the text of `paths[0]`."""
 
 
+@dataclass(frozen=True)
+class Culprit:
+    """A change that a bisection blamed, with the commit that made it, if one did."""
+
+    factor: str
+    path: str
+    diff: str
+    commit: str | None
+    subject: str | None
+
+
 def base_variant(good: Bundle, bad: Bundle) -> Variant:
     """The good bundle with the bad one's new files, which do nothing until a change names them."""
     variant, old = Variant(good), {file.path for file in good.manifest.files}
@@ -174,12 +185,11 @@ def _copy_key(target: dict[str, Any], name: str, source: Mapping[str, Any], key:
         target.pop(name, None)
 
 
-def commit_of(
-    project: Project, change: Change, good: str | None, bad: str | None
-) -> tuple[str, str] | None:
-    """The last commit between the two that altered this very piece, and its subject."""
+def blame(project: Project, change: Change, good: str | None, bad: str | None) -> Culprit:
+    """Find the last commit between the two that altered this very piece."""
+    culprit = partial(Culprit, change.factor.name, change.paths[0], change.diff)
     if not (good and bad):
-        return None
+        return culprit(None, None)
 
     def piece_at(commit: str) -> Any:
         text = git.text_at(project.root, commit, change.paths[0])
@@ -194,5 +204,5 @@ def commit_of(
     for commit, _, subject in (line.partition(" ") for line in (log or "").splitlines()):
         whole = change.piece is str or git.text_at(project.root, commit, change.paths[0]) is None
         if whole or piece_at(commit) != piece_at(f"{commit}^"):
-            return commit, subject
-    return None
+            return culprit(commit, subject)
+    return culprit(None, None)

@@ -156,7 +156,7 @@ class DiagnosisTrials:
             return []
         old = transfer.materialise(self._store, earlier.plan.bundle_id, self._scratch / "old")
         found = compare.drift(earlier, self.run, (old, self.same.bundle))
-        return [f"{each.kind} {each.name}: {each.how}" for each in found if each.kind != "platform"]
+        return [f"{d.kind} {d.name}: {d.description}" for d in found if d.kind != "platform"]
 
     def _on_both(self, function: Callable[[TrialArm], None]) -> None:
         # Concurrently, so that a brief outage affects both alike.

@@ -61,6 +61,13 @@ class Factor:
         return replace(self, how="left out", perturb=self.remove)
 
 
+def perturb_all(factors: Iterable[Factor], variant: Variant) -> None:
+    for factor in factors:
+        if factor.perturb is None:
+            raise UsageError(factor.how)
+        factor.perturb(variant)
+
+
 def _removable(name: str, how: str, edit: Edit, agents: Iterable[str] | None, **kw: Any) -> Factor:
     return Factor(name, how, edit, None if agents is None else frozenset(agents), edit, **kw)
 

@@ -14,6 +14,7 @@ from pinfold.errors import UsageError, suggest
 from pinfold.experiments import factors
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant
+from pinfold.history.compare import tool_calls
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Call
 from pinfold.stages import bundle_stage
@@ -22,12 +23,9 @@ from pinfold.store import runs
 
 def calls_of(run: runs.Run, item: str | None) -> list[Call]:
     """One item's calls, or with no item, one successful call of each tool in the run."""
-    archive = Recording.of(run)
-    if item is not None:
-        return [call for _, _, calls in archive.item_history(item) for call in calls]
-    made = (call for outcome in archive.outcomes() for call in archive.calls_of(outcome))
-    by_tool = {call.name: call for call in made if call.kind == "tool" and not call.failure}
-    return list(by_tool.values())
+    if item is None:
+        return list({call.name: call for call in tool_calls(run)}.values())
+    return [call for _, _, calls in Recording.of(run).item_history(item) for call in calls]
 
 
 def parse_setting(text: str) -> tuple[str, JsonValue]:
@@ -74,9 +72,7 @@ def job(
     changes = [named(name).set_to(value) for name, value in settings]
     changes += [named(name).removed() for name in without]
     variant = Variant(parent.bundle)
-    for change in changes:
-        assert change.perturb
-        change.perturb(variant)
+    factors.perturb_all(changes, variant)
     bundle = variant.write(scratch / "varied")
     with activated(bundle):
         try:

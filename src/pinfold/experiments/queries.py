@@ -1,24 +1,18 @@
-"""Read-only questions about experiments: a bundle's factors, and the commit behind a change."""
+"""`pinfold factors`: a bundle's factors, and what ablations and shadows have shown about each."""
+
+from collections import Counter
 
 from pinfold import cache
 from pinfold.bundles.project import Project
 from pinfold.engine import planner
-from pinfold.experiments import changes, factors, forks, shadows
+from pinfold.experiments import factors, forks
+from pinfold.experiments.cause_search import effect_record
 from pinfold.experiments.evals import suites
 from pinfold.history import references
 from pinfold.records.encoding import Part
-from pinfold.records.experiments import Effect
-from pinfold.store import Store
-
-
-class Culprit(Part):
-    """A change that a bisection blamed, with the commit that made it, if one did."""
-
-    factor: str
-    path: str
-    diff: str
-    commit: str | None
-    subject: str | None
+from pinfold.records.experiments import Attribution, Effect, Shadow
+from pinfold.stats.attribution import paired_effect
+from pinfold.store import Store, evidence
 
 
 class ShadowEffect(Effect):
@@ -30,6 +24,7 @@ class FactorEvidence(Part):
     perturbation: str
     tested: bool
     ablation: Effect | None
+    """From the latest ablation that decided on it. One on a suite outranks one on a run."""
     shadow: ShadowEffect | None
 
 
@@ -37,12 +32,6 @@ class FactorList(Part):
     flow: str
     bundle_id: str
     factors: list[FactorEvidence]
-
-
-def culprit(project: Project, change: changes.Change, good: str | None, bad: str | None) -> Culprit:
-    commit, subject = changes.commit_of(project, change, good, bad) or (None, None)
-    name, path = change.factor.name, change.paths[0]
-    return Culprit(factor=name, path=path, diff=change.diff, commit=commit, subject=subject)
 
 
 def list_factors(
@@ -58,14 +47,35 @@ def list_factors(
         calls = forks.calls_of(run, item) if run and item else []
         declared = suites.declared_factors(project, flow)
         chosen = factors.select(factors.discover(bundle, flow, calls), declared)
-    evidence = [
-        FactorEvidence(
-            factor=each.factor.name,
-            perturbation=each.factor.how,
-            tested=bool(each.ablated or each.shadowed),
-            ablation=each.ablated,
-            shadow=ShadowEffect(**dict(each.shadowed), items=each.pairs) if each.shadowed else None,
+    ablated = _ablation_effects(store, flow, bundle.id)
+    shadows = {each.id: each for each in evidence.for_bundle(store, Shadow, flow, bundle.id)}
+    cells = Counter(
+        (pair.factor, pair.unchanged_agrees, pair.perturbed_agrees)
+        for each in shadows.values()
+        for pair in each.pairs
+    )
+
+    def evidence_on(factor: factors.Factor) -> FactorEvidence:
+        table = [cells[factor.name, a, b] for a in (True, False) for b in (True, False)]
+        shadowed = effect_record(factor, paired_effect(*table)) if any(table) else None
+        return FactorEvidence(
+            factor=factor.name,
+            perturbation=factor.how,
+            tested=factor.name in ablated or any(table),
+            ablation=ablated.get(factor.name),
+            shadow=ShadowEffect(**dict(shadowed), items=sum(table)) if shadowed else None,
         )
-        for each in shadows.summarise(store, flow, bundle.id, chosen)
+
+    return FactorList(flow=flow, bundle_id=bundle.id, factors=list(map(evidence_on, chosen)))
+
+
+def _ablation_effects(store: Store, flow: str, bundle_id: str) -> dict[str, Effect]:
+    ranked = [
+        ((effect.state != "unknown", record.run_id is None, record.at), effect)
+        for record in evidence.for_bundle(store, Attribution, flow, bundle_id)
+        if record.kind == "ablate"
+        for varied in [{name for probe in record.probes for name in probe.factors}]
+        for effect in record.effects
+        if effect.factor in varied and effect.state != "cannot run"
     ]
-    return FactorList(flow=flow, bundle_id=bundle.id, factors=evidence)
+    return {effect.factor: effect for _, effect in sorted(ranked, key=lambda pair: pair[0])}

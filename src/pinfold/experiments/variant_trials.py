@@ -10,7 +10,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
 from pinfold.engine.job import BorrowedRecording
 from pinfold.errors import PinfoldError
-from pinfold.experiments.factors import Factor
+from pinfold.experiments.factors import Factor, perturb_all
 from pinfold.experiments.trials import Trial, TrialRunner
 from pinfold.experiments.variants import Variant
 from pinfold.records.recording import FLOW
@@ -51,10 +51,7 @@ class VariantRunner:
 
     def _write(self, factors: Sequence[Factor]) -> Bundle:
         variant = Variant(self.base)
-        for factor in factors:
-            if factor.perturb is None:
-                raise BadVariant(factor.how)
-            factor.perturb(variant)
+        perturb_all(factors, variant)
         bundle = variant.write(next(self._folders))
         inspection = self.runner.inspect(bundle)
         if self.runner.flow not in inspection.flows:

@@ -32,7 +32,7 @@ class Drift(Part):
     detail: str = ""
 
     @property
-    def how(self) -> str:
+    def description(self) -> str:
         return self.detail or f"{self.before or 'absent'} → {self.after or 'absent'}"
 
 
@@ -132,20 +132,21 @@ def _model_drift(before: Run, after: Run) -> Iterator[Drift]:
             yield Drift(kind="model", name=step.name, before=answered[0], after=answered[1])
 
 
+def tool_calls(run: Run) -> Iterator[Call]:
+    """The run's tool calls that succeeded."""
+    recording = Recording.of(run)
+    made = (call for outcome in recording.outcomes() for call in recording.calls_of(outcome))
+    return (call for call in made if call.kind == "tool" and not call.failure)
+
+
 def _tool_drift(before: Run, after: Run) -> Iterator[Drift]:
     """Tools that gave another answer to the same arguments."""
-
-    def calls(run: Run) -> Iterator[Call]:
-        recording = Recording.of(run)
-        made = (call for outcome in recording.outcomes() for call in recording.calls_of(outcome))
-        return (call for call in made if call.kind == "tool" and not call.failure)
-
     answers: dict[str, set[str]] = {}
-    for call in calls(before):
+    for call in tool_calls(before):
         answers.setdefault(call.key, set()).add(hashes.digest(call.response))
     changed = Counter(
         call.name
-        for call in calls(after)
+        for call in tool_calls(after)
         if call.key in answers and hashes.digest(call.response) not in answers[call.key]
     )
     for name, number in sorted(changed.items()):

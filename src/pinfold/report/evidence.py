@@ -5,7 +5,7 @@ from statistics import fmean
 
 from pinfold.history.evidence import case_trend, ranked_effects
 from pinfold.records.experiments import Attribution, Case, Eval, Probe
-from pinfold.report import axes
+from pinfold.report import charts
 from pinfold.report.charts import Chart, Point, Series
 from pinfold.report.rendering import PageLinks, render
 
@@ -32,8 +32,8 @@ def _evidence_chart(record: Eval) -> Chart:
         return [Point(number, share) for number, share in enumerate(shares)]
 
     lines = [Series("for a pass", progress(0), "good"), Series("for a fail", progress(1), "bad")]
-    x = axes.count_axis(len(record.cases), "cases tried")
-    return Chart("Evidence", "the first line to reach 100% decides", x, axes.SHARE, lines)
+    x = charts.count_axis(len(record.cases), "cases tried")
+    return Chart("Evidence", "the first line to reach 100% decides", x, charts.SHARE, lines)
 
 
 def attribution_page(record: Attribution, links: PageLinks) -> str:
@@ -57,9 +57,9 @@ def _pass_rate_chart(record: Attribution) -> Chart:
         Series("the other trials" if harmed else "all trials", others, "good"),
         Series("with a cause changed", harmed, "bad"),
     ]
-    x = axes.count_axis(len(record.probes), "trials")
+    x = charts.count_axis(len(record.probes), "trials")
     drawn = [line for line in lines if line.points]
-    return Chart("Pass rate so far", "after each trial", x, axes.SHARE, drawn)
+    return Chart("Pass rate so far", "after each trial", x, charts.SHARE, drawn)
 
 
 def _running_rate(numbered: Sequence[tuple[int, Probe]]) -> list[Point]:

@@ -10,7 +10,7 @@ from pinfold.progress import counted
 from pinfold.records.experiments import Attribution, Eval
 from pinfold.records.releases import Release
 from pinfold.records.runs import End, Start
-from pinfold.report import axes, rendering
+from pinfold.report import charts, rendering
 from pinfold.report.charts import Chart, Point, ReleaseMarker, Series
 from pinfold.report.formatting import duration, money, money_tick, percent, time_tick, utc_time
 from pinfold.report.rendering import PageLinks
@@ -69,8 +69,8 @@ def overview_page(history: OverviewData, links: PageLinks) -> str:
         )
         for name in sorted(names)
     ]
-    charts = {flow.name: list(_charts(flow, history, links)) for flow in flows if flow.runs}
-    return rendering.render("overview.html", links, history=history, flows=flows, charts=charts)
+    drawn = {flow.name: list(_charts(flow, history, links)) for flow in flows if flow.runs}
+    return rendering.render("overview.html", links, history=history, flows=flows, charts=drawn)
 
 
 def _pass_rate(start: Start, end: End) -> float:
@@ -107,12 +107,12 @@ _METRICS = [
 def _charts(flow: _FlowSection, history: OverviewData, links: PageLinks) -> Iterator[Chart]:
     since = history.runs[-1].start.started_at
     releases = [each for each in flow.releases if each.at >= since or not history.has_older_runs]
-    x = axes.time_axis([run.start.started_at for run in flow.runs] + [r.at for r in releases])
+    x = charts.time_axis([run.start.started_at for run in flow.runs] + [r.at for r in releases])
     markers = [_release_marker(each, links) for each in reversed(releases)]
     for metric in _METRICS:
         points = list(_points(reversed(flow.runs), metric, links))
         highest = max((point.y for point in points), default=0)
-        y = axes.value_axis(highest, metric.format_tick) if metric.format_tick else axes.SHARE
+        y = charts.value_axis(highest, metric.format_tick) if metric.format_tick else charts.SHARE
         absent = len(flow.runs) - len(points)
         why = f"no results or {metric.unknown_with}" if metric.unknown_with else "no results"
         note = f"Not drawn: {counted(absent, 'run')} with {why}." if absent else ""

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from pinfold.progress import counted
 from pinfold.records.encoding import now
 from pinfold.records.releases import Release
-from pinfold.report import axes, formatting
+from pinfold.report import charts, formatting
 from pinfold.report.calls import passages
 
 OVERVIEW = "index.html"
@@ -71,7 +71,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(asset=_asset, axes=axes, overview=OVERVIEW)
+    environment.globals.update(asset=_asset, axes=charts, overview=OVERVIEW)
     filters = inspect.getmembers(formatting, inspect.isfunction)
     environment.filters.update(filters, counted=counted, passages=passages, release_id=release_id)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
