@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from pinfold import specs
 from pinfold.cli import app
-from pinfold.cli.help import GROUPS
+from pinfold.cli.command import GROUPS
 
 ROOT = Path(__file__).parents[1]
 

@@ -38,7 +38,7 @@ def test_the_tutorial_leads_from_init_to_the_culprit_and_back(endpoint, tmp_path
             subprocess.run(["sh", "-ec", setting + command], cwd=project.root, check=True)
 
     assert "identical" in printed["replay"]
-    assert "changing this does the harm: prompt:classify#caution" in printed["bisect"]
+    assert "changing this makes trials fail: prompt:classify#caution" in printed["bisect"]
     assert "Soften the labels" in printed["bisect"]
     assert {line["output"]["label"] for line in project.lines("friday.jsonl")} == {"neutral"}
     assert {line["output"]["label"] for line in project.lines("monday.jsonl")} == {"negative"}

@@ -83,7 +83,7 @@ def test_a_killed_run_queues_each_item_once_and_undo_takes_that_back(desk):
     desk.edit("tasks/queue.py", "NO LONGER", "DELETE FROM")
     assert ([each["key"] for each in undone], queued(desk)) == (["3", "2", "1"], [])
     assert "has no action in effect" in desk.pinfold("undo", run).stdout
-    assert "wholly or in part" in desk.pinfold("show", run).stdout
+    assert "some or all actions" in desk.pinfold("show", run).stdout
     assert "has been undone" in desk.pinfold("run", "--resume", run, status=2).error
 
     desk.freeze()

@@ -5,7 +5,7 @@ import typer.main
 
 from harness.commands import Started
 from pinfold.cli import app
-from pinfold.cli.help import GROUPS
+from pinfold.cli.command import GROUPS
 
 COMMANDS = typer.main.get_command(app).commands
 SUMMARIES = {name: command.help.splitlines()[0] for name, command in COMMANDS.items()}

@@ -87,7 +87,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     assert project.json("runs")["runs"] == []
 
     resumed = project.pinfold("ablate", "--seed", 1)
-    assert "only changing all of these together does the harm" in resumed.stdout
+    assert "only changing all of these together makes trials fail" in resumed.stdout
     assert len(endpoint.requests) == paid
     listed = {each["factor"]: each for each in project.json("factors")["factors"]}
     assert listed["tool:facts"]["ablation"]["state"] == "matters"
@@ -232,7 +232,7 @@ def test_an_argument_that_would_have_no_effect_is_refused(two_agents, endpoint):
         "factors other --run latest": 'leave out the flow "other"',
         "run other --resume latest": 'leave out the flow "other"',
         "run --channel prod": "pinfold promote --channel prod",
-        "run --scheduler tcp://127.0.0.1:1 --task-runner threads": "--scheduler is Dask's",
+        "run --scheduler tcp://127.0.0.1:1 --task-runner threads": "--scheduler needs Dask",
     }
     for command, message in mistakes.items():
         assert message in two_agents.pinfold(*command.split(), status=2).error

@@ -3,8 +3,8 @@ import pytest
 from pinfold.bundles import builder
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
-from pinfold.experiments import changes, factors, sections, variant_trials
-from pinfold.experiments.variants import Variant
+from pinfold.experiments import changes, factors, variant_trials
+from pinfold.experiments.variants import Variant, join_sections, split_sections
 from pinfold.records.bundles import Flow, Manifest
 from pinfold.records.recording import FLOW
 from pinfold.specs import Factors
@@ -48,9 +48,9 @@ def _varied(base, folder, *chosen):
 
 
 def test_a_section_begins_at_a_heading_outside_code():
-    parts = sections.split(PROMPT)
+    parts = split_sections(PROMPT)
     assert list(parts) == ["", "tone", "tone-2", "évian-still"]
-    assert sections.join(parts) == PROMPT
+    assert join_sections(parts) == PROMPT
 
 
 def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
@@ -156,7 +156,7 @@ def test_all_the_changes_between_two_bundles_lead_from_one_to_the_other(tmp_path
     }
 
     one = _varied(good, tmp_path / "one", found["prompt:first#added"].factor)
-    assert list(sections.split(one.catalog.prompts["first"])) == [
+    assert list(split_sections(one.catalog.prompts["first"])) == [
         "",
         "tone",
         "tone-2",

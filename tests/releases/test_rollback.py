@@ -93,7 +93,7 @@ def test_a_damaged_target_changes_nothing(channel, harm):
         backend.delete(file.key)
     else:
         backend.overwrite(f"bundles/{a.bundle_id}.json" if harm == "manifest" else file.key, b"")
-    with pytest.raises(DamageError, match=r"release 1 .* is not whole: .* Nothing was changed"):
+    with pytest.raises(DamageError, match=r"release 1 .* is incomplete: .* Nothing was changed"):
         channel.roll_back()
     assert (len(channel.history), channel.live) == (2, "B")
 

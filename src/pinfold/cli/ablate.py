@@ -1,4 +1,4 @@
-"""`pinfold ablate` and `bisect`: find the factors or changes that cause a result."""
+"""`pinfold ablate`, `bisect`, `shadow` and `factors`: find which factors a result depends on."""
 
 import secrets
 from collections.abc import Sequence
@@ -9,13 +9,24 @@ from typer import Option
 from pinfold.cli import options, terminal
 from pinfold.cli.command import UNDECIDED, Output, command
 from pinfold.errors import ServiceError, UsageError
+from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.experiments.changes import Culprit
+    from pinfold.experiments.queries import FactorEvidence
     from pinfold.records.experiments import Attribution, Effect
 
+BudgetOpt = Annotated[int, Option(min=1, help="The maximum number of trials.")]
+BudgetUsdOpt = Annotated[float | None, Option(min=0, help="Start no trial once this is spent.")]
+FactorOpt = Annotated[
+    list[str] | None, Option("--factor", metavar="PATTERN", help="Vary only these. Repeatable.")
+]
+FieldOpt = Annotated[
+    list[str] | None, Option("--field", help="Compare only this output field. Repeatable.")
+]
 SeedOpt = Annotated[int | None, Option(min=0, help="Give an earlier seed to reuse its trials.")]
 _REFERENCE = "a commit, run, channel or bundle id, or `.` for the working tree."
+_CHANGING = {"any": "changing any one of these", "all": "only changing all of these together"}
 _NO_CAUSE = {
     "ablate": "varying these made no difference that the trials could see",
     "bisect": "the bad side did no worse than the good, as far as the trials could see",
@@ -29,13 +40,13 @@ def ablate(
         str | None, Option("--run", metavar="RUN", help="Explain this run, with no labels.")
     ] = None,
     item: options.ItemOpt = None,
-    fields: options.FieldOpt = None,
-    only: options.FactorOpt = None,
+    fields: FieldOpt = None,
+    only: FactorOpt = None,
     settings: options.SetOpt = None,
     rev: options.RevOpt = None,
     cases: options.CasesOpt = None,
-    budget: options.BudgetOpt = 200,
-    budget_usd: options.BudgetUsdOpt = None,
+    budget: BudgetOpt = 200,
+    budget_usd: BudgetUsdOpt = None,
     seed: SeedOpt = None,
     concurrency: options.ConcurrencyOpt = None,
 ) -> Output:
@@ -54,8 +65,7 @@ def ablate(
         if run:
             project, explained = Project.nearest(), runs.find(store, run)
             explained.check_flow(flow)
-            run_settings = planner.merge_settings(explained.start.settings, overrides)
-            subject = ablation.run_input(explained, run_settings, item, fields or (), scratch)
+            subject = ablation.run_input(explained, overrides, item, fields or (), scratch)
         else:
             project = Project.find()
             bundle = planner.pin(project, rev, scratch).bundle
@@ -66,10 +76,8 @@ def ablate(
         declared = suites.declared_factors(project, subject.flow)
         given = dict(map(forks.parse_setting, settings or ()))
         declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
-        allowance = cause_search.TrialBudget(budget, budget_usd)
-        record = ablation.ablate(
-            store, subject, declared, only or (), given, allowance, _seed(seed)
-        )
+        limit = cause_search.TrialBudget(budget, budget_usd)
+        record = ablation.ablate(store, subject, declared, only or (), given, limit, _seed(seed))
     return _output(record)
 
 
@@ -79,8 +87,8 @@ def bisect(
     bad: Annotated[str, Option(metavar="REV", help=f"The bad version: {_REFERENCE}")],
     flow: options.FlowArg = None,
     cases: options.CasesOpt = None,
-    budget: options.BudgetOpt = 200,
-    budget_usd: options.BudgetUsdOpt = None,
+    budget: BudgetOpt = 200,
+    budget_usd: BudgetUsdOpt = None,
     seed: SeedOpt = None,
     concurrency: options.ConcurrencyOpt = None,
 ) -> Output:
@@ -100,10 +108,10 @@ def bisect(
         flow = planner.choose_flow(flow, b.bundle.manifest.flows)
         planner.choose_flow(flow, a.bundle.manifest.flows)
         judge = suites.load(project, store, flow, [a.bundle, b.bundle], {"cases": cases})
-        allowance = cause_search.TrialBudget(budget, budget_usd)
+        limit = cause_search.TrialBudget(budget, budget_usd)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record, blamed = bisection.bisect(
-            store, flow, a.bundle, b.bundle, judge, allowance, _seed(seed), settings, scratch
+            store, flow, a.bundle, b.bundle, judge, limit, _seed(seed), settings
         )
     return _output(record, [changes.blame(project, each, a.commit, b.commit) for each in blamed])
 
@@ -126,7 +134,7 @@ def _output(record: "Attribution", culprits: "Sequence[Culprit]" = ()) -> Output
     return Output(record, render, ServiceError.exit_status if record.stopped else status, extra)
 
 
-def format_effect(effect: "Effect") -> str:
+def _format_effect(effect: "Effect") -> str:
     if effect.state == "cannot run" or effect.effect is None or effect.interval is None:
         return terminal.one_line(effect.detail, 160)
     if effect.state == "idle":
@@ -148,19 +156,14 @@ def _print_attribution(record: "Attribution") -> None:
     terminal.line()
     if trials:
         terminal.line(f"{baseline}, {passes} of {trials} trials {passed}.")
-    rows = ([each.factor, each.state, format_effect(each)] for each in ranked_effects(record))
+    rows = ([each.factor, each.state, _format_effect(each)] for each in ranked_effects(record))
     terminal.table(["factor", "finding", ""], rows)
     terminal.line()
     usage = terminal.format_usage(record.usage)
     terminal.line(record.verdict, f" after {record.trials:,} trials ({usage})")
     for cause in record.causes:
-        names = ", ".join(cause.factors)
-        if len(cause.factors) == 1:
-            terminal.indented(f"changing this does the harm: {names}")
-        elif cause.relation == "any":
-            terminal.indented(f"changing any one of these does the harm: {names}")
-        else:
-            terminal.indented(f"only changing all of these together does the harm: {names}")
+        change = "changing this" if len(cause.factors) == 1 else _CHANGING[cause.relation]
+        terminal.indented(f"{change} makes trials fail: {', '.join(cause.factors)}")
     if record.verdict == "none":
         terminal.indented(_NO_CAUSE[record.kind])
     if record.stopped:
@@ -168,3 +171,62 @@ def _print_attribution(record: "Attribution") -> None:
     elif not record.complete:
         flags = f"--seed {record.seed} with a larger --budget"
         terminal.indented(f"More may be found. To go on, add: {flags}")
+
+
+@command()
+def factors(
+    flow: options.FlowArg = None,
+    run: Annotated[str | None, Option("--run", metavar="RUN", help="Use a run's bundle.")] = None,
+    item: options.ItemOpt = None,
+    channel: Annotated[str | None, Option(metavar="NAME", help="Use a channel's bundle.")] = None,
+) -> Output:
+    """List what can be varied in a bundle, and the evidence on each."""
+    from pinfold.bundles.project import Project
+    from pinfold.experiments.queries import list_factors
+    from pinfold.history.references import WORKING_TREE
+
+    if (item and not run) or (run and channel):
+        raise UsageError("give --run, with or without --item, or else --channel")
+    store, project = options.open_store(), Project.nearest() if run or channel else Project.find()
+    reference = f"run:{run}" if run else f"channel:{channel}" if channel else WORKING_TREE
+    found = list_factors(store, project, reference, flow, item)
+
+    def render() -> None:
+        number = counted(len(found.factors), "factor")
+        terminal.line(f"{number} of {found.flow}, in bundle {found.bundle_id[:12]}")
+        terminal.table(["factor", "varied by", "evidence"], map(_factor_row, found.factors))
+
+    return Output(found, render)
+
+
+def _factor_row(found: "FactorEvidence") -> list[str]:
+    effects = {"ablation": found.ablation}
+    if found.shadow:
+        effects[f"shadow, {counted(found.shadow.items, 'item')}"] = found.shadow
+    lines = [f"{title}: {e.state}, {_format_effect(e)}" for title, e in effects.items() if e]
+    return [found.factor, found.perturbation, "\n".join(lines) or "never tested"]
+
+
+@command()
+def shadow(
+    run: options.RunArg,
+    share: Annotated[float, Option(min=0, max=1, help="The share of items to try.")] = 0.05,
+    only: FactorOpt = None,
+    fields: FieldOpt = None,
+    budget: BudgetOpt = 100,
+    budget_usd: BudgetUsdOpt = None,
+) -> Output:
+    """Retry a sample of a run's items, each with one factor perturbed."""
+    from pinfold import cache
+    from pinfold.experiments import cause_search, shadows
+
+    limit, found = cause_search.TrialBudget(budget, budget_usd), options.find_run(run)
+    with cache.scratch() as scratch:
+        record = shadows.shadow(found, share, limit, only or (), fields or (), scratch)
+
+    def render() -> None:
+        usage = terminal.format_usage(record.usage)
+        terminal.line(f"Tried {counted(len(record.pairs), 'item')}: {usage}")
+        terminal.next_steps((f"pinfold factors --run {found.id[:8]}", "the evidence so far"))
+
+    return Output(record, render)

@@ -1,4 +1,4 @@
-"""The `@command` decorator: `--json`, exit statuses, and errors without a traceback."""
+"""The `@command` decorator: help, `--json`, exit statuses, and errors without a traceback."""
 
 import functools
 import inspect
@@ -14,14 +14,38 @@ from types import FrameType
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from pinfold.cli import terminal
-from pinfold.cli.help import GroupedCommands
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 
 UNDECIDED = 3
 INTERRUPTED = 130
 _MAY_BE_EMPTY = ("promote --reason", "rollback --reason", "show --item")
+
+GROUPS = {
+    "Projects": ["init", "build", "doctor"],
+    "Runs": ["run", "runs", "show", "diff", "report"],
+    "Rebuilding a run": ["replay", "rerun", "checkout"],
+    "Actions": ["undo", "settle"],
+    "Releases": ["eval", "promote", "rollback", "history", "diagnose", "watch"],
+    "Scheduling": ["deploy", "serve", "backfill"],
+    "Experiments": ["fork", "ablate", "bisect", "shadow", "factors"],
+    "The store": ["verify", "gc"],
+}
+"""How `pinfold --help` and docs/cli.md list the commands."""
+
+
+class GroupedCommands(TyperGroup):
+    """Lists the first line of each command's docstring. Typer would cut it to fit."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        summary = {name: (each.help or "").split("\n")[0] for name, each in self.commands.items()}
+        for title, names in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary[name]) for name in names])
+
 
 app = typer.Typer(
     cls=GroupedCommands,
@@ -79,7 +103,7 @@ class Reexec(BaseException):
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
-    """Register a function as a command. Add its name to `help.GROUPS` too."""
+    """Register a function as a command. Add its name to `GROUPS` too."""
 
     def register(function: Callable[..., Output]) -> None:
         @functools.wraps(function)

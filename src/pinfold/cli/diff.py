@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
+from pinfold.cli.terminal import format_result
 from pinfold.progress import counted
 
 if TYPE_CHECKING:
@@ -69,10 +70,7 @@ def print_agreement(agreement: "Agreement | None", sides: tuple[str, str]) -> No
         if number:
             terminal.line(f"{counted(number, 'item')} only in {side}.")
     rows = (
-        [
-            item.id,
-            *(f"{r['status']}\n{terminal.format_result(r)}" for r in (item.before, item.after)),
-        ]
+        [item.id, *(f"{r['status']}\n{format_result(r)}" for r in (item.before, item.after))]
         for item in agreement.changed[:_MOST_ITEMS]
     )
     terminal.table(["item", *sides], rows, agreement.compared - agreement.same)

@@ -39,8 +39,7 @@ def evaluate(
     from pinfold.engine import planner
     from pinfold.experiments.evals import evaluation, suites
     from pinfold.experiments.evals import junit as junit_xml
-    from pinfold.history import references
-    from pinfold.history.evidence import eval_result
+    from pinfold.history import evidence, references
 
     if against and (threshold, target) != (None, None):
         raise UsageError("--against judges by the suite's margin; drop --threshold and --target")
@@ -63,7 +62,7 @@ def evaluate(
         )
     if junit:
         junit_xml.write(record, junit)
-    result = eval_result(record, earlier)
+    result = evidence.eval_result(record, earlier)
     outlook = evaluation.forecast(judge, comparing=bool(against))
     return Output(result, lambda: print_eval(result), record.exit_status, {"outlook": outlook})
 

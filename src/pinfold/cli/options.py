@@ -34,15 +34,6 @@ TaskRunnerOpt = Annotated[
     Literal["threads", "processes", "dask"] | None, Option(help="Where agent tasks run.")
 ]
 YesOpt = Annotated[bool, Option("--yes", help="Go ahead without asking.")]
-
-BudgetOpt = Annotated[int, Option(min=1, help="The maximum number of trials.")]
-BudgetUsdOpt = Annotated[float | None, Option(min=0, help="Start no trial once this is spent.")]
-FactorOpt = Annotated[
-    list[str] | None, Option("--factor", metavar="PATTERN", help="Vary only these. Repeatable.")
-]
-FieldOpt = Annotated[
-    list[str] | None, Option("--field", help="Compare only this output field. Repeatable.")
-]
 ItemOpt = Annotated[str | None, Option(metavar="ID", help="Only this item of the run.")]
 SetOpt = Annotated[
     list[str] | None,
@@ -84,7 +75,7 @@ def check_environment(found: "Run", env: str) -> list[str]:
 
 def worker_settings(task_runner: str | None, scheduler: str | None) -> dict[str, Any]:
     if scheduler and task_runner not in (None, "dask"):
-        raise UsageError(f"--scheduler is Dask's; drop it, or else --task-runner {task_runner}")
+        raise UsageError(f"--scheduler needs Dask; drop it, or drop --task-runner {task_runner}")
     return {"task_runner": "dask" if scheduler else task_runner, "scheduler": scheduler}
 
 

@@ -41,9 +41,8 @@ def replay(
         if divergence is None:
             terminal.line(title, "identical", f": {end.counts}" if end.results else "")
             terminal.indented(f"It failed as the run did: {end.reason}" if end.reason else "")
-            terminal.indented(
-                f"{end.usage.model_calls:,} model calls served, {end.live_calls} live"
-            )
+            served = end.usage.model_calls
+            terminal.indented(f"{served:,} model calls served, {end.live_calls} live")
             terminal.indented(f"results in {out}" if out and end.results else "")
             return
         item = f"item {divergence.item}, " if divergence.item else ""

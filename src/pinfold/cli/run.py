@@ -90,7 +90,9 @@ def run(
                 job = planner.new_job(
                     store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
                 )
-            configured = _configured_output(job, project.root if project else None)
+            configured = job.settings.output
+            if configured and project and "://" not in configured:
+                configured = str(project.root / configured)
             destination = out if out and "{" not in out else configured
             if destination and not out:
                 outputs.check_writable(destination, scratch)
@@ -105,11 +107,6 @@ def run(
         if metrics:
             outputs.write_metrics(attempt.end, metrics)
         return finish_run(job, attempt, destination)
-
-
-def _configured_output(job: "Job", root: Path | None) -> str | None:
-    output = job.settings.output
-    return str(root / output) if output and root and "://" not in output else output
 
 
 def finish_run(
@@ -142,9 +139,8 @@ def finish_run(
         print_status(details)
         terminal.line(f"  bundle {format_origin(details)}")
         if usage := details.usage:
-            terminal.line(
-                f"  {terminal.format_usage(usage)}{', all replayed' if job.replay else ''}"
-            )
+            replayed = ", all replayed" if job.replay else ""
+            terminal.line(f"  {terminal.format_usage(usage)}{replayed}")
         if destination and end.results:
             terminal.line(f"  results in {destination}")
         short = details.run_id[:8]

@@ -88,7 +88,7 @@ def _print_details(run: "RunDetails") -> None:
         "used": run.usage and terminal.format_usage(run.usage),
         "ran on": f"Python {env.python} with {len(env.distributions)} packages, {env.platform}",
         "prefect": run.prefect_run_id,
-        "undone": run.undo_begun and f"wholly or in part; see: pinfold undo {run.run_id[:8]}",
+        "undone": run.undo_begun and f"some or all actions; see: pinfold undo {run.run_id[:8]}",
     }
     terminal.table(None, (pair for pair in facts.items() if pair[1]))
     if run.steps:
@@ -102,7 +102,7 @@ def _print_details(run: "RunDetails") -> None:
         for rule, caught in step.catches.items()
     ]
     if catches:
-        terminal.heading("Catches, repaired or not")
+        terminal.heading("Catches by rule, repaired or not")
         terminal.table(["step", "rule", "items", "rate"], catches)
     terminal.heading("Artifacts")
     rows = ([file.kind, file.name, file.md5, file.sha256[:12]] for file in run.artifacts)

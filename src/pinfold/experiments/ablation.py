@@ -1,7 +1,5 @@
 """`pinfold ablate`: which factors carry a suite's pass rate, or the outcome of a run's items."""
 
-import heapq
-import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +8,20 @@ from typing import Any
 from pinfold import tables
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
-from pinfold.engine import inputs, outputs
+from pinfold.engine import inputs, outputs, planner
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments import factors, forks, variant_trials
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.evals.suites import Judge
-from pinfold.experiments.trials import Trial, TrialRunner
+from pinfold.experiments.trials import Trial, TrialRunner, sample
 from pinfold.experiments.variant_trials import ResultLine, VariantRunner, output_fields
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Attribution
 from pinfold.records.recording import Call
 from pinfold.specs import Factors, RunSettings
-from pinfold.store import Store, runs
+from pinfold.store import Store
+from pinfold.store.runs import Run
 
 _MAX_ITEMS = 1000
 
@@ -45,16 +44,15 @@ def suite_input(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) 
 
 
 def run_input(
-    run: runs.Run, settings: RunSettings, item: str | None, fields: Sequence[str], scratch: Path
+    run: Run, overrides: dict[str, Any], item: str | None, fields: Sequence[str], scratch: Path
 ) -> AblationInput:
     """Take a run's items as the cases, each judged by whether it gives the run's result again."""
+    settings = planner.merge_settings(run.start.settings, overrides)
     bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch / "bundle")
     run.download_results(results := scratch / "recorded.jsonl")
     pairs = zip(inputs.stored_rows(run, scratch), outputs.read_results(results), strict=True)
     wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
-    draw = random.Random(run.id).random
-    kept = heapq.nsmallest(_MAX_ITEMS, wanted, key=lambda _: draw())
-    if not kept:
+    if not (kept := sample(wanted, _MAX_ITEMS, seed=run.id)):
         which = f'"{item}"' if item else "with a result"
         raise UsageError(f"run {run.id} has no item {which}")
     lines = {row.id: line for row, line in kept}

@@ -4,7 +4,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pinfold import tables
@@ -37,14 +36,13 @@ def bisect(
     budget: TrialBudget,
     seed: int,
     settings: RunSettings,
-    scratch: Path,
 ) -> tuple[Attribution, list[Change]]:
     """Return the bisection's record, and the changes that caused the regression."""
     found = changes.find_changes(good, bad, flow)
-    logger.info(f"Between them lie {counted(len(found), 'change')}: {budget.describe(bad, flow)}")
-    base = changes.base_variant(good, bad).write(scratch / "ground")
+    logger.info(f"They differ by {counted(len(found), 'change')}: {budget.describe(bad, flow)}")
 
     def search(runner: TrialRunner) -> dict[str, Any]:
+        base = changes.base_variant(good, bad).write(runner.scratch / "base")
         variants = VariantRunner(runner, base, settings, mixes_code=True)
         factors = _group_dependent(variants, [each.factor for each in found])
         cases, screened = _screen_cases(variants, factors, judge, budget, seed)

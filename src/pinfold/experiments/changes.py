@@ -12,13 +12,14 @@ from pinfold.bundles import diff, git
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
-from pinfold.experiments import sections
 from pinfold.experiments.factors import Factor
-from pinfold.experiments.variants import Variant
+from pinfold.experiments.variants import Variant, join_sections, split_sections
 from pinfold.records.bundles import File
 
 Splitter = Callable[[str], Mapping[str, Any]]
 """Splits a file's text into named pieces."""
+Sides = tuple[str, str]
+"""A file's text in the good bundle, and in the bad."""
 
 _GROUPS = ("rules", "checks")
 _FROM_BAD = "taken from the bad bundle"
@@ -68,17 +69,12 @@ def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     for file in bad.manifest.files:
         if old.get(file.path, file) == file or file.is_frozen:
             continue
-        if file.kind == "prompt":
-            found += _prompt_changes(good, bad, file)
-        elif file.kind == "policy":
-            found += _policy_changes(good, bad, file)
+        if split_changes := {"prompt": _prompt_changes, "policy": _policy_changes}.get(file.kind):
+            a, b = (yaml_reader.read_text(each.root / file.path, file.path) for each in (good, bad))
+            found += split_changes(file, (a, b))
         elif file.kind != "index-spec":
             found.append(_file_change(bad, file, shown[file.path]))
     return [*found, *_param_changes(good, bad, flow)]
-
-
-def _read_text(bundle: Bundle, path: str) -> str:
-    return yaml_reader.read_text(bundle.root / path, path)
 
 
 def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
@@ -100,11 +96,7 @@ def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
 
 
 def _piece_changes(
-    path: str,
-    split: Splitter,
-    sides: tuple[str, str],
-    name: Callable[[str], str],
-    apply: Callable[..., None],
+    path: str, split: Splitter, sides: Sides, name: Callable[[str], str], apply: Callable[..., None]
 ) -> Iterator[Change]:
     def shown(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, indent=1, ensure_ascii=False)
@@ -120,14 +112,13 @@ def _piece_changes(
             yield Change(factor, [path], diff.unified(*texts), partial(piece, key))
 
 
-def _prompt_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
-    sides = _read_text(good, file.path), _read_text(bad, file.path)
-    before, after = map(sections.split, sides)
+def _prompt_changes(file: File, sides: Sides) -> Iterator[Change]:
+    before, after = map(split_sections, sides)
     shared = before.keys() & after.keys()
 
     def split(text: str) -> dict[str, str]:
         # A section is the same whether or not a blank line follows it.
-        found = {slug: each.rstrip() for slug, each in sections.split(text).items()}
+        found = {slug: each.rstrip() for slug, each in split_sections(text).items()}
         return found | {"(order)": "\n".join(slug for slug in found if slug in shared)}
 
     def apply(key: str, _: object, variant: Variant) -> None:
@@ -139,13 +130,13 @@ def _prompt_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
             if slug not in order:
                 order.insert(order.index(list(second)[place - 1]) + 1, slug)
         mixed = {slug: (after if slug in taken else before).get(slug, "") for slug in order}
-        variant.put(file.path, sections.join(mixed))
+        variant.put(file.path, join_sections(mixed))
 
     name = f"prompt:{file.name}"
     return _piece_changes(file.path, split, sides, lambda key: f"{name}#{key}".rstrip("#"), apply)
 
 
-def _policy_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
+def _policy_changes(file: File, sides: Sides) -> Iterator[Change]:
     def split(text: str) -> dict[str, Any]:
         data: Any = yaml_reader.parse(text, file.path).data
         rules = {f"{group} {k}": v for group in _GROUPS for k, v in data.pop(group, {}).items()}
@@ -160,7 +151,6 @@ def _policy_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
         group, _, last = key.rpartition(" ")
         return f"{'rule' if group else 'policy'}:{file.name}.{last}"
 
-    sides = _read_text(good, file.path), _read_text(bad, file.path)
     return _piece_changes(file.path, split, sides, name, apply)
 
 

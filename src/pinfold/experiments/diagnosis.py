@@ -24,9 +24,7 @@ def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
     if run.status == "running":
         raise UsageError(f"run {run.id} is still running; wait for it to end")
     if run.status == "succeeded" and run.end and run.end.counts.accepted == run.end.counts.total:
-        raise UsageError(
-            f"every item of run {run.id} was accepted, so there is nothing to diagnose"
-        )
+        raise UsageError(f"every item of run {run.id} was accepted; there is nothing to diagnose")
     store, plan, new_id = run.folder.store, run.plan, runs.new_id()
 
     def work(runner: TrialRunner) -> Diagnosis:
@@ -70,7 +68,7 @@ def _judge(trials: DiagnosisTrials) -> _Result:
     if same.rate > _MOSTLY and not (good and good.rate - same.rate > _CLEARLY_BETTER):
         return "transient", "the items that failed pass now"
     if good and good.rate > _MOSTLY:
-        return "undecided", "this bundle did worse than the known-good one, but not surely so"
+        return "undecided", "this bundle did worse than the known-good one, but it may be chance"
     return _input_or_environment(trials)
 
 

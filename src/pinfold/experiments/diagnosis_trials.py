@@ -1,8 +1,6 @@
 """Running the trials of a diagnosis, and looking up earlier runs. `diagnosis` judges them."""
 
-import heapq
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -15,7 +13,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
 from pinfold.engine import inputs, outputs, planner
 from pinfold.errors import PinfoldError
-from pinfold.experiments.trials import Trial, TrialRunner, concurrently
+from pinfold.experiments.trials import Trial, TrialRunner, concurrently, sample
 from pinfold.history import compare
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Eval, TrialSummary
@@ -98,7 +96,7 @@ class DiagnosisTrials:
         """A sample of the items that the run did not accept."""
         if not self.run.plan.input.read:
             return []
-        return self._sample(self._rows(self.run, accepted=False), MAX_PAIRS)
+        return sample(self._rows(self.run, accepted=False), MAX_PAIRS, seed=self.run.id)
 
     def run_startup(self) -> None:
         """Test the flow's start-up, for a run that failed before any item."""
@@ -121,7 +119,7 @@ class DiagnosisTrials:
     def run_controls(self) -> None:
         """Run items that passed before, if any, on the run's own bundle."""
         passed = self._rows(self.last_success or self.run, accepted=True)
-        self._run_items(self.control, self._sample(passed, WAVE_SIZE))
+        self._run_items(self.control, sample(passed, WAVE_SIZE, seed=self.run.id))
 
     @cached_property
     def last_success(self) -> runs.Run | None:
@@ -197,8 +195,3 @@ class DiagnosisTrials:
             lines = outputs.read_results(results)
         pairs = zip(inputs.stored_rows(run, self._scratch), lines, strict=False)
         return (row for row, line in pairs if (line["status"] == "accepted") == accepted)
-
-    def _sample(self, rows: Iterable[tables.Row], size: int) -> list[tables.Row]:
-        """A uniform sample that holds only `size` rows in memory."""
-        draw = random.Random(self.run.id).random
-        return heapq.nsmallest(size, rows, key=lambda _: draw())

@@ -15,8 +15,7 @@ from pinfold.agents import source_scan
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError, suggest
-from pinfold.experiments import sections
-from pinfold.experiments.variants import Variant
+from pinfold.experiments.variants import OPENING, Variant, join_sections, split_sections
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Call
 from pinfold.specs import AgentSpec, Factors, McpServer
@@ -146,16 +145,16 @@ def _prompt_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[
         return [name.removesuffix(".md") for name in names]
 
     def rewrite(prompt: str, slug: str, body: str | None, variant: Variant) -> None:
-        path, original = variant.path("prompt", prompt), sections.split(prompts[prompt])
+        path, original = variant.path("prompt", prompt), split_sections(prompts[prompt])
         heading = original[slug].partition("\n")[0]
         # By the original's slugs, since taking one section out may renumber another.
         edits = variant.notes.setdefault(path, {})
         edits[slug] = "" if body is None else f"{heading}\n\n{str(body).strip()}\n\n"
-        variant.put(path, sections.join(original | edits))
+        variant.put(path, join_sections(original | edits))
 
     for prompt, agents in _agents_using(specs, reached).items():
-        for slug, text in sections.split(prompts.get(prompt, "")).items():
-            if slug != sections.OPENING:
+        for slug, text in split_sections(prompts.get(prompt, "")).items():
+            if slug != OPENING:
                 edit, tokens = partial(rewrite, prompt, slug), -(-len(text) // _CHARS_PER_TOKEN)
                 name, remove = f"prompt:{prompt}#{slug}", partial(edit, None)
                 yield _removable(name, "removed", remove, agents, put=edit, tokens=tokens)
@@ -199,13 +198,6 @@ def _mcp_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Fac
     for tool, places in found.items():
         agents = [agent for agent, _, _ in places]
         yield _removable(f"tool:{tool}", "disabled", partial(disable, tool, places), agents)
-
-
-def _result_factor(tool: str, agents: Iterable[str], blank: JsonValue) -> Factor:
-    def put(value: JsonValue, variant: Variant) -> None:
-        variant.variation.results[tool] = value
-
-    return _removable(f"result:{tool}", "blanked", partial(put, blank), agents, put=put)
 
 
 def document_factor(index: str, document: str, agents: Iterable[str] | None = None) -> Factor:
@@ -349,10 +341,15 @@ def _blank(value: JsonValue) -> JsonValue:
 
 
 def _call_factors(calls: Sequence[Call]) -> Iterator[Factor]:
+    def set_result(tool: str, value: JsonValue, variant: Variant) -> None:
+        variant.variation.results[tool] = value
+
     for call in (each for each in calls if not each.failure):
         agents = {each.step.partition("#")[0] for each in calls if each.name == call.name}
         if call.kind == "tool":
-            yield _result_factor(call.name, agents, _blank(call.response))
+            put = partial(set_result, call.name)
+            blank = partial(put, _blank(call.response))
+            yield _removable(f"result:{call.name}", "blanked", blank, agents, put=put)
         elif call.kind == "retrieval":
             hits: Any = call.response
             yield from (document_factor(call.name, str(hit["id"]), agents) for hit in hits)

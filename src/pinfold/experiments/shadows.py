@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pinfold import hashes, tables
-from pinfold.engine import planner
 from pinfold.engine.job import BorrowedRecording
 from pinfold.experiments import ablation, factors
 from pinfold.experiments.cause_search import TrialBudget
@@ -35,8 +34,7 @@ def shadow(
     for earlier in evidence.for_bundle(store, Shadow, plan.flow, plan.bundle_id):
         if earlier.id == shadow_id:
             return earlier
-    settings = planner.merge_settings(run.start.settings, {})
-    target = ablation.run_input(run, settings, None, fields, scratch)
+    target = ablation.run_input(run, {}, None, fields, scratch)
     bundle, rows, steps = target.bundle, target.cases, target.source.steps if target.source else ()
     candidates = factors.select(factors.discover(bundle, plan.flow), Factors(), only)
     generator = random.Random(seed)
@@ -46,7 +44,7 @@ def shadow(
     logger.info(f"Shadowing {len(picked):,} items: {budget.describe(bundle, plan.flow)}")
 
     def work(runner: TrialRunner) -> Shadow:
-        variants = VariantRunner(runner, bundle, settings)
+        variants = VariantRunner(runner, bundle, target.settings)
         runnable = [each for each in candidates if picked and not variants.build_error(each)]
 
         def pair(row: tables.Row, factor: Factor) -> ShadowPair | None:
@@ -62,7 +60,7 @@ def shadow(
             )
 
         assigned = [(row, generator.choice(runnable)) for row in picked if runnable]
-        pairs = concurrently(lambda each: pair(*each), assigned, settings.concurrency)
+        pairs = concurrently(lambda each: pair(*each), assigned, target.settings.concurrency)
         header = evidence.header(shadow_id, plan.flow, plan.bundle_id)
         done = list(filter(None, pairs))
         return Shadow(**header, usage=runner.usage, run_id=run.id, seed=seed, pairs=done)

@@ -4,6 +4,8 @@ The experiment's own process imports no bundle's code. So its judge stays fixed 
 and a bundle that dies as it is imported takes nothing with it.
 """
 
+import heapq
+import random
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -89,7 +91,8 @@ class TrialRunner:
         run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
         snapshot = inputs.snapshot("cases", rows, scratch / INPUT)
-        if retry or not _has_results(folder):
+        # A trial that was cut short has no results, and is run again.
+        if retry or not ((end := folder.end(folder.attempts())) and end.results):
             plan = Plan(
                 run_id=run_id,
                 flow=self.flow,
@@ -127,10 +130,10 @@ def concurrently(function: Callable[[A], T], values: Iterable[A], width: int) ->
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _has_results(folder: runs.RunFolder) -> bool:
-    """Whether a trial has results. One that was cut short has none, and is run again."""
-    end = folder.end(folder.attempts())
-    return bool(end and end.results)
+def sample(values: Iterable[T], size: int, seed: str) -> list[T]:
+    """Draw a uniform sample, holding only `size` values in memory."""
+    draw = random.Random(seed).random
+    return heapq.nsmallest(size, values, key=lambda _: draw())
 
 
 def _read_trial(run: runs.Run, scratch: Path) -> Trial:

@@ -1,8 +1,9 @@
-"""Deriving a new bundle from another by editing its files, params and variation."""
+"""Deriving a new bundle from another by editing its files, sections, params and variation."""
 
 import copy
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,10 @@ from pinfold.bundles.bundle import Bundle, variation_of
 from pinfold.records.bundles import MANIFEST, File, Kind, Manifest
 from pinfold.records.encoding import encode
 from pinfold.records.variation import VARIATION, Variation
+
+OPENING = ""
+"""The slug of the text before a prompt's first heading."""
+_FENCE = re.compile(r" {0,3}(`{3,}|~{3,})")
 
 
 class Variant:
@@ -32,11 +37,6 @@ class Variant:
     def path(self, kind: Kind, name: str) -> str:
         return next(f.path for f in self.base.manifest.files if (f.kind, f.name) == (kind, name))
 
-    def text(self, path: str) -> str:
-        entry = self._files[path]
-        data = entry if isinstance(entry, bytes) else (entry[0] / path).read_bytes()
-        return yaml_reader.decode(data, path)
-
     def put(self, path: str, content: str | bytes) -> None:
         self._files[path] = content.encode() if isinstance(content, str) else content
 
@@ -49,7 +49,9 @@ class Variant:
     @contextmanager
     def editing(self, path: str) -> Iterator[dict[str, Any]]:
         """Edit a YAML file's data, which is written back as JSON."""
-        data: Any = yaml_reader.parse(self.text(path), path).data
+        entry = self._files[path]
+        content = entry if isinstance(entry, bytes) else (entry[0] / path).read_bytes()
+        data: Any = yaml_reader.parse(yaml_reader.decode(content, path), path).data
         yield data
         self.put(path, json.dumps(data, indent=2, ensure_ascii=False))
 
@@ -68,3 +70,23 @@ class Variant:
         manifest = Manifest(flows=self.flows, params=self.params, files=files)
         hashes.save([encode(manifest)], folder / MANIFEST)
         return Bundle(folder, manifest)
+
+
+def split_sections(prompt: str) -> dict[str, str]:
+    """Split a prompt at its `## ` headings, by slug. Concatenated, the parts equal the prompt."""
+    sections, slug, fence = {OPENING: ""}, OPENING, ""
+    for line in prompt.splitlines(keepends=True):
+        if found := _FENCE.match(line):
+            fence = found[1] if not fence else "" if found[1].startswith(fence) else fence
+        elif not fence and line.startswith("## "):
+            slug = stem = re.sub(r"\W+", "-", line[3:].casefold()).strip("-") or "section"
+            number = 1
+            while slug in sections:
+                slug = f"{stem}-{(number := number + 1)}"
+        sections[slug] = sections.get(slug, "") + line
+    return sections
+
+
+def join_sections(sections: dict[str, str]) -> str:
+    *earlier, last = [text for text in sections.values() if text] or [""]
+    return "".join(text if text.endswith("\n") else f"{text}\n" for text in earlier) + last

@@ -106,17 +106,11 @@ def drift(before: Run, after: Run, bundles: tuple[Bundle, Bundle]) -> list[Drift
     if old.pinfold and new.pinfold and old.pinfold != new.pinfold:
         builds = (f"build {old.pinfold.sha256[:12]}", f"build {new.pinfold.sha256[:12]}")
         packages.setdefault("pinfold", builds)
-    found = [
-        Drift(kind="package", name=name, before=pair[0], after=pair[1])
-        for name, pair in packages.items()
-        if name not in asked_for
-    ]
-    if old.python != new.python:
-        found.append(Drift(kind="python", name="python", before=old.python, after=new.python))
-    if old.platform != new.platform:
-        found.append(
-            Drift(kind="platform", name="platform", before=old.platform, after=new.platform)
-        )
+    moved = {name: pair for name, pair in packages.items() if name not in asked_for}
+    found = [Drift(kind="package", name=name, before=a, after=b) for name, (a, b) in moved.items()]
+    for kind in "python", "platform":
+        if (was := getattr(old, kind)) != (now := getattr(new, kind)):
+            found.append(Drift(kind=kind, name=kind, before=was, after=now))
     found += _model_drift(before, after)
     same_code = len({code_digest(bundle.manifest) for bundle in bundles}) == 1
     return [*found, *(_tool_drift(before, after) if same_code else ())]
@@ -154,6 +148,16 @@ def _tool_drift(before: Run, after: Run) -> Iterator[Drift]:
         yield Drift(kind="tool", name=name, before=None, after=None, detail=detail)
 
 
+def compare_results(before: Run, after: Run) -> Agreement | None:
+    """Compare two runs' results by item id. Return None if either has no results."""
+    if not all(run.end and run.end.results for run in (before, after)):
+        return None
+    with cache.scratch() as scratch:
+        before.download_results(scratch / "before.jsonl")
+        after.download_results(scratch / "after.jsonl")
+        return _compare_files(scratch / "before.jsonl", scratch / "after.jsonl")
+
+
 def _compare_files(before: Path, after: Path) -> Agreement:
     offsets: dict[str, int] = {}
     with before.open("rb") as file:
@@ -173,13 +177,3 @@ def _compare_files(before: Path, after: Path) -> Agreement:
                 changed.append(ChangedItem(id=new["id"], before=old, after=new))
     totals = {name: int(counts[name]) for name in ("compared", "same", "same_status", "only_after")}
     return Agreement(**totals, only_before=len(offsets), changed=changed)
-
-
-def compare_results(before: Run, after: Run) -> Agreement | None:
-    """Compare two runs' results by item id. Return None if either has no results."""
-    if not all(run.end and run.end.results for run in (before, after)):
-        return None
-    with cache.scratch() as scratch:
-        before.download_results(scratch / "before.jsonl")
-        after.download_results(scratch / "after.jsonl")
-        return _compare_files(scratch / "before.jsonl", scratch / "after.jsonl")

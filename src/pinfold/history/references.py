@@ -18,6 +18,7 @@ from pinfold.store import Store, channels, runs
 
 WORKING_TREE = "."
 _SHORTEST_ID = 4
+_BUNDLE_ID = re.compile("[0-9a-f]{1,64}")
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,6 @@ class Reference:
     bundle: Bundle
     commit: str | None = None
     run: runs.Run | None = None
-
-
-def _bundle_ids(store: Store, prefix: str) -> list[str]:
-    if not re.fullmatch("[0-9a-f]{1,64}", prefix):
-        return []
-    return [key.split("/")[1].removesuffix(".json") for key in store.keys(f"bundles/{prefix}")]
 
 
 def from_channel(
@@ -96,7 +91,8 @@ def _candidates(
         with suppress(UsageError):
             run_id = runs.resolve(store, name)
             yield f"run:{run_id}", partial(load_run, run_id)
-        for bundle_id in _bundle_ids(store, name):
+        for key in store.keys(f"bundles/{name}") if _BUNDLE_ID.fullmatch(name) else ():
+            bundle_id = key.split("/")[1].removesuffix(".json")
             yield f"bundle:{bundle_id[:12]}", partial(load_bundle, bundle_id)
     if any(channel == name for _, channel in channels.names(store)):
         yield f"channel:{name}", load_channel

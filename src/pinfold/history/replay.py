@@ -24,7 +24,7 @@ class ReplayReport(Part):
 
 
 def replay_run(
-    run: Run, out: str | None = None, concurrency: int | None = None, sources: Path | None = None
+    run: Run, out: str | None, concurrency: int | None, sources: Path | None
 ) -> ReplayReport:
     """Replay a run. Its results are written to `out` only if they are identical."""
     with cache.scratch() as scratch:

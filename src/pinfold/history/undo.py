@@ -40,8 +40,7 @@ def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
     plan = UndoReport(run_id=run.id, planned=[PlannedUndo(**dict(a.request)) for a in actions])
     if not (actions and confirm(plan)):
         return plan
-    undone: list[undo.UndoResult] = []
-    remaining: list[undo.UndoResult] = []
+    report = plan.model_copy(deep=True)
     with (
         cache.scratch() as scratch,
         activated(transfer.materialise(store, run.plan.bundle_id, scratch)),
@@ -49,6 +48,6 @@ def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
     ):
         store.create(run.folder.undone_key, Record())
         for done, result in enumerate(undo.undo(actions), 1):
-            (undone if result.settled else remaining).append(result)
+            (report.undone if result.settled else report.remaining).append(result)
             advance(done)
-    return plan.model_copy(update={"undone": undone, "remaining": remaining})
+    return report

@@ -98,24 +98,21 @@ class _Restorer:
         if self._project is None:
             return
         if problem.key.startswith("files/"):
-            yield hashes.chunks(self._dvc_cache / problem.key)
+            yield hashes.chunks(_dvc_cache(self._project) / problem.key)
             with suppress(PinfoldError):
                 if remote := self._project.remote:
                     yield remote.backend().read(problem.key)
         if found := self._local_files.get(str(problem.sha256)):
             yield hashes.chunks(found)
 
-    @property
-    def _dvc_cache(self) -> Path:
-        assert self._project
-        return Path(
-            self._project.dvc_config["cache"].get("dir", self._project.dvc_folder / "cache")
-        )
-
     @cached_property
     def _local_files(self) -> dict[str, Path]:
         """Local files by SHA-256, for manifests and results, which have no DVC address."""
         assert self._project
-        folders = (self._dvc_cache / "files", self._project.root / BUNDLE_FOLDER)
+        folders = (_dvc_cache(self._project) / "files", self._project.root / BUNDLE_FOLDER)
         files = (file for folder in folders for file in folder.rglob("*") if file.is_file())
         return {hashes.sha256_chunks(hashes.chunks(file)): file for file in files}
+
+
+def _dvc_cache(project: Project) -> Path:
+    return Path(project.dvc_config["cache"].get("dir", project.dvc_folder / "cache"))

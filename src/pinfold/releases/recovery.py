@@ -1,7 +1,7 @@
 """After a rollback: undoing the bad runs' actions, and processing their input again."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,26 +53,20 @@ def recover(
 ) -> list[RecoveryResult]:
     """Undo and reprocess runs, given oldest first. A run whose undo fails is not reprocessed."""
     outcomes = {run.id: RecoveryResult(run.id) for run in bad_runs}
-
-    def undo_actions(run: Run) -> None:
-        outcomes[run.id].undone = len(_run_command(run, "undo", run.id, yes=True)["undone"])
-
-    def rerun(run: Run) -> None:
-        pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
-        options = _rerun_options(run, channel, others) | pace
-        again = _run_command(run, "run", run.plan.flow, **options)
-        outcomes[run.id].reprocessed_as = again["run_id"]
-
-    def for_each(work: Callable[[Run], None], runs: Sequence[Run]) -> None:
-        for run in (each for each in runs if not outcomes[each.id].error):
-            try:
-                work(run)
-            except PinfoldError as error:
-                outcomes[run.id].error = str(error)
-
     # Runs may share business keys, and a key that is still in effect is not acted on again.
-    for_each(undo_actions, bad_runs[::-1] if undo else ())
-    for_each(rerun, bad_runs if reprocess else ())
+    for run in reversed(bad_runs) if undo else ():
+        try:
+            outcomes[run.id].undone = len(_run_command(run, "undo", run.id, yes=True)["undone"])
+        except PinfoldError as error:
+            outcomes[run.id].error = str(error)
+    for run in (each for each in bad_runs if reprocess and not outcomes[each.id].error):
+        pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
+        try:
+            options = _rerun_options(run, channel, others) | pace
+            again = _run_command(run, "run", run.plan.flow, **options)
+            outcomes[run.id].reprocessed_as = again["run_id"]
+        except PinfoldError as error:
+            outcomes[run.id].error = str(error)
     return list(outcomes.values()) if undo or reprocess else []
 
 

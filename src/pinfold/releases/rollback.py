@@ -59,7 +59,7 @@ def _check_files_exist(store: Store, target: Release) -> None:
                 raise DamageError(f"{file.path} is {'missing' if size is None else 'damaged'}")
     except DamageError as error:
         raise DamageError(
-            f"release {target.number} (bundle {target.bundle_id[:12]}) is not whole: {error}. "
+            f"release {target.number} (bundle {target.bundle_id[:12]}) is incomplete: {error}. "
             "Nothing was changed; try pinfold verify --repair, or name another with --to"
         ) from None
 

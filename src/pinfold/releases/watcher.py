@@ -16,7 +16,8 @@ from pinfold.records.runs import Counts
 from pinfold.releases import recovery, rollback
 from pinfold.releases.lineage import Lineage
 from pinfold.releases.moves import ChannelConflict
-from pinfold.store import Store, channels, evidence, runs
+from pinfold.store import Store, channels, evidence
+from pinfold.store.runs import Run
 
 RUNS_WATCHED = 200
 
@@ -35,10 +36,8 @@ def watch(store: Store, flow: str, channel: str, *, undo: bool, reprocess: bool)
     live, good = history[-1], Lineage.from_history(history).known_good
     made = [run for run in _release_runs(store, live) if run.start.started_at >= live.at]
     suspects = _suspect_runs(made, _release_runs(store, good) if good else [])
-    on_record = {
-        (each.run_id, each.attempt): each
-        for each in evidence.for_bundle(store, Diagnosis, flow, live.bundle_id)
-    }
+    earlier = evidence.for_bundle(store, Diagnosis, flow, live.bundle_id)
+    on_record = {(each.run_id, each.attempt): each for each in earlier}
 
     def alarm(run_id: str, why: str, **more: object) -> None:
         said = {"run_id": run_id, "bundle_id": live.bundle_id, "why": why}
@@ -48,7 +47,7 @@ def watch(store: Store, flow: str, channel: str, *, undo: bool, reprocess: bool)
         outcome.errors.append(why)
         alarm(run_id, why)
 
-    def diagnosis(run: runs.Run, why: str) -> Diagnosis:
+    def diagnosis(run: Run, why: str) -> Diagnosis:
         if found := on_record.get((run.id, run.start.attempt)):
             return found
         from pinfold.experiments.diagnosis import diagnose
@@ -81,22 +80,20 @@ def watch(store: Store, flow: str, channel: str, *, undo: bool, reprocess: bool)
     return outcome
 
 
-def _release_runs(store: Store, release: Release) -> list[runs.Run]:
+def _release_runs(store: Store, release: Release) -> list[Run]:
     """The channel's own runs on a release's bundle, oldest first."""
     found = rollback.runs_on(store, release.flow, release.channel, release.bundle_id, RUNS_WATCHED)
     return [run for run in reversed(found) if run.plan.channel]
 
 
-def _suspect_runs(
-    made: Sequence[runs.Run], before: Sequence[runs.Run]
-) -> list[tuple[runs.Run, str]]:
+def _suspect_runs(made: Sequence[Run], before: Sequence[Run]) -> list[tuple[Run, str]]:
     why = {run_id: f"the pass rate fell in run {run_id}" for run_id in _rate_drops(made, before)}
     failed = (run for run in made if run.status in ("failed", "crashed"))
     why |= {run.id: f"run {run.id} {run.status}" for run in failed}
     return [(run, why[run.id]) for run in made if run.id in why]
 
 
-def _rate_drops(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterator[str]:
+def _rate_drops(made: Sequence[Run], before: Sequence[Run]) -> Iterator[str]:
     """Runs that succeeded, yet in which the gate's pass rate is seen to have dropped."""
     from pinfold.stats import monitor
 
@@ -112,7 +109,7 @@ def _rate_drops(made: Sequence[runs.Run], before: Sequence[runs.Run]) -> Iterato
             yield run_id
 
 
-def _gate_counts(made: Sequence[runs.Run]) -> dict[str, Counts]:
+def _gate_counts(made: Sequence[Run]) -> dict[str, Counts]:
     """The counts of the successful runs, unless every item errored."""
     ends = (run.end for run in made if run.end and run.status == "succeeded")
     return {end.run_id: end.counts for end in ends if end.counts.errored < end.counts.total}

@@ -61,14 +61,11 @@ def _context_row(line: str) -> DiffRow:
 def _changed_row(old: str | None, new: str | None) -> DiffRow:
     before, after = (re.findall(r"\w+|\W", line or "") for line in (old, new))
     if old is None or new is None or max(len(before), len(after)) > _MOST_WORDS:
-        return DiffRow("changed", _unhighlighted(old), _unhighlighted(new))
+        whole = (None if line is None else [(line, False)] for line in (old, new))
+        return DiffRow("changed", *whole)
     codes = difflib.SequenceMatcher(str.isspace, before, after).get_opcodes()
     return DiffRow(
         "changed",
         [("".join(before[start:end]), tag != "equal") for tag, start, end, _, _ in codes],
         [("".join(after[start:end]), tag != "equal") for tag, _, _, start, end in codes],
     )
-
-
-def _unhighlighted(line: str | None) -> Spans | None:
-    return None if line is None else [(line, False)]

@@ -1,6 +1,7 @@
 """The pages of evals, ablations and bisections: what was found, and how the evidence grew."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import fmean
 
 from pinfold.history.evidence import case_trend, ranked_effects
@@ -16,9 +17,8 @@ _CASE_ORDER = ["regressed", "missed", "flaky", "improved", "passed"]
 def eval_page(record: Eval, links: PageLinks) -> str:
     cases = [(number, case, _case_label(case)) for number, case in enumerate(record.cases, 1)]
     cases.sort(key=lambda each: _CASE_ORDER.index(each[2]))
-    return render(
-        "eval.html", links, record=record, chart=_evidence_chart(record), cases=cases[:MOST_ROWS]
-    )
+    chart = _evidence_chart(record)
+    return render("eval.html", links, record=record, chart=chart, cases=cases[:MOST_ROWS])
 
 
 def _case_label(case: Case) -> str:
@@ -63,8 +63,5 @@ def _pass_rate_chart(record: Attribution) -> Chart:
 
 
 def _running_rate(numbered: Sequence[tuple[int, Probe]]) -> list[Point]:
-    points, passes = [], 0
-    for tried, (number, probe) in enumerate(numbered, 1):
-        passes += probe.passed
-        points.append(Point(number, passes / tried))
-    return points
+    passes = list(accumulate(probe.passed for _, probe in numbered))
+    return [Point(number, passes[n] / (n + 1)) for n, (number, _) in enumerate(numbered)]

@@ -96,8 +96,7 @@ def evaluate(
         against=against.bundle.id if against else None,
         margin=spec.margin if against else None,
     )
-    sides = [pinned, *([against] if against else [])]
-    loop = _EvalLoop(record, judge, sides, settings)
+    loop = _EvalLoop(record, judge, [pinned, against] if against else [pinned], settings)
     return run_experiment("eval", record.id, flow, store, loop.run)
 
 
@@ -151,10 +150,9 @@ class _EvalLoop:
                 self._score_case(row.id, done[: self.trials], done[self.trials :])
 
     def _score_case(self, case: str, trials: Sequence[Trial], before: Sequence[Trial]) -> None:
-        faults, faults_before = (
-            [self._faults(trial, case) for trial in side] for side in (trials, before)
-        )
-        passed, passed_before = ([not each for each in side] for side in (faults, faults_before))
+        faults = [self._faults(trial, case) for trial in trials]
+        passed = [not each for each in faults]
+        passed_before = [not self._faults(trial, case) for trial in before]
         self.test.add(fmean(passed) - (fmean(passed_before) if before else 0))
         self.cases.append(
             Case(
@@ -180,16 +178,14 @@ class _EvalLoop:
         verdict, passes = self.test.verdict or "undecided", [sum(c.passed) for c in self.cases]
         k = self.trials
         pass_all = sequential.pass_hat_k(passes, k, k) if k > 1 and passes else None
-        record = self.record.model_copy(
-            update={
-                "verdict": verdict,
-                "reason": reason,
-                "exit_status": _EXIT_STATUS[verdict] if exit_status is None else exit_status,
-                "pass_rate": fmean(passes) / self.trials if passes else None,
-                "interval": self.test.interval(),
-                "pass_all_trials": pass_all,
-                "cases": self.cases,
-                "usage": runner.usage,
-            }
-        )
-        return evidence.add(runner.store, record)
+        outcome = {
+            "verdict": verdict,
+            "reason": reason,
+            "exit_status": _EXIT_STATUS[verdict] if exit_status is None else exit_status,
+            "pass_rate": fmean(passes) / self.trials if passes else None,
+            "interval": self.test.interval(),
+            "pass_all_trials": pass_all,
+            "cases": self.cases,
+            "usage": runner.usage,
+        }
+        return evidence.add(runner.store, self.record.model_copy(update=outcome))

@@ -56,7 +56,7 @@ class Judge:
         try:
             return None if self._expectations[name](case, result) else f"{name} does not hold"
         except (ConditionError, UsageError) as error:
-            return f"{name} could not be worked out ({error})"
+            return f"{name} could not be evaluated ({error})"
         except Exception as error:
             return f"{name} raised {Secrets.from_env().clean(code.describe_error(error))}"
 
@@ -92,9 +92,8 @@ def load(
     needs = [column for each in bundles for column in each.manifest.flows[flow].needs]
     base = Path.cwd() if "cases" in given else project.root
     with cache.scratch() as scratch:
-        rows = list(
-            inputs.table_rows(spec.cases, base, store, scratch, needs=needs, encoding=spec.encoding)
-        )
+        options = {"needs": needs, "encoding": spec.encoding}
+        rows = list(inputs.table_rows(spec.cases, base, store, scratch, **options))
     if not rows:
         raise UsageError(f"{spec.cases} has no case; add some")
 
