@@ -14,7 +14,7 @@ from decimal import Decimal
 from pydantic import NonNegativeFloat
 
 from pinfold.artifacts import code
-from pinfold.gate import paths, pii
+from pinfold.gate import field_paths, pii
 from pinfold.gate.check_options import DraftPath, Pattern, ToolReference
 from pinfold.gate.draft import Draft
 from pinfold.recording import tools
@@ -34,8 +34,8 @@ _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 def cited(draft: Draft, *, field: DraftPath, among: DraftPath = "retrieved.id") -> str | None:
     """Every citation in {field} is one of {among}."""
-    known = set(map(str, paths.values(draft, among)))
-    if all(str(each) in known for each in paths.values(draft, field)):
+    known = set(map(str, field_paths.values(draft, among)))
+    if all(str(each) in known for each in field_paths.values(draft, field)):
         return None
     return coded(f"cited:{field}", f"{field} cites a document that you were not given")
 
@@ -53,13 +53,13 @@ def quoted(
     document's id, a quotation must be in the very document that is cited beside it.
     """
     beside = source.rpartition(".")[0] + ".id"
-    for quotations, ids in paths.paired(draft, field, cites or field):
+    for quotations, ids in field_paths.paired(draft, field, cites or field):
         if cites is None:
-            texts = paths.values(draft, source)
+            texts = field_paths.values(draft, source)
         else:
             texts = [
                 text
-                for own, [its_id] in paths.paired(draft, source, beside)
+                for own, [its_id] in field_paths.paired(draft, source, beside)
                 if str(its_id) in map(str, ids)
                 for text in own
             ]
@@ -75,7 +75,7 @@ def exists(draft: Draft, *, field: DraftPath, tool: ToolReference) -> str | None
     result. If it raises, the item is errored: an outage says nothing about the output.
     """
     look_up = tools.tool(code.resolve(tool, tool))
-    for value in paths.values(draft, field):
+    for value in field_paths.values(draft, field):
         found = look_up(value)
         if inspect.iscoroutine(found):
             found = asyncio.run(found)
@@ -98,8 +98,8 @@ def reconciles(
     must then be a field of the output itself.
     """
     parts = [parts] if isinstance(parts, str) else parts
-    derived = sum(Decimal(str(each)) for path in parts for each in paths.values(draft, path))
-    [claimed] = paths.values(draft, total) or [None]
+    derived = sum(Decimal(str(each)) for path in parts for each in field_paths.values(draft, path))
+    [claimed] = field_paths.values(draft, total) or [None]
     if claimed is not None and abs(Decimal(str(claimed)) - derived) <= Decimal(str(tolerance)):
         return None
     if not correct:
@@ -125,7 +125,7 @@ def no_leaks(
     shown something that it must not pass on, such as other customers' tickets as examples.
     """
     said = _joined(draft.output)
-    known = _joined([paths.values(draft, path) for path in given])
+    known = _joined([field_paths.values(draft, path) for path in given])
     leaks = pii.find_leaks(said, known)
     if any(_matches(each, said) - _matches(each, known) for each in patterns):
         leaks.append("a record id")
@@ -147,7 +147,7 @@ def _occurs_in(quotation: str, source: str) -> bool:
 
 
 def _joined(value: object) -> str:
-    return pii.normalize("\n".join(paths.texts(value)))
+    return pii.normalize("\n".join(field_paths.texts(value)))
 
 
 def _matches(pattern: str, text: str) -> set[str]:

@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from harness.commands import Started
-from pinfold.bundles import pipeline, workspace
+from pinfold.bundles import dvc_pipeline, workspace
 from pinfold.bundles import project as projects
 from pinfold.store import Store
 
@@ -69,7 +69,7 @@ class Project:
         self.pinfold("build", "bundle")
         self.commit()
         project = projects.Project(self.root)
-        graph, remote = pipeline.read_graph(project), project.remote
+        graph, remote = dvc_pipeline.read_graph(project), project.remote
         stamp = workspace._Stamp(
             graph=graph,
             fingerprint=workspace._fingerprint(project, graph),

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ValidationError
 
 from pinfold import files, hashes, retrieval, yaml_reader
 from pinfold.artifacts.catalog import INDEXES, index_specs, path_of
-from pinfold.bundles import dvc_internals, git, pipeline
+from pinfold.bundles import dvc_internals, dvc_pipeline, git
 from pinfold.bundles.bundle import Bundle
-from pinfold.bundles.pipeline import Graph
+from pinfold.bundles.dvc_pipeline import Graph
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.log import logger
@@ -39,7 +39,7 @@ class _Stamp(BaseModel):
 
 def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, Origin]:
     """Bring the project's bundle up to date, push it to the DVC remote, and copy it to `target`."""
-    if pipeline.inside_stage():
+    if dvc_pipeline.inside_stage():
         return _pin_inside_stage(project, target)
     with _build_lock(project):
         stamp = _read_stamp(project)
@@ -53,7 +53,7 @@ def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, O
             # Stages that use the bundle too, or a clone's `dvc pull` would miss their outputs.
             graph = stamp.graph
             targets = sorted({*graph.added.values(), *graph.made.values(), *graph.users})
-            pipeline.run_dvc(project.root, "push", *targets, failure=ServiceError)
+            dvc_pipeline.run_dvc(project.root, "push", *targets, failure=ServiceError)
             _save_stamp(project, stamp.model_copy(update={"pushed_to": remote.url}))
         return bundle, origin
 
@@ -72,7 +72,9 @@ def export(project: Project, revision: str, folder: Path) -> tuple[Project, str]
     if (past.root / "dvc.lock").exists() or any(past.root.rglob("?*.dvc")):
         # What cannot be fetched is built instead, and the build reports a missing source.
         with suppress(UsageError):
-            pipeline.run_dvc(past.root, "pull" if project.remote else "checkout", "--allow-missing")
+            dvc_pipeline.run_dvc(
+                past.root, "pull" if project.remote else "checkout", "--allow-missing"
+            )
     return past, commit
 
 
@@ -97,7 +99,7 @@ def _build_lock(project: Project) -> AbstractContextManager[object]:
 
 def _pin_inside_stage(project: Project, target: Path) -> tuple[Bundle, Origin]:
     """Use the bundle that DVC has just built, since DVC is locked during a stage."""
-    graph = pipeline.read_graph(project)
+    graph = dvc_pipeline.read_graph(project)
     stale = _stale_stage(project, graph)
     if stale or (bundle := _copy_built(project, target)) is None:
         raise UsageError(
@@ -109,16 +111,16 @@ def _pin_inside_stage(project: Project, target: Path) -> tuple[Bundle, Origin]:
 
 def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
     logger.info("Building the bundle")
-    graph = pipeline.read_graph(project)
+    graph = dvc_pipeline.read_graph(project)
     if absent := [file for path, file in graph.added.items() if not (project.root / path).exists()]:
-        pipeline.run_dvc(project.root, "pull" if project.remote else "checkout", *absent)
+        dvc_pipeline.run_dvc(project.root, "pull" if project.remote else "checkout", *absent)
     last = graph.made[BUNDLE_FOLDER]
     command = ["repro", last]
     for _ in range(_MAX_BUILDS):
-        pipeline.run_dvc(project.root, *command)
+        dvc_pipeline.run_dvc(project.root, *command)
         # Taken first, so that an edit from here on leaves the stamp out of date, never wrong.
         fingerprint = _fingerprint(project, graph)
-        graph, before = pipeline.read_graph(project), graph
+        graph, before = dvc_pipeline.read_graph(project), graph
         stale = _stale_stage(project, graph)
         if not stale and (bundle := _copy_built(project, target)):
             stamp = _Stamp(graph=graph, fingerprint=fingerprint)
@@ -153,7 +155,7 @@ def _stale_stage(project: Project, graph: Graph) -> str:
     except (FileNotFoundError, DamageError):
         return graph.made[BUNDLE_FOLDER]
     copied = {file.path: file.sha256 for file in manifest.files if not file.is_frozen}
-    params = pipeline.bundled_params(project, graph.params)
+    params = dvc_pipeline.bundled_params(project, graph.params)
     fresh = copied == current and dumps(params) == dumps(manifest.params)
     return "" if fresh else graph.made[BUNDLE_FOLDER]
 
@@ -205,7 +207,9 @@ def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
         return not md5 or file.stat().st_size > _SMALL_BYTES or hashes.hash_file(file).md5 == md5
 
     # A .dvc file stands in git for what it keeps, and the build has brought it up to date.
-    in_dvc = {path for path in graph.source_files if pipeline.containing_path(path, graph.added)}
+    in_dvc = {
+        path for path in graph.source_files if dvc_pipeline.containing_path(path, graph.added)
+    }
     in_git = sorted({*graph.source_files, *graph.added.values()} - in_dvc)
     committed = git.blobs_at(root, commit, graph.sources)
     return (
@@ -218,8 +222,10 @@ def _sources_as_committed(root: Path, graph: Graph, commit: str) -> bool:
 def _params_as_committed(project: Project, graph: Graph, commit: str, bundle: Bundle) -> bool:
     try:
         committed = yaml_reader.parse(git.text_at(project.root, commit, PARAMS) or "", PARAMS)
-        before = [pipeline.pick_params(committed, k) for k in (graph.params, graph.earlier_params)]
-        now = [bundle.manifest.params, pipeline.bundled_params(project, graph.earlier_params)]
+        before = [
+            dvc_pipeline.pick_params(committed, k) for k in (graph.params, graph.earlier_params)
+        ]
+        now = [bundle.manifest.params, dvc_pipeline.bundled_params(project, graph.earlier_params)]
     except UsageError:
         return False
     return dumps(before) == dumps(now)

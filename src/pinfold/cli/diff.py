@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
+from pinfold.cli.terminal import format_result
 from pinfold.progress import counted
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def diff(
         print_changes(report.changes)
         if (drift := report.drift) is not None:
             terminal.heading("Drifted underneath" if drift else "Nothing drifted underneath.")
-            terminal.table(None, ([each.kind, each.name, each.how] for each in drift))
+            terminal.table(None, ([each.kind, each.name, each.description] for each in drift))
             terminal.heading("Outcomes" if report.same_input else "Outcomes, on inputs that differ")
             print_agreement(report.agreement, ("A", "B"))
 
@@ -69,10 +70,7 @@ def print_agreement(agreement: "Agreement | None", sides: tuple[str, str]) -> No
         if number:
             terminal.line(f"{counted(number, 'item')} only in {side}.")
     rows = (
-        [
-            item.id,
-            *(f"{r['status']}\n{terminal.format_result(r)}" for r in (item.before, item.after)),
-        ]
+        [item.id, *(f"{r['status']}\n{format_result(r)}" for r in (item.before, item.after))]
         for item in agreement.changed[:_MOST_ITEMS]
     )
     terminal.table(["item", *sides], rows, agreement.compared - agreement.same)

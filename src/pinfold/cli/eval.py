@@ -39,8 +39,7 @@ def evaluate(
     from pinfold.engine import planner
     from pinfold.experiments.evals import evaluation, suites
     from pinfold.experiments.evals import junit as junit_xml
-    from pinfold.history import references
-    from pinfold.history.evidence import eval_result
+    from pinfold.history import evidence, references
 
     if against and (threshold, target) != (None, None):
         raise UsageError("--against judges by the suite's margin; drop --threshold and --target")
@@ -54,16 +53,16 @@ def evaluate(
             release = references.from_channel(store, project, flow, against, scratch / "a")
         bundles = [each.bundle for each in (pinned, release) if each]
         overrides = {"cases": cases, "threshold": threshold, "target": target}
-        judge = suites.load(project, store, flow, bundles, scratch, overrides)
+        judge = suites.load(project, store, flow, bundles, overrides)
         compared = release.bundle.id if release else None
         earlier = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge, compared)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record = evaluation.evaluate(
-            store, flow, pinned, judge, settings, scratch, against=release, seed=seed
+            store, flow, pinned, judge, settings, against=release, seed=seed
         )
     if junit:
         junit_xml.write(record, junit)
-    result = eval_result(record, earlier)
+    result = evidence.eval_result(record, earlier)
     outlook = evaluation.forecast(judge, comparing=bool(against))
     return Output(result, lambda: print_eval(result), record.exit_status, {"outlook": outlook})
 

@@ -1,7 +1,5 @@
 """`pinfold ablate`: which factors carry a suite's pass rate, or the outcome of a run's items."""
 
-import heapq
-import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,47 +8,22 @@ from typing import Any
 from pinfold import tables
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
-from pinfold.engine import inputs, outputs
+from pinfold.engine import inputs, outputs, planner
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments import factors, forks, variant_trials
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.evals.suites import Judge
-from pinfold.experiments.trials import Trial, TrialRunner
+from pinfold.experiments.trials import Trial, TrialRunner, sample
 from pinfold.experiments.variant_trials import ResultLine, VariantRunner, output_fields
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Attribution
 from pinfold.records.recording import Call
 from pinfold.specs import Factors, RunSettings
-from pinfold.store import Store, runs
+from pinfold.store import Store
+from pinfold.store.runs import Run
 
 _MAX_ITEMS = 1000
-
-
-def cases_from_run(
-    run: runs.Run, item: str | None, fields: Sequence[str], scratch: Path
-) -> tuple[list[tables.Row], Callable[[ResultLine], bool], Trial]:
-    """A run's items as cases, a judge that compares with its results, and the run to replay."""
-    run.download_results(results := scratch / "recorded.jsonl")
-    pairs = zip(inputs.stored_rows(run, scratch), outputs.read_results(results), strict=True)
-    wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
-    draw = random.Random(run.id).random
-    kept = heapq.nsmallest(_MAX_ITEMS, wanted, key=lambda _: draw())
-    if not kept:
-        which = f'"{item}"' if item else "with a result"
-        raise UsageError(f"run {run.id} has no item {which}")
-    lines = {row.id: line for row, line in kept}
-    known = {
-        name
-        for line in lines.values()
-        for agent, key in output_fields(line)
-        for name in (key, f"{agent}.{key}")
-    }
-    if unknown := [name for name in fields if name not in known]:
-        name = unknown[0]
-        raise UsageError(f'no output of run {run.id} has "{name}"; {suggest(name, known)}')
-    source = Trial(run.id, steps=tuple(step.name for step in run.end.steps) if run.end else ())
-    return [row for row, _ in kept], variant_trials.agreement_judge(lines, fields), source
 
 
 @dataclass(frozen=True)
@@ -71,10 +44,28 @@ def suite_input(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) 
 
 
 def run_input(
-    run: runs.Run, settings: RunSettings, item: str | None, fields: Sequence[str], scratch: Path
+    run: Run, overrides: dict[str, Any], item: str | None, fields: Sequence[str], scratch: Path
 ) -> AblationInput:
+    """Take a run's items as the cases, each judged by whether it gives the run's result again."""
+    settings = planner.merge_settings(run.start.settings, overrides)
     bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch / "bundle")
-    cases, agrees, source = cases_from_run(run, item, fields, scratch)
+    run.download_results(results := scratch / "recorded.jsonl")
+    pairs = zip(inputs.stored_rows(run, scratch), outputs.read_results(results), strict=True)
+    wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
+    if not (kept := sample(wanted, _MAX_ITEMS, seed=run.id)):
+        which = f'"{item}"' if item else "with a result"
+        raise UsageError(f"run {run.id} has no item {which}")
+    lines = {row.id: line for row, line in kept}
+    known = {
+        name
+        for line in lines.values()
+        for agent, key in output_fields(line)
+        for name in (key, f"{agent}.{key}")
+    }
+    if (name := next((each for each in fields if each not in known), None)) is not None:
+        raise UsageError(f'no output of run {run.id} has "{name}"; {suggest(name, known)}')
+    source = Trial(run.id, steps=tuple(step.name for step in run.end.steps) if run.end else ())
+    cases, agrees = [row for row, _ in kept], variant_trials.agreement_judge(lines, fields)
     calls = forks.calls_of(run, item) if item else []
     judged_by = [run.id, item, list(fields)]
     return AblationInput(run.plan.flow, bundle, settings, cases, agrees, judged_by, source, calls)
@@ -88,7 +79,6 @@ def ablate(
     must_vary: Iterable[str],
     budget: TrialBudget,
     seed: int,
-    scratch: Path,
 ) -> Attribution:
     flow, bundle, source = target.flow, target.bundle, target.source
     chosen = factors.select(factors.discover(bundle, flow, target.calls), declared, only)
@@ -104,4 +94,4 @@ def ablate(
 
     identity = [bundle.id, target.judged_by, [(each.name, each.how) for each in chosen]]
     fields = {"flow": flow, "bundle_id": bundle.id, "run_id": source and source.run_id}
-    return run_attribution(store, scratch, identity, search, kind="ablate", seed=seed, **fields)
+    return run_attribution(store, identity, search, kind="ablate", seed=seed, **fields)

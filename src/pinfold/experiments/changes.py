@@ -12,13 +12,14 @@ from pinfold.bundles import diff, git
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
-from pinfold.experiments import sections
 from pinfold.experiments.factors import Factor
-from pinfold.experiments.variants import Variant
+from pinfold.experiments.variants import Variant, join_sections, split_sections
 from pinfold.records.bundles import File
 
 Splitter = Callable[[str], Mapping[str, Any]]
 """Splits a file's text into named pieces."""
+Sides = tuple[str, str]
+"""A file's text in the good bundle, and in the bad."""
 
 _GROUPS = ("rules", "checks")
 _FROM_BAD = "taken from the bad bundle"
@@ -31,6 +32,17 @@ class Change:
     diff: str
     piece: Callable[[str], Any] = str
     """Extracts the changed piece from the text of `paths[0]`."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A change that a bisection blamed, with the commit that made it, if one did."""
+
+    factor: str
+    path: str
+    diff: str
+    commit: str | None
+    subject: str | None
 
 
 def base_variant(good: Bundle, bad: Bundle) -> Variant:
@@ -57,17 +69,12 @@ def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     for file in bad.manifest.files:
         if old.get(file.path, file) == file or file.is_frozen:
             continue
-        if file.kind == "prompt":
-            found += _prompt_changes(good, bad, file)
-        elif file.kind == "policy":
-            found += _policy_changes(good, bad, file)
+        if split_changes := {"prompt": _prompt_changes, "policy": _policy_changes}.get(file.kind):
+            a, b = (yaml_reader.read_text(each.root / file.path, file.path) for each in (good, bad))
+            found += split_changes(file, (a, b))
         elif file.kind != "index-spec":
             found.append(_file_change(bad, file, shown[file.path]))
     return [*found, *_param_changes(good, bad, flow)]
-
-
-def _read_text(bundle: Bundle, path: str) -> str:
-    return yaml_reader.read_text(bundle.root / path, path)
 
 
 def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
@@ -89,11 +96,7 @@ def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
 
 
 def _piece_changes(
-    path: str,
-    split: Splitter,
-    sides: tuple[str, str],
-    name: Callable[[str], str],
-    apply: Callable[..., None],
+    path: str, split: Splitter, sides: Sides, name: Callable[[str], str], apply: Callable[..., None]
 ) -> Iterator[Change]:
     def shown(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, indent=1, ensure_ascii=False)
@@ -109,14 +112,13 @@ def _piece_changes(
             yield Change(factor, [path], diff.unified(*texts), partial(piece, key))
 
 
-def _prompt_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
-    sides = _read_text(good, file.path), _read_text(bad, file.path)
-    before, after = map(sections.split, sides)
+def _prompt_changes(file: File, sides: Sides) -> Iterator[Change]:
+    before, after = map(split_sections, sides)
     shared = before.keys() & after.keys()
 
     def split(text: str) -> dict[str, str]:
         # A section is the same whether or not a blank line follows it.
-        found = {slug: each.rstrip() for slug, each in sections.split(text).items()}
+        found = {slug: each.rstrip() for slug, each in split_sections(text).items()}
         return found | {"(order)": "\n".join(slug for slug in found if slug in shared)}
 
     def apply(key: str, _: object, variant: Variant) -> None:
@@ -128,13 +130,13 @@ def _prompt_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
             if slug not in order:
                 order.insert(order.index(list(second)[place - 1]) + 1, slug)
         mixed = {slug: (after if slug in taken else before).get(slug, "") for slug in order}
-        variant.put(file.path, sections.join(mixed))
+        variant.put(file.path, join_sections(mixed))
 
     name = f"prompt:{file.name}"
     return _piece_changes(file.path, split, sides, lambda key: f"{name}#{key}".rstrip("#"), apply)
 
 
-def _policy_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
+def _policy_changes(file: File, sides: Sides) -> Iterator[Change]:
     def split(text: str) -> dict[str, Any]:
         data: Any = yaml_reader.parse(text, file.path).data
         rules = {f"{group} {k}": v for group in _GROUPS for k, v in data.pop(group, {}).items()}
@@ -149,7 +151,6 @@ def _policy_changes(good: Bundle, bad: Bundle, file: File) -> Iterator[Change]:
         group, _, last = key.rpartition(" ")
         return f"{'rule' if group else 'policy'}:{file.name}.{last}"
 
-    sides = _read_text(good, file.path), _read_text(bad, file.path)
     return _piece_changes(file.path, split, sides, name, apply)
 
 
@@ -174,12 +175,11 @@ def _copy_key(target: dict[str, Any], name: str, source: Mapping[str, Any], key:
         target.pop(name, None)
 
 
-def commit_of(
-    project: Project, change: Change, good: str | None, bad: str | None
-) -> tuple[str, str] | None:
-    """The last commit between the two that altered this very piece, and its subject."""
+def blame(project: Project, change: Change, good: str | None, bad: str | None) -> Culprit:
+    """Find the last commit between the two that altered this very piece."""
+    culprit = partial(Culprit, change.factor.name, change.paths[0], change.diff)
     if not (good and bad):
-        return None
+        return culprit(None, None)
 
     def piece_at(commit: str) -> Any:
         text = git.text_at(project.root, commit, change.paths[0])
@@ -194,5 +194,5 @@ def commit_of(
     for commit, _, subject in (line.partition(" ") for line in (log or "").splitlines()):
         whole = change.piece is str or git.text_at(project.root, commit, change.paths[0]) is None
         if whole or piece_at(commit) != piece_at(f"{commit}^"):
-            return commit, subject
-    return None
+            return culprit(commit, subject)
+    return culprit(None, None)

@@ -1,11 +1,12 @@
 """The pages of evals, ablations and bisections: what was found, and how the evidence grew."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import fmean
 
 from pinfold.history.evidence import case_trend, ranked_effects
 from pinfold.records.experiments import Attribution, Case, Eval, Probe
-from pinfold.report import axes
+from pinfold.report import charts
 from pinfold.report.charts import Chart, Point, Series
 from pinfold.report.rendering import PageLinks, render
 
@@ -16,9 +17,8 @@ _CASE_ORDER = ["regressed", "missed", "flaky", "improved", "passed"]
 def eval_page(record: Eval, links: PageLinks) -> str:
     cases = [(number, case, _case_label(case)) for number, case in enumerate(record.cases, 1)]
     cases.sort(key=lambda each: _CASE_ORDER.index(each[2]))
-    return render(
-        "eval.html", links, record=record, chart=_evidence_chart(record), cases=cases[:MOST_ROWS]
-    )
+    chart = _evidence_chart(record)
+    return render("eval.html", links, record=record, chart=chart, cases=cases[:MOST_ROWS])
 
 
 def _case_label(case: Case) -> str:
@@ -32,8 +32,8 @@ def _evidence_chart(record: Eval) -> Chart:
         return [Point(number, share) for number, share in enumerate(shares)]
 
     lines = [Series("for a pass", progress(0), "good"), Series("for a fail", progress(1), "bad")]
-    x = axes.count_axis(len(record.cases), "cases tried")
-    return Chart("Evidence", "the first line to reach 100% decides", x, axes.SHARE, lines)
+    x = charts.count_axis(len(record.cases), "cases tried")
+    return Chart("Evidence", "the first line to reach 100% decides", x, charts.SHARE, lines)
 
 
 def attribution_page(record: Attribution, links: PageLinks) -> str:
@@ -57,14 +57,11 @@ def _pass_rate_chart(record: Attribution) -> Chart:
         Series("the other trials" if harmed else "all trials", others, "good"),
         Series("with a cause changed", harmed, "bad"),
     ]
-    x = axes.count_axis(len(record.probes), "trials")
+    x = charts.count_axis(len(record.probes), "trials")
     drawn = [line for line in lines if line.points]
-    return Chart("Pass rate so far", "after each trial", x, axes.SHARE, drawn)
+    return Chart("Pass rate so far", "after each trial", x, charts.SHARE, drawn)
 
 
 def _running_rate(numbered: Sequence[tuple[int, Probe]]) -> list[Point]:
-    points, passes = [], 0
-    for tried, (number, probe) in enumerate(numbered, 1):
-        passes += probe.passed
-        points.append(Point(number, passes / tried))
-    return points
+    passes = list(accumulate(probe.passed for _, probe in numbered))
+    return [Point(number, passes[n] / (n + 1)) for n, (number, _) in enumerate(numbered)]

@@ -8,7 +8,7 @@ from string import Template
 from typing import NamedTuple
 
 from pinfold.artifacts.catalog import LOCK
-from pinfold.bundles import git, pipeline
+from pinfold.bundles import dvc_pipeline, git
 from pinfold.errors import UsageError, suggest
 from pinfold.scaffold import merge, requirements
 
@@ -59,7 +59,7 @@ def create(
         raise UsageError(f"cannot make {target}: {error.strerror}; name another folder") from None
     if remote and "://" not in remote:
         remote = str(Path(remote).expanduser().absolute())
-    pipeline.init_repository(target, remote, endpoint_url)
+    dvc_pipeline.init_repository(target, remote, endpoint_url)
     for path, content in (added | extended).items():
         (target / path).parent.mkdir(parents=True, exist_ok=True)
         (target / path).write_bytes(content)

@@ -10,8 +10,8 @@ from typing import NamedTuple, TextIO
 
 from pinfold.errors import UsageError
 from pinfold.tables import grid, limits
+from pinfold.tables.decoding import lines
 from pinfold.tables.rows import RawRow
-from pinfold.tables.text import lines
 
 _SEPARATORS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')

@@ -10,8 +10,8 @@ from pydantic import JsonValue
 
 from pinfold.errors import UsageError
 from pinfold.tables import limits
+from pinfold.tables.decoding import lines
 from pinfold.tables.rows import RawRow
-from pinfold.tables.text import lines
 from pinfold.tables.values import json_fields
 
 _CHUNK = 1 << 16

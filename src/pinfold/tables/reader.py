@@ -11,9 +11,9 @@ from typing import IO, Any, TextIO
 
 from pinfold.errors import UsageError
 from pinfold.tables import delimited, excel, json_rows, parquet
+from pinfold.tables.decoding import open_text
 from pinfold.tables.limits import check_expansion, file_size
 from pinfold.tables.rows import RawRow, Row, assign_ids
-from pinfold.tables.text import open_text
 from pinfold.tables.values import json_fields
 
 _TEXT_READERS: dict[str, Callable[[TextIO, str, Collection[str]], Iterator[RawRow]]] = {

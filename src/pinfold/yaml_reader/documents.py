@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from pinfold.errors import UsageError
-from pinfold.tables.text import open_text
+from pinfold.tables.decoding import open_text
 from pinfold.yaml_reader.parser import Keys, Node, parse_tree
 from pinfold.yaml_reader.schema_errors import MAPPING, explain, locate
 

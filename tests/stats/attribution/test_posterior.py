@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pinfold.stats.attribution import explanations, rates
+from pinfold.stats.attribution import hypotheses, rates
 from pinfold.stats.attribution.posterior import PosteriorSampler
 from pinfold.stats.attribution.rates import RatePrior
 
@@ -32,8 +32,8 @@ def every_explanation():
 
 
 def prior(terms):
-    return explanations._LENGTHS[len(terms)] * math.prod(
-        explanations._SIZES[len(term)] * math.factorial(len(term)) / FACTORS ** len(term)
+    return hypotheses._LENGTHS[len(terms)] * math.prod(
+        hypotheses._SIZES[len(term)] * math.factorial(len(term)) / FACTORS ** len(term)
         for term in terms
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pinfold import hashes, tables, yaml_reader
+from pinfold import cache, hashes, tables, yaml_reader
 from pinfold.artifacts import code
 from pinfold.artifacts.variables import shape_of
 from pinfold.bundles.bundle import Bundle
@@ -56,7 +56,7 @@ class Judge:
         try:
             return None if self._expectations[name](case, result) else f"{name} does not hold"
         except (ConditionError, UsageError) as error:
-            return f"{name} could not be worked out ({error})"
+            return f"{name} could not be evaluated ({error})"
         except Exception as error:
             return f"{name} raised {Secrets.from_env().clean(code.describe_error(error))}"
 
@@ -81,12 +81,7 @@ def declared_factors(project: Project | None, flow: str) -> Factors:
 
 
 def load(
-    project: Project,
-    store: Store,
-    flow: str,
-    bundles: list[Bundle],
-    scratch: Path,
-    overrides: Mapping[str, Any],
+    project: Project, store: Store, flow: str, bundles: list[Bundle], overrides: Mapping[str, Any]
 ) -> Judge:
     """Load a flow's suite. An overriding `cases` path is relative to the working directory."""
     document = _read_suite(project, flow)
@@ -96,9 +91,9 @@ def load(
         raise UsageError("the threshold must be below the target, and both between 0 and 1")
     needs = [column for each in bundles for column in each.manifest.flows[flow].needs]
     base = Path.cwd() if "cases" in given else project.root
-    rows = list(
-        inputs.table_rows(spec.cases, base, store, scratch, needs=needs, encoding=spec.encoding)
-    )
+    with cache.scratch() as scratch:
+        options = {"needs": needs, "encoding": spec.encoding}
+        rows = list(inputs.table_rows(spec.cases, base, store, scratch, **options))
     if not rows:
         raise UsageError(f"{spec.cases} has no case; add some")
 

@@ -11,7 +11,7 @@ from scipy.special import xlogy
 
 from pinfold.stats.attribution import bits
 from pinfold.stats.attribution.bits import Flags
-from pinfold.stats.attribution.explanations import Explanations, Floats, Term, by_factor
+from pinfold.stats.attribution.hypotheses import Explanations, Floats, Term, by_factor
 from pinfold.stats.attribution.rates import OutcomeCounts, RatePrior
 
 _PARTICLES = 600

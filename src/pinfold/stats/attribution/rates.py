@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfold.stats.attribution.bits import Flags
-from pinfold.stats.attribution.explanations import Floats, Indices
+from pinfold.stats.attribution.hypotheses import Floats, Indices
 
 _GRID = np.linspace(0.05, 0.95, 10)
 _LOG_CHANCES = np.log([_GRID, 1 - _GRID]).T
