@@ -11,9 +11,11 @@ from pydantic import BaseModel, ConfigDict
 from pinfold import retrieval
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import validation
+from pinfold.agents.adapters.functions import FunctionAgent
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending
-from pinfold.agents.dispatch import invoke
+from pinfold.agents.invocation import Invocation
+from pinfold.agents.spec_loop import SpecLoop
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.items import Item
 from pinfold.models.client import ModelClient
@@ -106,7 +108,10 @@ class Bench:
             own = [call for call in recorded if call.item == str(number)]
             tape = Tape("it", str(number), own, recorder, seconds=self.agent.policy.limits.seconds)
             with scope.enter(tape=tape):
-                outcome = await invoke(self.agent, Item(str(number), fields), tape, run)
+                loop = FunctionAgent if self.agent.function else SpecLoop
+                outcome = await Invocation(self.agent, tape, run).outcome(
+                    Item(str(number), fields), loop
+                )
             tape.check()
             return outcome
 

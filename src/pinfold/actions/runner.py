@@ -167,7 +167,7 @@ class ActionRunner:
         self, history: KeyHistory, request: str, action: Action, arguments: Mapping[str, Any]
     ) -> None:
         try:
-            returned = action.perform(arguments)
+            result = action.perform(arguments)
         except Exception:
             # An exception does not prove that nothing happened: a reply can be lost.
             if not action.checkable:
@@ -177,9 +177,7 @@ class ActionRunner:
                 if history.settle(lambda: action.is_in_effect(arguments)):
                     return
             raise
-        receipt = to_jsonable_python(
-            returned, fallback=str, inf_nan_mode="null", bytes_mode="base64"
-        )
+        receipt = to_jsonable_python(result, fallback=str, inf_nan_mode="null", bytes_mode="base64")
         history.append("done", request, self._secrets.clean(receipt))
 
     def _request(

@@ -99,9 +99,7 @@ def settle(store: Store, action: str, key: str, *, in_effect: bool) -> None:
     """Record what a person found out about an action that is in doubt."""
     history = KeyHistory.of(store, action, key)
     if not history.unsettled:
-        raise UsageError(
-            f'{action} is not in doubt for the key "{key}"; there is nothing to settle'
-        )
+        raise UsageError(f'{action} is not in doubt for the key "{key}"; nothing to settle')
     if history.busy or not history.take_over():
         raise UsageError(f'a run is at work on {action} for the key "{key}"; wait for it to end')
     history.settle(lambda: in_effect)

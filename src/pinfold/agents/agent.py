@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
-from pinfold import hashes, retrieval
+from pinfold import hashes
 from pinfold.actions.action import Action
 from pinfold.agents import source_scan
 from pinfold.agents.mcp import McpClient, McpTool, ToolSchema
@@ -24,6 +24,7 @@ from pinfold.recording.tape import CallFailed
 from pinfold.recording.tools import Tool
 from pinfold.records.bundles import Kind
 from pinfold.records.variation import Variation
+from pinfold.retrieval import Index
 from pinfold.specs import McpServer
 
 
@@ -63,9 +64,7 @@ class Agent:
             key: _lookup(lookup.tool, where("lookups", key, "tool"), variation)
             for key, lookup in spec.lookups.items()
         }
-        offered = [
-            _tool_or_action(each, where("tools", n), variation) for n, each in enumerate(spec.tools)
-        ]
+        offered = [_tool(each, where("tools", n), variation) for n, each in enumerate(spec.tools)]
         self.tools = {tool.name: tool for tool in offered}
         if len(self.tools) < len(offered):
             raise UsageError(f"{where('tools')}: two tools have one name; rename one")
@@ -73,9 +72,7 @@ class Agent:
         self.mcp_clients = [
             McpClient(key, server, root, where("mcp", key)) for key, server in spec.mcp.items()
         ]
-        self.indexes = {
-            key: retrieval.Index(root / path_of("index", key)) for key in catalog.indexes
-        }
+        self.indexes = {key: Index(root / path_of("index", key)) for key in catalog.indexes}
         self._index_specs = catalog.indexes
 
     def visible_fields(self, item: Item) -> dict[str, Any]:
@@ -169,7 +166,7 @@ def _function(reference: str, where: str) -> Callable[..., Any]:
     return found
 
 
-def _tool_or_action(reference: str, where: str, variation: Variation) -> Tool | Action:
+def _tool(reference: str, where: str, variation: Variation) -> Tool | Action:
     found = code.resolve(reference, where)
     if action := Action.declared_by(found):
         action.check_importable()
@@ -182,7 +179,7 @@ def _tool_or_action(reference: str, where: str, variation: Variation) -> Tool | 
 
 
 def _lookup(reference: str, where: str, variation: Variation) -> Tool:
-    found = _tool_or_action(reference, where, variation)
+    found = _tool(reference, where, variation)
     if isinstance(found, Action):
         raise UsageError(f"{where}: {reference} is an action, and a lookup may only read")
     return found

@@ -40,6 +40,11 @@ class RunResources(Protocol):
     spending: Spending
 
 
+class AgentLoop(Protocol):
+    async def answer(self) -> Verdict:
+        """Get an output through the gate, or raise."""
+
+
 class Rejected(Exception):
     """Its text is what to tell a model that may try again."""
 
@@ -60,12 +65,12 @@ class Invocation:
         self._used = {"model_calls": 0, "tool_calls": 0}
         self._repairs_left = agent.policy.repairs
 
-    async def outcome(self, item: Item, answer: Callable[[], Awaitable[Verdict]]) -> Outcome:
-        """`answer` gets an output through the gate, or raises."""
+    async def outcome(self, item: Item, loop: "Callable[[Invocation], AgentLoop]") -> Outcome:
+        """Run the agent on the item. Every run and every replay is this."""
         fields: dict[str, Any]
         try:
             await self._gather_context(item)
-            verdict = await answer()
+            verdict = await loop(self).answer()
             for action, arguments in self.pending_actions:
                 await self._take_action(action, arguments)
             fields = {"status": "accepted", **vars(verdict)}

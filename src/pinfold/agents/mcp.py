@@ -54,12 +54,10 @@ class _Connection:
         log = self._stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))  # noqa: SIM115
         try:
             self._portal = self._stack.enter_context(start_blocking_portal())
-            client = mcp.Client(
-                mcp.stdio_client(parameters, log), read_timeout_seconds=_STARTING_SECONDS
-            )
-            self._client = self._stack.enter_context(
-                self._portal.wrap_async_context_manager(client)
-            )
+            transport = mcp.stdio_client(parameters, log)
+            client = mcp.Client(transport, read_timeout_seconds=_STARTING_SECONDS)
+            session = self._portal.wrap_async_context_manager(client)
+            self._client = self._stack.enter_context(session)
             self.tools = self._portal.call(self._list)
         except Exception as error:
             log.seek(0)

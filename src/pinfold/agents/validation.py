@@ -40,10 +40,8 @@ def _schemas(agent: Agent) -> Iterator[tuple[str, dict[str, Any]]]:
         output = agent.output_model.model_json_schema()
         tools = [tool.schema() for tool in _functions(agent)]
     except (PydanticUserError, NameError, UsageError) as error:
-        reason = str(error).splitlines()[0]
-        raise UsageError(
-            f"{agent.where()}: a tool or the output has no JSON Schema: {reason}"
-        ) from None
+        problem = f"a tool or the output has no JSON Schema: {str(error).splitlines()[0]}"
+        raise UsageError(f"{agent.where()}: {problem}") from None
     if output.get("type") != "object" and "$ref" not in output:
         raise UsageError(f"{agent.where('output')}: the output must be a model with named fields")
     if '"uniqueItems": true' in json.dumps(output):
@@ -94,9 +92,8 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
         document: Shape = dict.fromkeys(index.fields) if len(index) else None
         scope["retrieved"] = [document]
         if turns := retrieve.as_turns:
-            checker.value(
-                turns.model_dump(), scope | {"doc": document}, where("retrieve", "as_turns")
-            )
+            with_doc = scope | {"doc": document}
+            checker.value(turns.model_dump(), with_doc, where("retrieve", "as_turns"))
     if spec.instructions:
         checker.prompt(spec.instructions, scope, where("instructions"))
     else:
@@ -162,14 +159,12 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
 def _check_allowed(agent: Agent) -> None:
     policy = agent.policy
     for tool in _functions(agent):
-        key, allowed = (
-            ("actions", policy.actions) if isinstance(tool, Action) else ("tools", policy.tools)
-        )
+        key = "actions" if isinstance(tool, Action) else "tools"
         if tool.name == ANSWER_TOOL:
-            raise UsageError(
-                f'{agent.where("tools")}: the name "{ANSWER_TOOL}" is taken; rename it'
-            )
-        if tool.name not in allowed and (agent.spec.policy or isinstance(tool, Action)):
+            raise UsageError(f'{agent.where("tools")}: "{ANSWER_TOOL}" is taken; rename the tool')
+        if tool.name not in getattr(policy, key) and (
+            agent.spec.policy or isinstance(tool, Action)
+        ):
             raise agent.not_allowed(tool.name, key)
     known = [*policy.tools, *policy.actions]
     if unknown := policy.tool_rules.keys() - known:

@@ -10,12 +10,7 @@ from prefect.client.schemas.responses import DeploymentResponse
 from prefect.exceptions import ObjectNotFound
 
 from pinfold.bundles.project import Project
-from pinfold.deploy.deployments import (
-    FILE,
-    in_zone,
-    prefect_client,
-    read_deployments,
-)
+from pinfold.deploy.deployments import FILE, in_zone, prefect_client, read_deployments
 from pinfold.errors import UsageError, suggest
 from pinfold.flows import pull_step
 from pinfold.prefect_api import internals
@@ -28,11 +23,8 @@ def backfill(
     project: Project, store: Store, name: str, start: datetime, end: datetime
 ) -> list[dict[str, str]]:
     """Queue a run for each time of the schedule from `start` up to `end` that has had none."""
-    known = {
-        each.name: each
-        for each, *_ in read_deployments(project)
-        if each.entrypoint != pull_step.WATCHER
-    }
+    found = (each for each, *_ in read_deployments(project))
+    known = {each.name: each for each in found if each.entrypoint != pull_step.WATCHER}
     if name not in known:
         raise UsageError(f'{FILE} has no deployment "{name}"; {suggest(name, known)}')
     flow = pull_step.flow_name(known[name].entrypoint).replace("_", "-")
@@ -41,10 +33,8 @@ def backfill(
             deployment = client.read_deployment_by_name(f"{flow}/{name}")
         except ObjectNotFound:
             raise UsageError(f"{flow}/{name} is not deployed yet; run: pinfold deploy") from None
-        return [
-            _queue_run(client, store, deployment, each)
-            for each in _scheduled_times(deployment, start, end)
-        ]
+        times = _scheduled_times(deployment, start, end)
+        return [_queue_run(client, store, deployment, each) for each in times]
 
 
 def _scheduled_times(

@@ -122,9 +122,8 @@ def deploy(project: Project, store: Store, pool: str | None = None) -> list[Regi
                 **fields,
             )
             schedules = [_describe_schedule(schedule) for schedule in each.schedules]
-            deployed.append(
-                RegisteredDeployment(f"{flow}/{each.name}", str(identity), name, schedules)
-            )
+            title = f"{flow}/{each.name}"
+            deployed.append(RegisteredDeployment(title, str(identity), name, schedules))
     return deployed
 
 
@@ -182,9 +181,7 @@ def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:
         built = construct_schedule(**given)
     except ZoneInfoNotFoundError:
         advice = suggest(schedule.timezone or "", available_timezones())
-        raise UsageError(
-            f'{where}: there is no time zone "{schedule.timezone}"; {advice}'
-        ) from None
+        raise UsageError(f'{where}: unknown time zone "{schedule.timezone}"; {advice}') from None
     except ValueError as error:
         said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         raise UsageError(f"{where}: {said.removeprefix('Value error, ')}") from None
@@ -207,7 +204,6 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> str:
         from prefect.workers.process import ProcessWorker
 
         template = ProcessWorker.get_default_base_job_template()
-        client.create_work_pool(
-            WorkPoolCreate(name=name, type="process", base_job_template=template)
-        )
+        pool = WorkPoolCreate(name=name, type="process", base_job_template=template)
+        client.create_work_pool(pool)
     return name

@@ -20,23 +20,18 @@ def emit(name: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
         return
 
     import httpx
-    from prefect.events import Event
+    from prefect.events import Event, Resource
     from prefect.exceptions import PrefectException
 
     from pinfold.prefect_api import server
 
     if not server.configured_url():
         return
-    event = Event.model_validate(
-        {
-            "event": f"pinfold.{name}",
-            "resource": {
-                "prefect.resource.id": f"pinfold.channel.{flow}.{channel}",
-                "prefect.resource.name": f"{flow}/{channel}",
-            },
-            "payload": payload,
-        }
-    )
+    resource = {
+        "prefect.resource.id": f"pinfold.channel.{flow}.{channel}",
+        "prefect.resource.name": f"{flow}/{channel}",
+    }
+    event = Event(event=f"pinfold.{name}", resource=Resource(resource), payload=payload)
     try:
         with server.client_without_retries(seconds=5) as client:
             client.request("POST", "/events", json=[event.model_dump(mode="json")])

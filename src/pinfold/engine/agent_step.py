@@ -4,7 +4,9 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from pinfold.agents.dispatch import invoke
+from pinfold.agents.adapters.functions import FunctionAgent
+from pinfold.agents.invocation import Invocation
+from pinfold.agents.spec_loop import SpecLoop
 from pinfold.engine.context import RunContext
 from pinfold.engine.items import Items, Results
 from pinfold.engine.step import Predicate, Step, every_item
@@ -59,7 +61,8 @@ class AgentStep(Step):
     async def work(self, item: Item, tape: Tape) -> Outcome:
         if (stand_in := self.run.variation.skipped.get(self.name)) is not None:
             return Outcome(step=self.label, item=item.id, **self._validate(stand_in))
-        work = invoke(self.agent, item, tape, self.run)
+        loop = FunctionAgent if self.agent.function else SpecLoop
+        work = Invocation(self.agent, tape, self.run).outcome(item, loop)
         if tracer := self.run.tracer:
             return await tracer.agent(self.name, self.agent.spec.model, tape, work)
         return await work

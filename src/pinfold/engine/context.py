@@ -76,9 +76,8 @@ class RunContext:
         run = copy.copy(self)
         if batch:
             # A worker that died may have got some way through this batch.
-            journal.upload_leftovers(
-                self.folder, own := journal.segment_prefix(self.attempt, batch)
-            )
+            own = journal.segment_prefix(self.attempt, batch)
+            journal.upload_leftovers(self.folder, own)
             run.recordings = [*self.recordings, Recording.so_far(self.folder, own)]
             run.models = self.models.share(workers)
             run.executor = LocalExecutor(self.job.settings.concurrency // workers)

@@ -30,21 +30,20 @@ class FieldStep(Step):
         return StepTally(self.label, "field", Policy().max_not_accepted)
 
     async def work(self, item: Item, tape: Tape) -> Outcome:
+        place: dict[str, Any] = {"step": self.label, "item": item.id}
         call = threads.in_thread(lambda: as_json(self._function(item)))
         limit = self.seconds and self.seconds + GRACE_SECONDS
         await asyncio.wait([threads.finished(call)], timeout=limit)
         match call.exception() if call.done() else tape.timed_out(f"the field {self.name}"):
             case None:
-                return Outcome(
-                    step=self.label, item=item.id, status="accepted", output=call.result()
-                )
+                return Outcome(**place, status="accepted", output=call.result())
             case Diverged() as diverged:
                 raise diverged
             case CallFailed() as error:
                 failure = error.failure
             case error:
                 failure = Failure(kind="exception", message=code.describe_error(error))
-        return Outcome(step=self.label, item=item.id, status="errored", failure=failure)
+        return Outcome(**place, status="errored", failure=failure)
 
     def apply(self, state: ItemState, output: JsonValue) -> ItemState:
         return state.model_copy(update={"fields": state.fields | {self.name: output}})

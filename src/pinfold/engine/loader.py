@@ -45,14 +45,13 @@ class AgentLoader:
         return self._agents[name]
 
     def _build(self, name: str) -> Agent:
-        bundle, manifest = self._job.bundle, self._job.bundle.manifest
-        if name not in bundle.catalog.agents:
-            raise UsageError(f'there is no agent "{name}"; {suggest(name, bundle.catalog.agents)}')
+        bundle = self._job.bundle
+        root, catalog, manifest = bundle.root, bundle.catalog, bundle.manifest
+        if name not in catalog.agents:
+            raise UsageError(f'there is no agent "{name}"; {suggest(name, catalog.agents)}')
         params = manifest.flow_params(self._job.plan.flow)
         hashes = {file.name: file.sha256 for file in manifest.files if file.kind == "index"}
-        return Agent(
-            bundle.root, bundle.catalog, name, params, variation=self.variation, index_hashes=hashes
-        )
+        return Agent(root, catalog, name, params, variation=self.variation, index_hashes=hashes)
 
     def _connect(self, agent: Agent) -> Agent:
         """Open its model, indexes and MCP servers, if this process will run it live."""

@@ -25,13 +25,9 @@ def save(items: ItemFile, path: Path) -> tuple[Counts, ResultsFile]:
     return counts, ResultsFile(md5=md5, sha256=sha256)
 
 
-def parse_result(line: bytes) -> dict[str, Any]:
-    return dict(json.loads(line))
-
-
 def read_results(results: Path) -> Iterator[dict[str, Any]]:
     with results.open("rb") as file:
-        yield from map(parse_result, file)
+        yield from map(json.loads, file)
 
 
 def check_writable(destination: str, scratch: Path) -> None:

@@ -70,11 +70,10 @@ def _build(wanted: Recipe, wheel: Path) -> Path:
     identity = [wanted.python, wanted.requirements, hashes.hash_file(wheel).sha256]
     folder = cache.folder("environments") / hashes.digest(identity)
     python, finished = folder / "bin" / "python", folder / "finished"
+    packages = counted(len(wanted.requirements), "package")
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not (finished.exists() and python.exists()):
-            logger.info(
-                f"Building an environment of {counted(len(wanted.requirements), 'package')}"
-            )
+            logger.info(f"Building an environment of {packages}")
             shutil.rmtree(folder, ignore_errors=True)
             _create(folder, wanted.python)
             (listing := folder / "requirements.txt").write_text("\n".join(wanted.requirements))

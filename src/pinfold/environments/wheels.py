@@ -26,11 +26,10 @@ def own_wheel() -> bytes:
 def _build() -> bytes:
     package, about = Path(__file__).parents[1], metadata.distribution("pinfold")
     info = f"pinfold-{about.version}.dist-info"
+    paths = sorted(file.relative_to(package) for file in package.rglob("*") if file.is_file())
     contents = {
         f"pinfold/{path.as_posix()}": (package / path).read_bytes()
-        for path in sorted(
-            file.relative_to(package) for file in package.rglob("*") if file.is_file()
-        )
+        for path in paths
         if "__pycache__" not in path.parts and path.parts[0] != "templates"
     }
     headers = (about.read_text("METADATA") or "").partition("\n\n")[0].rstrip()

@@ -49,9 +49,7 @@ class _PinfoldFlow(PrefectFlow):
 def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
     name = function.__name__
     if inspect.iscoroutinefunction(function):
-        raise UsageError(
-            f"the flow {name} must not be async: `map` already runs items concurrently"
-        )
+        raise UsageError(f"the flow {name} must not be async: `map` is already concurrent")
     if not isinstance(options.get("task_runner"), ThreadPoolTaskRunner | None):
         raise UsageError(
             f"the flow {name} must not be given that task_runner, whose workers would not have "

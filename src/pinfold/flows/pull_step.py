@@ -135,15 +135,13 @@ def _plan_job(
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = transfer.materialise(store, pin.bundle_id, scratch / "bundle")
     spec = inputs.InputSpec(inputs.from_project_root(settings.input), moment, settings.encoding)
-    error = None
+    snapshot, error = scratch / INPUT, None
     # In a child, so that even a release that kills its process leaves a failed run behind.
     with closing(Child(bundle.root)) as child:
         try:
-            taken = child.submit(
-                start_up, store.address, bundle, flow, spec, scratch / INPUT
-            ).result()
+            taken = child.submit(start_up, store.address, bundle, flow, spec, snapshot).result()
         except PinfoldError as raised:
-            empty = inputs.snapshot(spec.source, [], scratch / INPUT)
+            empty = inputs.snapshot(spec.source, [], snapshot)
             taken, error = empty.model_copy(update={"read": False}), raised
     plan = Plan(
         run_id=run_id,
@@ -189,11 +187,10 @@ def start_up(
 ) -> Input:
     """In a child process: check the lock, import the flow, and snapshot the input."""
     lockfile.check_satisfied(bundle.root)
+    root = inputs.project_root()
     with loader.importing:
         loader.load_flow(bundle, flow)
         try:
-            return inputs.read_input(
-                spec, inputs.project_root(), Store(address), bundle, flow, target
-            )
+            return inputs.read_input(spec, root, Store(address), bundle, flow, target)
         except UsageError as error:
             raise UsageError(f"{inputs.UNREADABLE}{error}") from None

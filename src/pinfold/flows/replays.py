@@ -45,7 +45,7 @@ def _compare_endings(before: End, after: End) -> Divergence | None:
 
 def _replays_on_its_own_wheel(run: runs.Run, job: Job, problem: str) -> bool:
     """Try the Pinfold that made the run, whose rules may differ. It needs only the store."""
-    wheel = run.start.environment.pinfold
+    wheel, address = run.start.environment.pinfold, job.store.address
     if wheel is None or run.start.attempt != run.folder.attempts():
         return False
     unpacked_here = any(wheel.sha256 in entry for entry in sys.path)
@@ -58,9 +58,7 @@ def _replays_on_its_own_wheel(run: runs.Run, job: Job, problem: str) -> bool:
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     env, options = os.environ | {"PYTHONPATH": path}, {"concurrency": job.settings.concurrency}
     try:
-        commands.run(
-            "replay", run.id, options=options, store=job.store.address, env=env, quiet=True
-        )
+        commands.run("replay", run.id, options=options, store=address, env=env, quiet=True)
     except commands.CommandFailed:
         return False
     if run.end and run.end.results:  # That replay has produced bytes with this very hash.

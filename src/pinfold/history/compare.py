@@ -1,5 +1,6 @@
 """Comparing two bundles or runs: what the team changed, what drifted, and which results differ."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -163,7 +164,7 @@ def _compare_files(before: Path, after: Path) -> Agreement:
     with before.open("rb") as file:
         position = 0
         for line in file:
-            offsets[outputs.parse_result(line)["id"]] = position
+            offsets[json.loads(line)["id"]] = position
             position += len(line)
         counts, changed = Counter[str](), []
         for new in outputs.read_results(after):
@@ -171,7 +172,7 @@ def _compare_files(before: Path, after: Path) -> Agreement:
                 counts["only_after"] += 1
                 continue
             file.seek(offset)
-            old = outputs.parse_result(file.readline())
+            old = json.loads(file.readline())
             counts.update(compared=1, same=old == new, same_status=old["status"] == new["status"])
             if old != new and counts["compared"] - counts["same"] <= MOST_LISTED:
                 changed.append(ChangedItem(id=new["id"], before=old, after=new))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -68,6 +69,8 @@ def detach_console_logs() -> None:
     """
     import prefect.main  # It sets logging up, which must come first.
 
+    if os.environ.get("PINFOLD_DEBUG"):
+        return
     for name in ["", *logging.root.manager.loggerDict]:
         logger = logging.getLogger(name)
         for handler in [each for each in logger.handlers if each.name in ("console", "debug")]:

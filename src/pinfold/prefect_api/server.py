@@ -1,6 +1,5 @@
 """The Prefect server that a run reports to: the configured one, or else a temporary one."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -24,9 +23,8 @@ def configured_url() -> str | None:
 def client_without_retries(seconds: float = 60) -> Iterator[SyncPrefectClient]:
     """A client that tries once. `temporary_settings` would read every source of settings anew."""
     settings = get_current_settings()
-    once = settings.model_copy(
-        update={"client": settings.client.model_copy(update={"max_retries": 0})}
-    )
+    no_retries = settings.client.model_copy(update={"max_retries": 0})
+    once = settings.model_copy(update={"client": no_retries})
     with (
         SettingsContext(profile=get_settings_context().profile, settings=once),
         get_client(sync_client=True, httpx_settings={"timeout": seconds}) as client,
@@ -58,7 +56,7 @@ def connection_problem() -> str | None:
 @contextmanager
 def connection(*, fall_back: bool = False) -> Iterator[Callable[[], None]]:
     """Yields a function that waits until the server answers, so a build can go on meanwhile."""
-    hide_logs()
+    internals.detach_console_logs()
     if configured_url():
         problem = connection_problem()
         if problem and not fall_back:
@@ -82,9 +80,3 @@ def _wait_for(url: str, log: object) -> None:
         httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
     except httpx.HTTPError:
         raise ServiceError(f"Prefect's temporary server did not start; see {log}") from None
-
-
-def hide_logs() -> None:
-    """Pinfold's summary stands for Prefect's log lines, unless PINFOLD_DEBUG is set."""
-    if not os.environ.get("PINFOLD_DEBUG"):
-        internals.detach_console_logs()

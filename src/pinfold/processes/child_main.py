@@ -13,7 +13,7 @@ from typing import Any
 from pinfold import gc_tuning, log
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError
-from pinfold.prefect_api import internals, server
+from pinfold.prefect_api import internals
 from pinfold.processes import children
 from pinfold.secrets import Secrets
 from pinfold.threads import in_thread
@@ -36,7 +36,7 @@ def _serve(connection: Connection) -> None:
     if bundle_root:
         code.activate(bundle_root, permanent=True)
     with internals.restored_context(context) if context else nullcontext():
-        server.hide_logs()
+        internals.detach_console_logs()
         with suppress(EOFError, OSError), children.on_disconnect:
             while True:
                 in_thread(partial(answer, *connection.recv()))

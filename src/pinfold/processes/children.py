@@ -38,9 +38,8 @@ def worker_environment() -> dict[str, str]:
         if name.startswith(f"{_WORKER_PREFIX}AWS_")
     }
     wide = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
-    return {
-        name: value for name, value in os.environ.items() if not (narrow and name in wide)
-    } | narrow
+    kept = {name: value for name, value in os.environ.items() if not (narrow and name in wide)}
+    return kept | narrow
 
 
 class ChildDied(PinfoldError):

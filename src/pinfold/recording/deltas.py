@@ -28,9 +28,8 @@ class DeltaEncoder:
         if name is None:
             return whole
         turns = fields[name]
-        before = next(
-            (each for each in reversed(self._earlier) if _extends(turns, each.turns)), None
-        )
+        begun = (each for each in reversed(self._earlier) if _extends(turns, each.turns))
+        before = next(begun, None)
         self._earlier.append(_Request(key, turns, fields))
         if before is None:
             return whole

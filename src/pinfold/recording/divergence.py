@@ -29,6 +29,5 @@ def difference(recorded: JsonValue, replayed: JsonValue) -> str:
         text = "" if value is None else json.dumps(value, indent=1, ensure_ascii=False)
         return text.replace("\\n", "\n").splitlines()
 
-    return "\n".join(
-        difflib.unified_diff(lines(recorded), lines(replayed), "recorded", "replayed", lineterm="")
-    )
+    old, new = lines(recorded), lines(replayed)
+    return "\n".join(difflib.unified_diff(old, new, "recorded", "replayed", lineterm=""))

@@ -117,9 +117,8 @@ class Journal:
             if self._page().exists():
                 # Half a line may be there, so nothing more can follow it in this file.
                 self._rotate()
-            raise ServiceError(
-                f"cannot write the recording to {self._spool}: {error.strerror}"
-            ) from error
+            message = f"cannot write the recording to {self._spool}: {error.strerror}"
+            raise ServiceError(message) from error
         self._written += len(line)
 
     def _rotate(self) -> None:

@@ -88,9 +88,8 @@ class Recording:
     def first_not_replayed(self, attempt: int) -> Outcome | None:
         """A replay must reach every outcome that the run did."""
         query = "SELECT line FROM outcomes WHERE attempt = ? ORDER BY rowid LIMIT 1"
-        return next(
-            (Outcome.model_validate_json(row[0]) for row in self._rows(query, attempt)), None
-        )
+        rows = self._rows(query, attempt)
+        return Outcome.model_validate_json(rows[0][0]) if rows else None
 
     def item_history(self, item: str) -> list[tuple[str, Outcome | None, list[Call]]]:
         """Each step that touched an item, also one that a crash left with no outcome."""

@@ -57,9 +57,7 @@ class JsonFunction:
     def _binder(self) -> TypeAdapter[dict[str, Any]]:
         """Validates arguments as a call would, without making one."""
         parameters = self.signature.parameters.values()
-        if any(
-            each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters
-        ):
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
             raise UsageError(f"{self.name} must take only parameters that can be given by name")
 
         def bind(**arguments: Any) -> dict[str, Any]:
@@ -123,9 +121,8 @@ def tool(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         request = as_json(described.arguments_by_name(*args, **kwargs))
         entry = _admitted(described.name, request)
-        entry["result"] = tape.call(
-            "tool", described.name, request, lambda: function(*args, **kwargs)
-        )
+        produce = functools.partial(function, *args, **kwargs)
+        entry["result"] = tape.call("tool", described.name, request, produce)
         return described.parse_result(copy.deepcopy(entry["result"]))
 
     @functools.wraps(function)

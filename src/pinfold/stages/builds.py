@@ -53,9 +53,8 @@ def build_indexes(project: Project) -> dict[str, retrieval.IndexStats]:
     folder = project.root / INDEXES
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    return {
-        name: _build_index(project, name, spec) for name, spec in index_specs(project.root).items()
-    }
+    specs = index_specs(project.root)
+    return {name: _build_index(project, name, spec) for name, spec in specs.items()}
 
 
 def _build_index(project: Project, name: str, spec: IndexSpec) -> retrieval.IndexStats:

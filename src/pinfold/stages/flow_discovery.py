@@ -26,9 +26,8 @@ def find_flows(root: Path, catalog: Catalog, params: Mapping[str, JsonValue]) ->
         source = yaml_reader.read_text(file, path)
         if "pinfold" not in source:
             continue
-        module = code.import_module(
-            path.removesuffix(".py").removesuffix("/__init__").replace("/", "."), path
-        )
+        dotted = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        module = code.import_module(dotted, path)
         for attribute, value in vars(module).items():
             if (function := function_of(value)) is None or function.__module__ != module.__name__:
                 continue

@@ -23,7 +23,7 @@ from pinfold.engine.executor import ExecutableStep, ItemResult, batch_size, in_b
 from pinfold.errors import PinfoldError, ServiceError, require
 from pinfold.items import Item, ItemFile
 from pinfold.log import logger
-from pinfold.prefect_api import internals, server
+from pinfold.prefect_api import internals
 from pinfold.processes.children import Child, ChildDied, ChildPool
 from pinfold.specs import RunSettings
 from pinfold.threads import in_thread
@@ -130,14 +130,12 @@ def _dask_runner(settings: RunSettings, workers: int) -> Any:
     if not os.environ.get("PINFOLD_DEBUG"):
         logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     if settings.scheduler:
-        return DaskTaskRunner(
-            address=settings.scheduler, client_kwargs={"timeout": _CONNECT_SECONDS}
-        )
+        client = {"timeout": _CONNECT_SECONDS}
+        return DaskTaskRunner(address=settings.scheduler, client_kwargs=client)
     cluster = {"n_workers": workers, "threads_per_worker": 1, "silence_logs": logging.CRITICAL + 1}
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    return DaskTaskRunner(
-        cluster_kwargs=cluster | loopback | {"scheduler_kwargs": {"dashboard": False}}
-    )
+    no_dashboard = {"scheduler_kwargs": {"dashboard": False}}
+    return DaskTaskRunner(cluster_kwargs=cluster | loopback | no_dashboard)
 
 
 def _worker_task(reference: BatchReference) -> list[ItemResult]:
@@ -146,7 +144,7 @@ def _worker_task(reference: BatchReference) -> list[ItemResult]:
     A Dask worker serves many runs, and two versions of a project's code cannot share a process.
     """
     if not isinstance(reference.store, str):
-        server.hide_logs()  # This worker shares the flow's terminal.
+        internals.detach_console_logs()  # This worker shares the flow's terminal.
     attempt, context = f"{reference.run_id}-{reference.attempt}", internals.dump_context()
     call = partial(_children.call, attempt, Child, worker_process.run_batch, reference, context)
     try:

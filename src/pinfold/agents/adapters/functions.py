@@ -32,7 +32,9 @@ T = TypeVar("T")
 class FunctionAgent:
     """Runs the function in a thread, and does its calls on the event loop that made this."""
 
-    def __init__(self, invocation: Invocation, function: Callable[..., Any]) -> None:
+    def __init__(self, invocation: Invocation) -> None:
+        function = invocation.agent.function
+        assert function
         self.invocation, self.agent, self._function = invocation, invocation.agent, function
         self._loop = asyncio.get_running_loop()
         self._deadline = self._loop.time() + self.agent.policy.limits.seconds + tapes.GRACE_SECONDS
