@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pinfold import cache, errors, yaml_reader
 from pinfold.artifacts.catalog import LOCK, Catalog
-from pinfold.bundles import git, pipeline, workspace
+from pinfold.bundles import dvc_pipeline, git, workspace
 from pinfold.bundles.project import Project, store_address
 from pinfold.environments import lockfile, snapshot
 from pinfold.errors import PinfoldError, ServiceError, UsageError
@@ -63,7 +63,7 @@ def _git(project: Project) -> str:
 
 
 def _dvc(project: Project) -> str:
-    stages = ", ".join(sorted(set(pipeline.read_graph(project).made.values())))
+    stages = ", ".join(sorted(set(dvc_pipeline.read_graph(project).made.values())))
     if (remote := project.remote) is None:
         return f"stages {stages}; no remote, so data stays on this machine"
     if remote.url == store_address(project).url:

@@ -10,7 +10,7 @@ import dvc
 import pytest
 
 import pinfold
-from pinfold.bundles import dvc_internals, pipeline
+from pinfold.bundles import dvc_internals, dvc_pipeline
 
 IMPORTED = [
     "dvc.config:Config",
@@ -46,13 +46,13 @@ def gone(name):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("dvc")
-    pipeline.init_repository(root)
+    dvc_pipeline.init_repository(root)
     (root / "data").mkdir()
     contents = {"dvc.yaml": STAGES, "params.yaml": "size: 1", "other.yaml": "b: 2"}
     contents |= {".dvcignore": "*.tmp", "data/x.txt": "x", "data/y.tmp": "y", "one.txt": "x"}
     for path, text in contents.items():
         (root / path).write_text(text)
-    pipeline.run_dvc(root, "add", "data", "one.txt")
+    dvc_pipeline.run_dvc(root, "add", "data", "one.txt")
     return root
 
 

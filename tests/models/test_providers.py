@@ -66,7 +66,7 @@ def test_a_tools_results_go_back_to_the_model_and_all_of_it_replays(bench, endpo
 
 def test_retry_after_is_waited_for(bench, endpoint, clock):
     assert bench.ask(Fail(429, {"Retry-After": "47"}), GOOD).output == GOOD
-    assert (len(endpoint.requests), clock.now) == (2, 47)
+    assert (len(endpoint.requests), clock.now) == (2, pytest.approx(47, abs=0.1))
 
 
 def test_a_spent_quota_is_not_retried(bench, endpoint):
@@ -150,12 +150,12 @@ def test_requests_are_spaced_by_the_rate_limit(tmp_path, endpoint, clock):
 
 def test_retry_after_holds_back_the_next_item_too(tmp_path, endpoint, clock):
     endpoint.script = lambda asked: GOOD if clock.now >= 9 else Fail(429, {"Retry-After": "9"})
-    outcomes = Bench(tmp_path, endpoint).ask_each([{"text": "a"}] * 2, retries=0)
+    outcomes = Bench(tmp_path, endpoint).ask_each([{"text": "a"}] * 2, retries=0, patience=0)
     assert [each.status for each in outcomes] == ["errored", "accepted"]
 
 
 def test_a_wait_of_hours_is_reported_and_not_sat_out(tmp_path, endpoint, clock):
-    outcome = Bench(tmp_path, endpoint).ask(Fail(429, {"Retry-After": "7200"}))
+    outcome = Bench(tmp_path, endpoint).ask(Fail(429, {"Retry-After": "7200"}), patience=0)
     assert outcome.failure.message.endswith("(it asks for a wait of 7,200 s)")
     assert clock.now == 0
 

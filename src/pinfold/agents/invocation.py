@@ -3,7 +3,7 @@
 A spec's loop and a project's own function both work through it.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from pydantic import JsonValue, ValidationError
@@ -38,6 +38,11 @@ class RunResources(Protocol):
     spending: Spending
 
 
+class AgentLoop(Protocol):
+    async def answer(self) -> Verdict:
+        """Get an output through the gate, or raise."""
+
+
 class Rejected(Exception):
     """Its text is what to tell a model that may try again."""
 
@@ -60,12 +65,12 @@ class Invocation:
         self._used = {"model_calls": 0, "tool_calls": 0}
         self._repairs_left = agent.policy.repairs
 
-    async def outcome(self, item: Item, answer: Callable[[], Awaitable[Verdict]]) -> Outcome:
-        """`answer` gets an output through the gate, or raises."""
+    async def outcome(self, item: Item, loop: "Callable[[Invocation], AgentLoop]") -> Outcome:
+        """Run the agent on the item. Every run and every replay is this."""
         fields: dict[str, Any]
         try:
             await self._gather_context(item)
-            verdict = await answer()
+            verdict = await loop(self).answer()
             for action, arguments in self.pending_actions:
                 await self._take_action(action, arguments)
             fields = {"status": "accepted", **vars(verdict)}
@@ -130,7 +135,7 @@ class Invocation:
             if not isinstance(allowed, list | dict):
                 raise TypeError(f"the choices for {name} are not a list")
             if not allowed:
-                message = coded(f"{name}:none", f"{name} has no choices")
+                message = coded(f"empty:{name}", f"{name} has no choices")
                 raise Rejected([Violation.of("choices", message)])
             self.choices[name] = list({dumps(each): each for each in allowed}.values())
 
@@ -143,7 +148,7 @@ class Invocation:
         most = getattr(self.agent.policy.limits, limit)
         if most is not None and used > most:
             message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
-            raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most}", message))])
+            raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most:,}", message))])
 
     async def call_model(self, request: JsonValue, live: LiveRequest) -> JsonValue:
         """One model call, as its recorded `Reply`. `live` is sent if the recording lacks it."""
@@ -174,7 +179,7 @@ class Invocation:
     def admit(self, tool: str, arguments: JsonValue, written: str) -> dict[str, Any]:
         """Judge a tool call, and give its entry in the rules' `calls`. Raises `Rejected`."""
         if violations := self.agent.gate.judge_call(tool, arguments, self.draft):
-            raise Rejected(self.tape.refuse(written, violations))
+            raise Rejected(self.tape.record_refusal(written, violations))
         self.draft.calls.append(entry := {"tool": tool, "arguments": arguments, "result": None})
         return entry
 

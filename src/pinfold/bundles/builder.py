@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from pydantic import JsonValue
 
 from pinfold import hashes
 from pinfold.artifacts.catalog import Catalog, identify, index_specs
-from pinfold.bundles import pipeline
+from pinfold.bundles import dvc_pipeline
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
 from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
@@ -38,9 +38,9 @@ Inspect = Callable[[Path, Mapping[str, JsonValue]], Inspection]
 
 
 def freeze(project: Project, inspect: Inspect) -> Manifest:
-    graph = pipeline.read_graph(project)
+    graph = dvc_pipeline.read_graph(project)
     _check_graph(project, graph)
-    params = pipeline.bundled_params(project, graph.params)
+    params = dvc_pipeline.bundled_params(project, graph.params)
     folder = project.root / BUNDLE_FOLDER
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -56,11 +56,8 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
             # A default such as `key: str = os.environ[…]` puts a key in a schema.
             _refuse_secret_text(secrets, "the {} schema of {}".format(*identify(path)), [content])
             hashes.save([content], folder / path)
-        manifest = Manifest(
-            flows=inspection.flows,
-            params=params,
-            files=[describe(folder, path) for path in sorted([*graph.files, *inspection.schemas])],
-        )
+        files = [describe(folder, path) for path in sorted([*graph.files, *inspection.schemas])]
+        manifest = Manifest(flows=inspection.flows, params=params, files=files)
         hashes.save([encode(manifest)], folder / MANIFEST)
     except BaseException:
         os.chdir(project.root)
@@ -74,7 +71,7 @@ def describe(folder: Path, path: str) -> File:
     return File(path=path, kind=kind, name=name, **hashes.hash_file(folder / path)._asdict())
 
 
-def _check_graph(project: Project, graph: pipeline.Graph) -> None:
+def _check_graph(project: Project, graph: dvc_pipeline.Graph) -> None:
     for dep in graph.deps:
         if dep.split("/")[0] in ("..", FROZEN):
             raise UsageError(
@@ -91,16 +88,14 @@ def _check_graph(project: Project, graph: pipeline.Graph) -> None:
             )
     indexes = index_specs(project.root)
     for name, spec in indexes.items():
-        if not pipeline.containing_path(spec.source, [*graph.sources, *graph.made]):
+        if not dvc_pipeline.containing_path(spec.source, [*graph.sources, *graph.made]):
             raise UsageError(
                 f"{indexes.documents[name].where('source')}: DVC would not notice a change to "
                 f"{spec.source}; add it to the deps of the index stage in dvc.yaml"
             )
 
 
-def _check_flow_params(
-    project: Project, flows: Mapping[str, Flow], bundled: Mapping[str, JsonValue]
-) -> None:
+def _check_flow_params(project: Project, flows: Iterable[str], bundled: Container[str]) -> None:
     for flow in flows:
         if project.section(flow).params and f"{flow}.params" not in bundled:
             raise UsageError(

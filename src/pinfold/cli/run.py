@@ -48,7 +48,7 @@ def run(
 ) -> Output:
     """Build and push what is stale, run a flow, and record what ran."""
     from pinfold import cache, files
-    from pinfold.bundles import pipeline
+    from pinfold.bundles import dvc_pipeline
     from pinfold.bundles.project import Project
     from pinfold.engine import inputs, outputs, planner
     from pinfold.flows import launcher, replays
@@ -90,7 +90,9 @@ def run(
                 job = planner.new_job(
                     store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
                 )
-            configured = _configured_output(job, project.root if project else None)
+            configured = job.settings.output
+            if configured and project and "://" not in configured:
+                configured = str(project.root / configured)
             destination = out if out and "{" not in out else configured
             if destination and not out:
                 outputs.check_writable(destination, scratch)
@@ -98,18 +100,13 @@ def run(
                 base = project.root if project and not source else Path.cwd()
                 outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
             if reuse:
-                locked = pipeline.locked_md5(project, Path(out)) if project and out else None
+                locked = dvc_pipeline.locked_md5(project, Path(out)) if project and out else None
                 job, attempt = replays.reuse_or_run(job, locked, ready)
             else:
                 attempt = launcher.run_live(job, ready)
         if metrics:
             outputs.write_metrics(attempt.end, metrics)
         return finish_run(job, attempt, destination)
-
-
-def _configured_output(job: "Job", root: Path | None) -> str | None:
-    output = job.settings.output
-    return str(root / output) if output and root and "://" not in output else output
 
 
 def finish_run(
@@ -142,9 +139,8 @@ def finish_run(
         print_status(details)
         terminal.line(f"  bundle {format_origin(details)}")
         if usage := details.usage:
-            terminal.line(
-                f"  {terminal.format_usage(usage)}{', all replayed' if job.replay else ''}"
-            )
+            replayed = ", all replayed" if job.replay else ""
+            terminal.line(f"  {terminal.format_usage(usage)}{replayed}")
         if destination and end.results:
             terminal.line(f"  results in {destination}")
         short = details.run_id[:8]

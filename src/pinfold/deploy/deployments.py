@@ -122,9 +122,8 @@ def deploy(project: Project, store: Store, pool: str | None = None) -> list[Regi
                 **fields,
             )
             schedules = [_describe_schedule(schedule) for schedule in each.schedules]
-            deployed.append(
-                RegisteredDeployment(f"{flow}/{each.name}", str(identity), name, schedules)
-            )
+            title = f"{flow}/{each.name}"
+            deployed.append(RegisteredDeployment(title, str(identity), name, schedules))
     return deployed
 
 
@@ -140,7 +139,11 @@ def _validate(
     if each.entrypoint == pull_step.WATCHER:
         name, function, needed = watch_flow.watch.name, watch_flow.watch.fn, "flow"
     else:
-        name, function, needed = pull_step.flow_of(each.entrypoint), decorator.PARAMETERS, "input"
+        name, function, needed = (
+            pull_step.flow_name(each.entrypoint),
+            decorator.FLOW_SIGNATURE,
+            "input",
+        )
         file = project.root / each.entrypoint.rpartition(":")[0]
         if not (file.is_file() and name in re.findall(r"\w+", file.read_text(errors="replace"))):
             raise UsageError(f"{where('entrypoint')}: it must be a flow's FILE:FUNCTION")
@@ -178,9 +181,7 @@ def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:
         built = construct_schedule(**given)
     except ZoneInfoNotFoundError:
         advice = suggest(schedule.timezone or "", available_timezones())
-        raise UsageError(
-            f'{where}: there is no time zone "{schedule.timezone}"; {advice}'
-        ) from None
+        raise UsageError(f'{where}: unknown time zone "{schedule.timezone}"; {advice}') from None
     except ValueError as error:
         said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         raise UsageError(f"{where}: {said.removeprefix('Value error, ')}") from None
@@ -203,7 +204,6 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> str:
         from prefect.workers.process import ProcessWorker
 
         template = ProcessWorker.get_default_base_job_template()
-        client.create_work_pool(
-            WorkPoolCreate(name=name, type="process", base_job_template=template)
-        )
+        pool = WorkPoolCreate(name=name, type="process", base_job_template=template)
+        client.create_work_pool(pool)
     return name

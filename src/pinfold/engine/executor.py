@@ -5,7 +5,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -13,7 +13,6 @@ from typing import Any, Protocol, TypeVar
 
 import prefect
 from prefect.cache_policies import NO_CACHE
-from prefect.futures import PrefectFuture
 
 from pinfold import threads
 from pinfold.items import Item, ItemFile
@@ -33,7 +32,7 @@ class ItemResult:
     live_calls: int = 0
 
 
-class Work(Protocol):
+class ExecutableStep(Protocol):
     """A step, as an executor sees it."""
 
     name: str
@@ -46,7 +45,7 @@ class Executor(Protocol):
     waiting_for: str
     """What holds its workers back, for the progress line."""
 
-    def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
+    def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         """One result for each item, in any order."""
 
     def close(self) -> None: ...
@@ -64,18 +63,19 @@ class LocalExecutor:
     def __init__(self, concurrency: int) -> None:
         self.concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
         self._running: set[Future[Any]] = set()
+        self._tasks: set[Future[Any]] = set()
         self._closed = False
 
-    def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
+    def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         size = 1 if len(items) <= _MAX_SINGLE_ITEM_TASKS else batch_size(len(items))
         # Enough items to fill every slot, and some to take the slots that come free next.
         window = self.concurrency + (2 * size if size > 1 else 0)
-        done, source = queue.SimpleQueue[ItemResult | PrefectFuture[None]](), iter(items)
+        done, source = queue.SimpleQueue[ItemResult | Future[None]](), iter(items)
         unfinished = open_tasks = 0
         while True:
             while unfinished + size <= window and (batch := list(islice(source, size))):
                 work = _Box(partial(self.run, step, batch, done.put))
-                task(_run_boxed, step, batch).submit(work).add_done_callback(done.put)
+                self._start(task(_run_boxed, step, batch), work).add_done_callback(done.put)
                 unfinished, open_tasks = unfinished + len(batch), open_tasks + 1
             if not open_tasks:
                 return
@@ -86,7 +86,9 @@ class LocalExecutor:
                 open_tasks -= 1
                 result.result()  # Raises what the task did.
 
-    def run(self, step: Work, items: Sequence[Item], deliver: Callable[[ItemResult], None]) -> None:
+    def run(
+        self, step: ExecutableStep, items: Sequence[Item], deliver: Callable[[ItemResult], None]
+    ) -> None:
         """Block until the event loop has processed these items. It delivers each as it ends."""
 
         async def one(item: Item) -> None:
@@ -114,6 +116,13 @@ class LocalExecutor:
         self._closed = True
         for future in self._running.copy():
             future.cancel()
+        wait(self._tasks.copy(), timeout=2)  # For Prefect to note how its tasks ended.
+
+    def _start(self, batch_task: prefect.Task[..., T], box: "_Box") -> Future[T]:
+        """Not on the flow's task runner, where it could starve the tasks that its items submit."""
+        self._tasks.add(future := threads.in_thread(lambda: batch_task(box)))
+        future.add_done_callback(self._tasks.discard)
+        return future
 
 
 def batch_size(items: int) -> int:
@@ -135,7 +144,9 @@ def in_batches(
         yield pending.popleft().result()
 
 
-def task(function: Callable[..., T], step: Work, items: Sequence[Item]) -> prefect.Task[..., T]:
+def task(
+    function: Callable[..., T], step: ExecutableStep, items: Sequence[Item]
+) -> prefect.Task[..., T]:
     """The Prefect task that shows a batch in the UI."""
     ids = items[0].id if len(items) == 1 else f"{items[0].id} to {items[-1].id}"
     return prefect.Task(

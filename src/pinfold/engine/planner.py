@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pinfold.bundles import pipeline, transfer, workspace
+from pinfold.bundles import dvc_pipeline, transfer, workspace
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
@@ -41,7 +41,7 @@ def pin(project: Project, revision: str | None, scratch: Path) -> PinnedBundle:
     """The working tree's bundle, or a commit's."""
     if revision is None:
         bundle, origin = workspace.pin(project, scratch / "bundle")
-        pushed = project.remote if not pipeline.inside_stage() else None
+        pushed = project.remote if not dvc_pipeline.inside_stage() else None
         return PinnedBundle(bundle, origin, project, pushed.url if pushed else None)
     past, commit = workspace.export(project, revision, scratch / "tree")
     bundle, _ = workspace.pin(past, scratch / "bundle", push=False)

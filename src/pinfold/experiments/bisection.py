@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from pinfold import tables
@@ -13,10 +13,9 @@ from pinfold.experiments import changes
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.changes import Change
 from pinfold.experiments.evals.suites import Judge
-from pinfold.experiments.factors import Factor
+from pinfold.experiments.factors import Factor, perturb_all
 from pinfold.experiments.trials import TrialRunner
 from pinfold.experiments.variant_trials import VariantRunner
-from pinfold.experiments.variants import Variant
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Attribution
@@ -37,14 +36,13 @@ def bisect(
     budget: TrialBudget,
     seed: int,
     settings: RunSettings,
-    scratch: Path,
 ) -> tuple[Attribution, list[Change]]:
     """Return the bisection's record, and the changes that caused the regression."""
     found = changes.find_changes(good, bad, flow)
-    logger.info(f"Between them lie {counted(len(found), 'change')}: {budget.describe(bad, flow)}")
-    base = changes.base_variant(good, bad).write(scratch / "ground")
+    logger.info(f"They differ by {counted(len(found), 'change')}: {budget.describe(bad, flow)}")
 
     def search(runner: TrialRunner) -> dict[str, Any]:
+        base = changes.base_variant(good, bad).write(runner.scratch / "base")
         variants = VariantRunner(runner, base, settings, mixes_code=True)
         factors = _group_dependent(variants, [each.factor for each in found])
         cases, screened = _screen_cases(variants, factors, judge, budget, seed)
@@ -54,7 +52,7 @@ def bisect(
 
     identity = [good.id, bad.id, judge.digest]
     fields = {"flow": flow, "bundle_id": bad.id, "good": good.id}
-    record = run_attribution(store, scratch, identity, search, kind="bisect", seed=seed, **fields)
+    record = run_attribution(store, identity, search, kind="bisect", seed=seed, **fields)
     named = {name for c in record.causes for each in c.factors for name in each.split(_SEPARATOR)}
     return record, [each for each in found if each.factor.name in named]
 
@@ -78,12 +76,8 @@ def _group_dependent(variants: VariantRunner, factors: list[Factor]) -> list[Fac
 
 
 def _merge(group: Sequence[Factor]) -> Factor:
-    def perturb(variant: Variant) -> None:
-        for each in group:
-            assert each.perturb
-            each.perturb(variant)
-
-    return replace(group[0], name=_SEPARATOR.join(each.name for each in group), perturb=perturb)
+    name = _SEPARATOR.join(each.name for each in group)
+    return replace(group[0], name=name, perturb=partial(perturb_all, group))
 
 
 def _screen_cases(

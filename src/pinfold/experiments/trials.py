@@ -4,6 +4,8 @@ The experiment's own process imports no bundle's code. So its judge stays fixed 
 and a bundle that dies as it is imported takes nothing with it.
 """
 
+import heapq
+import random
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,7 +16,7 @@ from typing import Any, TypeVar
 
 import prefect
 
-from pinfold import hashes, tables
+from pinfold import cache, hashes, tables
 from pinfold.bundles.builder import Inspection
 from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.workspace import Origin
@@ -49,17 +51,9 @@ class Trial:
     usage: Usage = field(default_factory=Usage)
     steps: tuple[str, ...] = ()
 
-    def accepted(self, item: str) -> bool:
-        return item in self.results and self.results[item]["status"] == "accepted"
-
-    def reason(self, item: str) -> str:
-        if self.fatal:
-            return str(self.fatal)
-        return outputs.failure_reason(self.results[item])
-
 
 class TrialRunner:
-    """Runs the trials of one experiment. Runs trials in child processes. It is thread-safe."""
+    """Runs the trials of one experiment, in child processes. It is thread-safe."""
 
     def __init__(self, store: Store, experiment: str, flow: str, scratch: Path) -> None:
         self.store, self.experiment, self.flow, self.scratch = store, experiment, flow, scratch
@@ -97,7 +91,8 @@ class TrialRunner:
         run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
         snapshot = inputs.snapshot("cases", rows, scratch / INPUT)
-        if retry or not _has_results(folder):
+        # A trial that was cut short has no results, and is run again.
+        if retry or not ((end := folder.end(folder.attempts())) and end.results):
             plan = Plan(
                 run_id=run_id,
                 flow=self.flow,
@@ -135,10 +130,10 @@ def concurrently(function: Callable[[A], T], values: Iterable[A], width: int) ->
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _has_results(folder: runs.RunFolder) -> bool:
-    """Whether a trial has results. One that was cut short has none, and is run again."""
-    end = folder.end(folder.attempts())
-    return bool(end and end.results)
+def sample(values: Iterable[T], size: int, seed: str) -> list[T]:
+    """Draw a uniform sample, holding only `size` values in memory."""
+    draw = random.Random(seed).random
+    return heapq.nsmallest(size, values, key=lambda _: draw())
 
 
 def _read_trial(run: runs.Run, scratch: Path) -> Trial:
@@ -170,12 +165,7 @@ def _inspect_in_child(bundle: Bundle) -> Inspection:
 
 
 def run_experiment(
-    kind: str,
-    experiment: str,
-    flow: str,
-    store: Store,
-    scratch: Path,
-    work: Callable[[TrialRunner], T],
+    kind: str, experiment: str, flow: str, store: Store, work: Callable[[TrialRunner], T]
 ) -> T:
     """Do `work` as one Prefect flow run, whose tasks are those of all its trials."""
     # Not the flow's result, which Prefect would search through and might persist.
@@ -186,7 +176,7 @@ def run_experiment(
         with closing(TrialRunner(store, experiment, flow, scratch)) as runner:
             results.append(work(runner))
 
-    with server.connection() as wait_for_server:
+    with cache.scratch() as scratch, server.connection() as wait_for_server:
         wait_for_server()
         run()
     return results[0]

@@ -49,9 +49,7 @@ class _PinfoldFlow(PrefectFlow):
 def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
     name = function.__name__
     if inspect.iscoroutinefunction(function):
-        raise UsageError(
-            f"the flow {name} must not be async: `map` already runs items concurrently"
-        )
+        raise UsageError(f"the flow {name} must not be async: `map` is already concurrent")
     if not isinstance(options.get("task_runner"), ThreadPoolTaskRunner | None):
         raise UsageError(
             f"the flow {name} must not be given that task_runner, whose workers would not have "
@@ -101,5 +99,5 @@ def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> d
     return commands.run("run", function.__name__, options=options, cwd=project.root)
 
 
-PARAMETERS = _declare(lambda items: items, {}).fn
+FLOW_SIGNATURE = _declare(lambda items: items, {}).fn
 """A function with the parameters that every Pinfold flow has in Prefect."""

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, PydanticUserError, TypeAdapter, ValidationE
 from pinfold.artifacts import code
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.draft import Draft
-from pinfold.gate.paths import ROOTS
+from pinfold.gate.field_paths import ROOTS
 from pinfold.specs import Check, Reference
 
 

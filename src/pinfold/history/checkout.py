@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from pinfold import hashes
-from pinfold.bundles import git, pipeline, transfer
+from pinfold.bundles import dvc_pipeline, git, transfer
 from pinfold.environments import virtualenvs, wheels
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.bundles import MANIFEST, Manifest
@@ -92,9 +92,9 @@ def _write_project(run: runs.Run, store: Store, root: Path) -> None:
     }.items():
         hashes.save([text.encode()], root / path)
     git.run(root, "init", "-q")
-    pipeline.init_repository(root)
+    dvc_pipeline.init_repository(root)
     large = [file.path for file in manifest.files if file.kind == "index" or file.size > _GIT_BYTES]
-    pipeline.run_dvc(root, "add", "--", _STORE, *large)
+    dvc_pipeline.run_dvc(root, "add", "--", _STORE, *large)
     git.commit_all(root, f"Run {run.id} of {run.plan.flow}")
 
 

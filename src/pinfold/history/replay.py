@@ -19,12 +19,13 @@ class ReplayReport(Part):
     identical: bool
     live_calls: int
     divergence: Divergence | None
+    on_stored_wheel: bool
     end: NotInJson[End]
     """The end record that the replay would have stored."""
 
 
 def replay_run(
-    run: Run, out: str | None = None, concurrency: int | None = None, sources: Path | None = None
+    run: Run, out: str | None, concurrency: int | None, sources: Path | None
 ) -> ReplayReport:
     """Replay a run. Its results are written to `out` only if they are identical."""
     with cache.scratch() as scratch:
@@ -33,7 +34,7 @@ def replay_run(
         job = planner.replay_job(run, {"concurrency": concurrency}, scratch)
         if sources:
             checkout.check_sources(job.bundle.manifest, sources)
-        with server.connection(any_will_do=True) as ready:
+        with server.connection(fall_back=True) as ready:
             attempt = replays.replay(job, ready)
         if out and attempt.end.results and not attempt.divergence:
             outputs.write_results(job.results, out, run.folder.store)
@@ -42,5 +43,6 @@ def replay_run(
         identical=attempt.divergence is None,
         live_calls=attempt.end.live_calls,
         divergence=attempt.divergence,
+        on_stored_wheel=attempt.on_stored_wheel,
         end=attempt.end,
     )

@@ -13,7 +13,7 @@ import httpx2
 
 from pinfold.errors import ServiceError
 from pinfold.log import logger
-from pinfold.models import http_bodies, pointers
+from pinfold.models import pointers, wire_formats
 from pinfold.models.client import Connections, LiveRequest
 from pinfold.models.errors import ProviderError, QuotaSpent, Throttled, TransientError, Unreachable
 from pinfold.models.messages import Response
@@ -100,8 +100,8 @@ async def _send_once(
         encoded = base64.b64encode(response.content).decode()
         return Response(Reply(native=native | {"base64": encoded}), response.headers)
     try:
-        reply = http_bodies.parse_reply(pointer, url.path, body, streamed="event-stream" in kind)
-    except http_bodies.IncompleteReply as error:
+        reply = wire_formats.parse_reply(pointer, url.path, body, streamed="event-stream" in kind)
+    except wire_formats.IncompleteReply as error:
         raise TransientError(f"{name}: {error}") from None
     return Response(reply.model_copy(update={"native": native | {"body": body}}), response.headers)
 
@@ -109,7 +109,7 @@ async def _send_once(
 def _failure(name: str, response: httpx2.Response, body: str) -> ServiceError:
     said = body
     with suppress(ValueError):
-        said = http_bodies.error_message(json.loads(body))
+        said = wire_formats.error_message(json.loads(body))
     message = f"{name} answered HTTP {response.status_code}: {said[:2000]}".removesuffix(": ")
     retryable = response.status_code in _RETRYABLE_STATUSES or response.is_server_error
     kind: type[ProviderError] = Throttled if response.status_code == 429 else TransientError

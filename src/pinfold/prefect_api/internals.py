@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -61,13 +62,15 @@ def restored_context(dumped: bytes) -> Iterator[None]:
         yield
 
 
-def hide_logs() -> None:
+def detach_console_logs() -> None:
     """Take Prefect's own log lines off the terminal. They still reach its server.
 
     Its handler leaves the root logger, so a project's `logging` calls work as in plain Python.
     """
     import prefect.main  # It sets logging up, which must come first.
 
+    if os.environ.get("PINFOLD_DEBUG"):
+        return
     for name in ["", *logging.root.manager.loggerDict]:
         logger = logging.getLogger(name)
         for handler in [each for each in logger.handlers if each.name in ("console", "debug")]:

@@ -10,10 +10,10 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pinfold import heap, log
+from pinfold import gc_tuning, log
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError
-from pinfold.prefect_api import internals, server
+from pinfold.prefect_api import internals
 from pinfold.processes import children
 from pinfold.secrets import Secrets
 from pinfold.threads import in_thread
@@ -36,7 +36,7 @@ def _serve(connection: Connection) -> None:
     if bundle_root:
         code.activate(bundle_root, permanent=True)
     with internals.restored_context(context) if context else nullcontext():
-        server.hide_logs()
+        internals.detach_console_logs()
         with suppress(EOFError, OSError), children.on_disconnect:
             while True:
                 in_thread(partial(answer, *connection.recv()))
@@ -45,6 +45,6 @@ def _serve(connection: Connection) -> None:
 if __name__ == "__main__":
     # A Ctrl-C reaches the whole process group. The parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    heap.tune()
+    gc_tuning.tune()
     log.to_stderr(logging.WARNING)
     _serve(Connection(int(sys.argv[1])))

@@ -11,9 +11,9 @@ from typing import IO, Any, TextIO
 
 from pinfold.errors import UsageError
 from pinfold.tables import delimited, excel, json_rows, parquet
+from pinfold.tables.decoding import open_text
 from pinfold.tables.limits import check_expansion, file_size
 from pinfold.tables.rows import RawRow, Row, assign_ids
-from pinfold.tables.text import open_text
 from pinfold.tables.values import json_fields
 
 _TEXT_READERS: dict[str, Callable[[TextIO, str, Collection[str]], Iterator[RawRow]]] = {
@@ -64,11 +64,8 @@ def from_records(
     records: Iterable[Mapping[str, Any]], *, name: str, needs: Collection[str] = ()
 ) -> Iterator[Row]:
     """Turn Python mappings into rows, with the same checks as for a file."""
-    numbered = (
-        (number, json_fields(record, f"{name}:{number}"))
-        for number, record in enumerate(records, 1)
-    )
-    return assign_ids(numbered, name, needs)
+    rows = ((line, json_fields(each, f"{name}:{line}")) for line, each in enumerate(records, 1))
+    return assign_ids(rows, name, needs)
 
 
 def _ending(name: str) -> str:

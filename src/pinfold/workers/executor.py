@@ -19,11 +19,11 @@ from prefect.task_runners import ProcessPoolTaskRunner
 
 from pinfold.artifacts import code
 from pinfold.engine.context import RunContext
-from pinfold.engine.executor import ItemResult, Work, batch_size, in_batches, task
+from pinfold.engine.executor import ExecutableStep, ItemResult, batch_size, in_batches, task
 from pinfold.errors import PinfoldError, ServiceError, require
 from pinfold.items import Item, ItemFile
 from pinfold.log import logger
-from pinfold.prefect_api import internals, server
+from pinfold.prefect_api import internals
 from pinfold.processes.children import Child, ChildDied, ChildPool
 from pinfold.specs import RunSettings
 from pinfold.threads import in_thread
@@ -52,7 +52,7 @@ class WorkerExecutor:
         self._run, self._settings, self._stack = run, run.job.settings, ExitStack()
         self._local_workers = self._settings.workers or os.cpu_count() or 1
 
-    def map(self, step: Work, items: ItemFile) -> Iterator[ItemResult]:
+    def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         # One batch for each worker at a time, so that their shares add up to the run's limits.
         concurrency = self._settings.concurrency
         width = min(self._count_workers(), concurrency, len(items))
@@ -132,14 +132,12 @@ def _dask_runner(settings: RunSettings, workers: int) -> Any:
     if not os.environ.get("PINFOLD_DEBUG"):
         logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     if settings.scheduler:
-        return DaskTaskRunner(
-            address=settings.scheduler, client_kwargs={"timeout": _CONNECT_SECONDS}
-        )
+        client = {"timeout": _CONNECT_SECONDS}
+        return DaskTaskRunner(address=settings.scheduler, client_kwargs=client)
     cluster = {"n_workers": workers, "threads_per_worker": 1, "silence_logs": logging.CRITICAL + 1}
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    return DaskTaskRunner(
-        cluster_kwargs=cluster | loopback | {"scheduler_kwargs": {"dashboard": False}}
-    )
+    no_dashboard = {"scheduler_kwargs": {"dashboard": False}}
+    return DaskTaskRunner(cluster_kwargs=cluster | loopback | no_dashboard)
 
 
 def _worker_task(reference: BatchReference) -> list[ItemResult]:
@@ -148,7 +146,7 @@ def _worker_task(reference: BatchReference) -> list[ItemResult]:
     A Dask worker serves many runs, and two versions of a project's code cannot share a process.
     """
     if not isinstance(reference.store, str):
-        server.hide_logs()  # This worker shares the flow's terminal.
+        internals.detach_console_logs()  # This worker shares the flow's terminal.
     attempt, context = f"{reference.run_id}-{reference.attempt}", internals.dump_context()
     call = partial(_children.call, attempt, Child, worker_process.run_batch, reference, context)
     try:

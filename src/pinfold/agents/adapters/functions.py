@@ -18,7 +18,7 @@ from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
-from pinfold.models import http_bodies
+from pinfold.models import wire_formats
 from pinfold.models.client import LiveRequest
 from pinfold.recording import scope, tools
 from pinfold.recording.divergence import Diverged
@@ -32,7 +32,9 @@ T = TypeVar("T")
 class FunctionAgent:
     """Runs the function in a thread, and does its calls on the event loop that made this."""
 
-    def __init__(self, invocation: Invocation, function: Callable[..., Any]) -> None:
+    def __init__(self, invocation: Invocation) -> None:
+        function = invocation.agent.function
+        assert function
         self.invocation, self.agent, self._function = invocation, invocation.agent, function
         self._loop = asyncio.get_running_loop()
         self._pending: list[Future[Any]] = []
@@ -51,7 +53,7 @@ class FunctionAgent:
             verdict = await invocation.judge(text)
             if not verdict.violations:
                 return verdict
-            violations = invocation.tape.refuse(text, verdict.violations)
+            violations = invocation.tape.record_refusal(text, verdict.violations)
             if not repairable:
                 raise Rejected(violations)
             invocation.use_repair(violations)
@@ -126,7 +128,7 @@ class FunctionAgent:
                 # The function's own retries would multiply with those that were made already.
                 raise self._failed[key]
             if not invocation.draft.prompt:
-                opening = "\n".join(text for _, text in http_bodies.transcript(request))
+                opening = "\n".join(text for _, text in wire_formats.transcript(request))
                 invocation.draft = replace(invocation.draft, prompt=opening)
             try:
                 return Reply.model_validate(await invocation.call_model(request, live))

@@ -1,6 +1,6 @@
 """Which factors carry a pass rate: adaptive Bayesian group testing, for ablate and bisect.
 
-`explanations` defines the hypotheses and `rates` their likelihood. `posterior` samples them,
+`hypotheses` defines the explanations and `rates` their likelihood. `posterior` samples them,
 `design` picks the most informative trial, and `search` loops until there is a `conclusion`.
 """
 

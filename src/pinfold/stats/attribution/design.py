@@ -3,7 +3,7 @@
 import numpy as np
 
 from pinfold.stats.attribution.bits import Flags
-from pinfold.stats.attribution.explanations import Floats
+from pinfold.stats.attribution.hypotheses import Floats
 from pinfold.stats.attribution.posterior import PosteriorSampler
 
 _RANDOM_STARTS, _SUSPECTS = 24, 6
