@@ -6,7 +6,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pinfold.models import quotas
 from pinfold.models.quotas import Quota
@@ -18,7 +18,7 @@ jitter = random.Random().uniform
 _POLL_SECONDS = 0.1
 _FIRST_BURST, _DOUBLING_SECONDS = 8, 0.5
 """Until the first reply brings its headers, requests start in a burst that doubles."""
-_MIN_INTERVAL, _MAX_INTERVAL = 0.005, 1.0
+_MIN_INTERVAL, _MAX_INTERVAL = 0.005, 6.0
 _SLOWER, _FASTER, _FASTEST = 1.5, 0.01, 0.3
 
 
@@ -81,7 +81,7 @@ class Throttle:
         self._first_sent_at: float | None = None
         self._replied = False
         self._interval = self._last_sent_at = self._not_before = 0.0
-        self._spacing = 1.0
+        self._spacing, self._interval_at_first_refusal = 1.0, 0.0
         self._slowed_after = self._refusals = self._successes = 0
         self._tokens_per_character, self._output_tokens = 0.25, 100.0
         self._measured = 0
@@ -116,9 +116,10 @@ class Throttle:
             used = reply.input_tokens + reply.output_tokens
             ticket.limits.tokens.correct(used - ticket.cost["tokens"])
         if self._interval and ticket.number > self._slowed_after:
-            # After many refusals in a row, a success means that a whole new window has opened.
-            self._successes += max(self._refusals, 1)
-            self._refusals = 0
+            if self._refusals:
+                # A long run of refusals may have been the rest of a window, and not our pace.
+                self._interval = math.sqrt(self._interval * self._interval_at_first_refusal)
+            self._successes, self._refusals = self._successes + max(self._refusals, 1), 0
             self._interval *= 1 - min(_FASTER * self._successes, _FASTEST)
             if self._interval < _MIN_INTERVAL / 2:
                 self._interval = 0
@@ -130,16 +131,20 @@ class Throttle:
         if ticket.number > self._slowed_after:  # Those sent together count as one refusal.
             self._interval = min(max(self._interval * _SLOWER, _MIN_INTERVAL), _MAX_INTERVAL)
             self._slowed_after, self._successes = self._sent, 0
+            if not self._refusals:
+                self._interval_at_first_refusal = self._interval
             self._refusals += 1
 
     def read_headers(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
         self._replied = True
         for report in quotas.parse(headers):
             old = self._quotas.get(report.unit)
-            if old is None or old.number < ticket.number:
+            refills = Quota.could_refill(report) and (old is None or old.refills)
+            if old and old.number > ticket.number:
+                self._quotas[report.unit] = replace(old, refills=refills)
+            else:
                 # The provider may count `reset` from the request's arrival, or from its reply.
                 reset_at = min(now(), ticket.sent_at + 2) + report.reset
-                refills = Quota.could_refill(report) and (old is None or old.refills)
                 self._quotas[report.unit] = Quota(
                     report,
                     ticket.number,
