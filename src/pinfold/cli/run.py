@@ -42,6 +42,10 @@ def run(
     ] = False,
     concurrency: options.ConcurrencyOpt = None,
     rate_limit: Annotated[float | None, Option(help="Model requests a minute.")] = None,
+    token_limit: Annotated[float | None, Option(help="Model tokens a minute.")] = None,
+    patience: Annotated[
+        float | None, Option(metavar="SECONDS", help="How long to wait for a provider.")
+    ] = None,
     task_runner: options.TaskRunnerOpt = None,
     scheduler: options.SchedulerOpt = None,
     env: options.EnvOpt = "current",
@@ -64,6 +68,7 @@ def run(
         raise UsageError("--env recorded goes with --resume, since only a past run has a record")
     moment = options.parse_at(at)
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
+    overrides |= {"token_limit": token_limit, "patience": patience}
     overrides |= options.worker_settings(task_runner, scheduler)
     # On record, so that a resumed run writes where this one would have.
     overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())

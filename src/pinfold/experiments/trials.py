@@ -27,7 +27,7 @@ from pinfold.flows.pull_step import start_up
 from pinfold.prefect_api import internals, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import Failure, Usage
+from pinfold.records.recording import UNAVAILABLE, Failure, Usage
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
 from pinfold.stages import builds
@@ -61,6 +61,7 @@ class TrialRunner:
             self._context = internals.dump_context()
         self._children = ChildPool()
         self._usage: dict[str, Usage] = {}
+        self._out_of_patience = False
 
     @property
     def usage(self) -> Usage:
@@ -104,6 +105,8 @@ class TrialRunner:
                 purpose="trial",
                 parent=self.experiment,
             )
+            if self._out_of_patience:  # An experiment waits for a provider once, not once a trial.
+                settings = settings.model_copy(update={"patience": 0})
             job = Job(self.store, plan, bundle, settings, scratch, borrows=borrows)
             try:
                 self._call(bundle, _attempt_in_child, job)
@@ -111,6 +114,7 @@ class TrialRunner:
                 return Trial(run_id, fatal=error)
         trial = _read_trial(runs.load(self.store, run_id), scratch)
         self._usage[run_id] = trial.usage
+        self._out_of_patience |= any(each.code == UNAVAILABLE for each in trial.failures.values())
         return trial
 
     def _call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:

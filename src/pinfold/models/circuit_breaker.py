@@ -7,7 +7,6 @@ from pinfold.models.errors import TransientError, Unreachable
 
 _FAILURES_IN_A_ROW = 8
 _DISTINCT_REQUESTS = 3
-_UNAVAILABLE = (502, 503, 529)
 _FIRST_PROBE, _SLOWEST_PROBE = 1.0, 8.0
 
 
@@ -54,7 +53,7 @@ class CircuitBreaker:
             return True
         # A request that was failing while a later one succeeded is at fault itself.
         blameless = {self._failures[n] for n in in_a_row if self._failures[n] > self._last_success}
-        alone_will_do = error.status in _UNAVAILABLE and concurrency < _DISTINCT_REQUESTS
+        alone_will_do = error.is_about_the_provider and concurrency < _DISTINCT_REQUESTS
         return len(blameless) >= (1 if alone_will_do else _DISTINCT_REQUESTS)
 
     def claim_probe(self, workers: int) -> bool:

@@ -30,6 +30,11 @@ class QuotaSpent(ProviderError):
 class TransientError(ProviderError):
     """A server error, a time-out or a broken reply: an outage, or one request's bad luck."""
 
+    @property
+    def is_about_the_provider(self) -> bool:
+        """A 500 or a time-out, unlike these, may come from what the request holds."""
+        return self.status in (502, 503, 529) or isinstance(self, Unreachable)
+
 
 class Unreachable(TransientError):
     """No connection could be made, so the request's content is not to blame."""

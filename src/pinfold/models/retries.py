@@ -110,7 +110,9 @@ class ModelCall:
         breaker, probing = route.state.breaker, False
         if self._is_paused(route):
             self._refund()
-            self._check_patience(route, 0, f"has been down ({breaker.outage})")
+            certain = breaker.outage and breaker.outage.is_about_the_provider
+            hint = "" if certain else " (if the next items cause this, give --patience 0)"
+            self._check_patience(route, 0, f"has been down ({breaker.outage})", hint)
             if not (probing := breaker.claim_probe(route.state.throttle.workers)):
                 return None
 
@@ -127,14 +129,14 @@ class ModelCall:
         patient = self._settings.patience and breaker.answered
         return bool(breaker.outage and (patient or route is not self._routes[-1][1]))
 
-    def _check_patience(self, route: Route, wait: float, problem: str) -> None:
+    def _check_patience(self, route: Route, wait: float, problem: str, hint: str = "") -> None:
         patience = self._settings.patience
         # While a fallback answers, the run is not waiting.
         since = max(self._began, *(each.state.breaker.succeeded_at for _, each in self._routes))
         if patience and not route.given_up and throttle.now() + wait - since > patience:
             route.given_up = (
                 f"{route.pointer.name} {problem}, which is beyond the run's patience of "
-                f"{patience:g} s"
+                f"{patience:g} s{hint}"
             )
 
     def _failed(self, route: Route, ticket: Ticket, error: ProviderError) -> float:

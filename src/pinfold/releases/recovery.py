@@ -10,6 +10,8 @@ from pinfold.errors import PinfoldError
 from pinfold.processes import children, commands
 from pinfold.store.runs import Run
 
+_PACE = ("concurrency", "rate_limit", "token_limit", "patience")
+
 
 @dataclass
 class RecoveryResult:
@@ -60,7 +62,7 @@ def recover(
         except PinfoldError as error:
             outcomes[run.id].error = str(error)
     for run in (each for each in bad_runs if reprocess and not outcomes[each.id].error):
-        pace = {name: run.start.settings.get(name) for name in ("concurrency", "rate_limit")}
+        pace = {name: run.start.settings.get(name) for name in _PACE}
         try:
             options = _rerun_options(run, channel, others) | pace
             again = _run_command(run, "run", run.plan.flow, **options)

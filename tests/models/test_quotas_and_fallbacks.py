@@ -1,0 +1,104 @@
+"""Quotas and fallbacks over HTTP, for each way that an agent can reach a model."""
+
+import json
+import threading
+import time
+
+import openai
+import pytest
+from pydantic_ai import Agent
+
+import pinfold
+from harness.bench import GOOD, Bench, Sentiment
+from harness.endpoint import Endpoint, Fail
+
+HTTP = pinfold.http_client()
+
+
+def by_sdk(item):
+    model = pinfold.model()
+    client = openai.OpenAI(base_url=model.base_url, api_key="the-mains-key", http_client=HTTP)
+    asked = [{"role": "user", "content": item["text"]}]
+    return (
+        client.chat.completions.create(model=model.name, messages=asked).choices[0].message.content
+    )
+
+
+def by_pydantic_ai(item):
+    agent = Agent(output_type=Sentiment, capabilities=[pinfold.capability()])
+    return agent.run_sync(item["text"]).output
+
+
+KINDS = {
+    "spec": {},
+    "http_client": {"function": by_sdk, "instructions": None},
+    "capability": {"function": by_pydantic_ai, "instructions": None},
+}
+
+
+def _items(count):
+    return [{"text": f"text {n}"} for n in range(count)]
+
+
+class Window:
+    """A script with a quota: so many requests each half second, and then a bare 429."""
+
+    def __init__(self, limit, headers=None):
+        self.limit, self.refusal = limit, Fail(429, headers or {})
+        self.lock, self.served = threading.Lock(), []
+
+    def __call__(self, request):
+        with self.lock:
+            window = time.monotonic() // 0.5
+            if self.served.count(window) >= self.limit:
+                return self.refusal
+            self.served.append(window)
+            return GOOD
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_being_throttled_uses_up_no_retry(tmp_path, endpoint, kind):
+    endpoint.script = Window(10)
+    bench = Bench(tmp_path, endpoint, **KINDS[kind])
+    outcomes = bench.ask_each(_items(30), together=True, retries=0)
+    assert [each.output for each in outcomes] == [GOOD] * 30
+
+
+def test_waiting_for_a_quota_does_not_count_against_the_time_limit(tmp_path, endpoint):
+    bench = Bench(tmp_path, endpoint, policy={"limits": {"seconds": 3}})
+    assert bench.ask(Fail(429, {"Retry-After": "4"}), GOOD).output == GOOD
+
+
+def test_two_clients_that_share_a_quota_lose_nothing(tmp_path, endpoint):
+    endpoint.script, outcomes = Window(10, {"Retry-After": "1"}), []
+    benches = [Bench(tmp_path / name, endpoint) for name in "ab"]
+    runs = [
+        threading.Thread(target=lambda b=b: outcomes.extend(b.ask_each(_items(15), together=True)))
+        for b in benches
+    ]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for run in runs:
+            step(run)
+    assert [each.output for each in outcomes] == [GOOD] * 30
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fallback_gets_its_own_name_and_key_and_is_on_record(
+    tmp_path, endpoint, monkeypatch, kind
+):
+    monkeypatch.setenv("SPARES", "the-spares-own-key")
+    with Endpoint() as spare:
+        pointer = {"provider": "openai", "name": "spare", "base_url": f"{spare.url}/v1"}
+        pointer |= {"api_key_env": "SPARES", "price": {"input": 1, "output": 10}}
+        (tmp_path / "artifacts/models").mkdir(parents=True)
+        (tmp_path / "artifacts/models/spare.yaml").write_text(json.dumps(pointer))
+        spare.script = lambda request: GOOD
+        bench = Bench(tmp_path, endpoint, pointer={"fallback": ["spare"]}, **KINDS[kind])
+
+        outcome = bench.ask(Fail(503), retries=0)
+
+    [request] = spare.requests
+    assert request.body["model"] == "spare"
+    assert request.headers["authorization"] == "Bearer the-spares-own-key"
+    assert (outcome.output, outcome.fallbacks, outcome.usage.cost) == (GOOD, ["spare"], 0.0002)
+    assert bench.replay() == [outcome]
