@@ -83,11 +83,22 @@ class Weights(Spec):
     """The hash of the weights file. Other bytes are refused."""
 
 
-class Price(Spec):
+class Rates(Spec):
     """US dollars for a million tokens."""
 
     input: Annotated[float, Field(ge=0)]
     output: Annotated[float, Field(ge=0)]
+    cache_read: Annotated[float, Field(ge=0)] | None = None
+    """For input tokens that are read from the provider's cache."""
+    cache_write: Annotated[float, Field(ge=0)] | None = None
+    """For input tokens that are written to the provider's cache."""
+
+
+class Price(Rates):
+    """US dollars for a million tokens, in the service tier that the pointer's settings ask for."""
+
+    tiers: dict[str, Rates] = {}
+    """The rates in other service tiers, such as `default`, `flex` or `priority`."""
 
 
 class Pointer(Weights):
@@ -310,6 +321,11 @@ class Policy(Spec):
     """The actions that this agent's accepted outputs may trigger."""
     max_not_accepted: Proportion = 0.2
     """The run fails where a greater share of this agent's items is rejected or errored."""
+
+    @property
+    def needs_usage(self) -> bool:
+        """Whether it has a budget or a limit that counts tokens or their cost."""
+        return bool(self.budget.tokens or self.budget.usd or self.limits.tokens)
 
 
 class RunSettings(Spec):

@@ -12,13 +12,14 @@ from pinfold import threads
 from pinfold.actions.action import Action
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents.agent import Agent
-from pinfold.agents.budgets import Spending
+from pinfold.agents.budgets import Spending, unenforceable
 from pinfold.artifacts import code
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
+from pinfold.models import prices
 from pinfold.models.client import LiveRequest, ModelClient
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape
@@ -155,16 +156,16 @@ class Invocation:
 
         async def send() -> Reply:
             assert self.run.models
-            if budget := await self.run.spending.exhausted(self.agent.policy.budget):
-                message = f"the run's budget of {budget} is spent"
-                raise CallFailed(Failure(kind="stopped", message=message))
+            if refusal := await self.run.spending.refusal(self.agent.policy, self.tape.step):
+                raise CallFailed(refusal)
             # A request that goes on from another holds only what is new.
             earlier = (
                 self._last_tokens * 4 if isinstance(request, dict) and "after" in request else 0
             )
             characters = len(dumps(request)) + earlier
             reply = await self.run.models.call(live, characters, self.tape.time_limit)
-            self.run.spending.add(Usage.of(reply))
+            reply = prices.mark_unmetered(reply, live.pointer, request)
+            self.run.spending.add(self.tape.step, reply)
             return reply
 
         self.count("model_calls")
@@ -173,6 +174,8 @@ class Invocation:
         self._answered_by[reply.model or "unknown"] = None
         self._fallbacks |= {reply.fallback} if reply.fallback else set()
         self._last_tokens = reply.input_tokens + reply.output_tokens
+        if failure := unenforceable(self.agent.policy, self.tape.step, reply):
+            raise CallFailed(failure)
         self._check_limit("tokens", self._usage.tokens)
         return response
 

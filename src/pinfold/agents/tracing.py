@@ -124,7 +124,7 @@ def _describe(span: trace.Span, reply: Reply) -> None:
     known: dict[str, Any] = {
         "gen_ai.response.model": reply.model,
         "gen_ai.response.finish_reasons": reply.finish and [reply.finish],
-        "gen_ai.usage.input_tokens": reply.input_tokens,
-        "gen_ai.usage.output_tokens": reply.output_tokens,
+        "gen_ai.usage.input_tokens": None if reply.lacks_usage else reply.input_tokens,
+        "gen_ai.usage.output_tokens": None if reply.lacks_usage else reply.output_tokens,
     }
     span.set_attributes({key: value for key, value in known.items() if value is not None})

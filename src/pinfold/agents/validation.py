@@ -152,11 +152,13 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
         if name == agent.spec.model:
             raise UsageError(f"{agent.pointer_where('fallback')}: it names itself; name another")
     if agent.policy.budget.usd:
-        for name in {spec.model for spec in catalog.agents.values()} & catalog.pointers.keys():
-            if not prices.is_priced(catalog.pointers[name]):
+        used = {spec.model for spec in catalog.agents.values()} & catalog.pointers.keys()
+        used |= {fallback for name in used for fallback in catalog.pointers[name].fallback}
+        for name in sorted(used & catalog.pointers.keys()):
+            if unknown := prices.missing_price(catalog.pointers[name]):
                 raise UsageError(
                     f"{agent.policy_where('budget', 'usd')}: no price is known for "
-                    f'{catalog.pointers[name].name}; give {path_of("model", name)} a "price"'
+                    f'{unknown.model}; give {path_of("model", name)} a "{unknown.missing}"'
                 )
 
 

@@ -99,7 +99,8 @@ class Catalog:
 
     @property
     def has_budget(self) -> bool:
-        return any(each.budget.tokens or each.budget.usd for each in self.policies.values())
+        """Whether any policy depends on the usage that models report."""
+        return any(each.needs_usage for each in self.policies.values())
 
     def policy_of(self, agent: str) -> Policy:
         name = self.agents[agent].policy

@@ -56,9 +56,9 @@ class RunContext:
         if job.replay:
             self.recordings = [Recording.of(runs.load(store, run_id, attempt))]
         elif attempt > 1:
-            self.recordings = [Recording.so_far(self.folder)]
+            self.recordings = [Recording.before(self.folder, attempt)]
             if catalog.has_budget:
-                self.spending.carry_over(self.recordings[0].usage())
+                self.spending.carry_over(self.recordings[0].replies())
         self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
         log.scrub = self.secrets.scrub
         self.tallies: list[StepTally] = []

@@ -59,11 +59,13 @@ def write_results(results: Path, destination: str, store: Store) -> None:
 def write_metrics(end: End, path: Path) -> None:
     """Only what a replay gives again, so that rebuilding a run leaves its metrics as they are."""
     counts, usage = end.counts, end.usage
+    # A run of commit 2816551 counted no unknown calls, and its metrics have no known part.
+    counted_unknown = usage.calls_without_usage or usage.calls_without_price
     metrics = {
         "items": counts.total,
         **counts.model_dump(),
         "pass_rate": round(counts.accepted / counts.total, 4) if counts.total else None,
-        **usage.model_dump(),
+        **usage.model_dump(exclude=None if counted_unknown else {"known_cost"}),
     }
     with files.atomic_write(path) as draft:
         draft.write_text(json.dumps(metrics, indent=2) + "\n")

@@ -92,7 +92,7 @@ def _screen_cases(
     regressed: list[tables.Row] = []
     tried = 0
     while everything and tried < len(rows) and len(regressed) < _ENOUGH_CASES:
-        if budget.is_spent(variants.runner.usage):
+        if budget.is_spent(variants.runner):
             break
         some = rows[tried : tried + _SCREEN_BATCH]
         name = f"screen {tried}+{len(some)}"

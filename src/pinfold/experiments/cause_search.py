@@ -15,7 +15,6 @@ from pinfold.experiments.variant_trials import BadVariant, ResultLine, VariantRu
 from pinfold.log import logger
 from pinfold.models import prices
 from pinfold.records.experiments import Attribution, Cause, Effect, Probe
-from pinfold.records.recording import Usage
 from pinfold.stats.attribution import BayesianSearch, EffectEstimate, TrialSpec
 from pinfold.store import Store, evidence
 
@@ -29,14 +28,27 @@ class TrialBudget:
     trials: int
     usd: float | None = None
 
-    def is_spent(self, usage: Usage) -> bool:
-        return self.usd is not None and (usage.cost or 0) >= self.usd
+    def is_spent(self, runner: TrialRunner) -> bool:
+        """Whether the trials have cost `usd`. Raises where their cost is not known."""
+        if self.usd is None:
+            return False
+        if runner.usage.least_cost >= self.usd:
+            return True
+        self.require_known_cost(runner)
+        return False
+
+    def require_known_cost(self, runner: TrialRunner) -> None:
+        if self.usd is not None and (unknown := runner.unknown_cost()):
+            raise UsageError(
+                f"--budget-usd cannot be enforced: {unknown.explanation}, or drop --budget-usd"
+            )
 
     def describe(self, bundle: Bundle, flow: str) -> str:
         catalog = bundle.catalog
         for name in (spec.model for spec in catalog.agents.values()):
-            if self.usd and not prices.is_priced(catalog.pointers[name]):
-                raise UsageError(f'--budget-usd needs a "price" in {path_of("model", name)}')
+            if self.usd and (unknown := prices.missing_price(catalog.pointers[name])):
+                path = path_of("model", name)
+                raise UsageError(f'--budget-usd needs a "{unknown.missing}" in {path}')
         limits = [catalog.policy_of(each).limits for each in bundle.manifest.flows[flow].agents]
         most = [f"{self.trials * sum(each.model_calls for each in limits):,} model calls"]
         if limits and all(each.tokens for each in limits):
@@ -127,7 +139,7 @@ class CauseSearch:
     @property
     def _trials_left(self) -> int:
         budget = self._spec.budget
-        return 0 if budget.is_spent(self._variants.runner.usage) else budget.trials - self._started
+        return 0 if budget.is_spent(self._variants.runner) else budget.trials - self._started
 
     def _next_wave(self) -> list[TrialSpec]:
         width = min(self._variants.settings.concurrency, _MAX_WAVE, self._trials_left)

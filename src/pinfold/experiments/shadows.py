@@ -48,7 +48,7 @@ def shadow(
         runnable = [each for each in candidates if picked and not variants.build_error(each)]
 
         def pair(row: tables.Row, factor: Factor) -> ShadowPair | None:
-            if budget.is_spent(runner.usage):
+            if budget.is_spent(runner):
                 return None
             borrows = BorrowedRecording(run.id, upstream(steps, [factor]))
             trials = [variants.trial(row.id, side, [row], borrows) for side in ([], [factor])]
@@ -61,6 +61,7 @@ def shadow(
 
         assigned = [(row, generator.choice(runnable)) for row in picked if runnable]
         pairs = concurrently(lambda each: pair(*each), assigned, target.settings.concurrency)
+        budget.require_known_cost(runner)
         header = evidence.header(shadow_id, plan.flow, plan.bundle_id)
         done = list(filter(None, pairs))
         return Shadow(**header, usage=runner.usage, run_id=run.id, seed=seed, pairs=done)

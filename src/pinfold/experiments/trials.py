@@ -27,7 +27,7 @@ from pinfold.flows.pull_step import start_up
 from pinfold.prefect_api import internals, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import Failure, Usage
+from pinfold.records.recording import Failure, Unknown, Usage
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
 from pinfold.stages import builds
@@ -66,6 +66,15 @@ class TrialRunner:
     def usage(self) -> Usage:
         """The usage of all the trials so far. One that was resumed counts once."""
         return sum(self._usage.copy().values(), Usage())
+
+    def unknown_cost(self) -> Unknown | None:
+        """Why the cost of the trials so far is not known, if it is not."""
+        for run_id, usage in self._usage.copy().items():
+            if usage.cost is None:
+                for _, reply in Recording.so_far(runs.RunFolder(self.store, run_id)).replies():
+                    if reply.cost is None and (unknown := reply.unknown_or_unpriced):
+                        return unknown
+        return None
 
     def inspect(self, bundle: Bundle) -> Inspection:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
@@ -108,6 +117,8 @@ class TrialRunner:
             try:
                 self._call(bundle, _attempt_in_child, job)
             except PinfoldError as error:
+                # What it paid for before it died counts against the budget too.
+                self._usage[run_id] = Recording.so_far(folder).usage()
                 return Trial(run_id, fatal=error)
         trial = _read_trial(runs.load(self.store, run_id), scratch)
         self._usage[run_id] = trial.usage
@@ -142,7 +153,7 @@ def _read_trial(run: runs.Run, scratch: Path) -> Trial:
     if not end.results:
         fatal = PinfoldError(end.reason)
         fatal.exit_status = end.exit_status
-        return Trial(run.id, fatal=fatal, usage=end.usage)
+        return Trial(run.id, fatal=fatal, usage=Recording.of(run).usage())
     run.download_results(scratch / "results.jsonl")
     outcomes = Recording.of(run).outcomes() if end.counts.errored else ()
     return Trial(

@@ -230,8 +230,6 @@ def _to_reply(pointer: Pointer, response: messages.ModelResponse) -> Reply:
         ],
         finish=response.finish_reason,
         model=response.model_name,
-        input_tokens=response.usage.input_tokens,
-        output_tokens=response.usage.output_tokens,
-        cost=prices.cost(pointer, response.usage, response.model_name),
+        **prices.usage_of_response(pointer, response),
         native={"pydantic_ai": pydantic_ai.__version__, "message": native},
     )

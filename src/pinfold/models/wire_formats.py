@@ -101,15 +101,8 @@ def _events(body: str) -> Iterator[Json]:
 
 
 def _with_usage(read: Reply, whole: Json, pointer: Pointer, provider: str, api: str) -> Reply:
-    import genai_prices
-
     fields = {"model": whole.get("model"), "finish": _FINISH.get(read.finish or "", read.finish)}
-    with suppress(*_MALFORMED):
-        # Without the model's name, since one that genai-prices does not know would be refused.
-        counts = {"usage": whole["usage"]}
-        usage = genai_prices.extract_usage(counts, provider_id=provider, api_flavor=api).usage
-        fields |= {key: getattr(usage, key) or 0 for key in ("input_tokens", "output_tokens")}
-        fields["cost"] = prices.cost(pointer, usage, fields["model"])
+    fields |= prices.usage_of_body(pointer, whole, provider, api, read)
     return Reply.model_validate(dict(read) | fields)
 
 
@@ -131,7 +124,7 @@ def _join_chat_stream(events: list[Json]) -> Json:
     calls: dict[int, Json] = {}
     text, finish = "", None
     for event in events:
-        whole |= {key: event[key] for key in ("model", "usage") if event.get(key)}
+        whole |= {key: event[key] for key in ("model", "usage", "service_tier") if event.get(key)}
         for choice in (each for each in event.get("choices") or () if not each.get("index")):
             delta = choice.get("delta") or {}
             text += _text(delta.get("content"))

@@ -38,13 +38,18 @@ class Recording:
         return cls(folder, segment_names(folder, start))
 
     @classmethod
+    def before(cls, folder: RunFolder, attempt: int) -> "Recording":
+        """The segments of earlier attempts alone, however far this one has come."""
+        return cls(folder, [name for name in segment_names(folder) if _attempt_of(name) < attempt])
+
+    @classmethod
     def of(cls, run: Run) -> "Recording":
         return cls(run.folder, run.end.segments) if run.end else cls.so_far(run.folder)
 
     def _add(self, name: str, data: bytes) -> None:
         header, *lines = gzip.decompress(data).splitlines()
         check_format(json.loads(header)["format"], name)
-        attempt = int(name.partition("-")[0])
+        attempt = _attempt_of(name)
         for line in lines:
             entry = json.loads(line)
             if (kind := entry["entry"]) in ("call", "outcome"):
@@ -74,13 +79,19 @@ class Recording:
             last = rows[-1][0]
             yield from (Outcome.model_validate_json(line) for _, line in rows)
 
+    def replies(self) -> Iterator[tuple[str, Reply]]:
+        """Every reply that was paid for, with its step, whether or not it led to an outcome."""
+        last = 0
+        query = "SELECT rowid, line FROM calls WHERE rowid > ? ORDER BY rowid LIMIT 200"
+        while rows := self._rows(query, last):
+            last = rows[-1][0]
+            for call in (Call.model_validate_json(line) for _, line in rows):
+                if call.kind == "model" and not call.failure:
+                    yield call.step, Reply.model_validate(call.response)
+
     def usage(self) -> Usage:
-        """The usage of every reply that was paid for, whether or not it led to an outcome."""
-        with self._lock:
-            rows = self._database.execute("SELECT line FROM calls")
-            calls = (Call.model_validate_json(line) for (line,) in rows)
-            replies = (each.response for each in calls if each.kind == "model" and not each.failure)
-            return sum((Usage.of(Reply.model_validate(each)) for each in replies), Usage())
+        """The usage of all the `replies`."""
+        return sum((Usage.of(reply) for _, reply in self.replies()), Usage())
 
     def mark_replayed(self, outcome: Outcome) -> None:
         self._rows("DELETE FROM outcomes WHERE step = ? AND item = ?", outcome.step, outcome.item)
@@ -119,6 +130,10 @@ class Recording:
     def calls(self, step: str, item: str) -> list[Call]:
         query = "SELECT line FROM calls WHERE step = ? AND item = ? ORDER BY rowid"
         return [Call.model_validate_json(line) for (line,) in self._rows(query, step, item)]
+
+
+def _attempt_of(segment_name: str) -> int:
+    return int(segment_name.partition("-")[0])
 
 
 def segment_names(folder: RunFolder, start: str = "") -> list[str]:

@@ -35,7 +35,7 @@ class RecordedWording:
         if (
             failure
             and was
-            and failure.kind == "exception"
+            and failure.kind in ("exception", "stopped")
             and failure.code
             and was.code == failure.code
         ):

@@ -20,6 +20,7 @@ UNAVAILABLE = "provider_unavailable"
 """The code of a model call that was given up, or never sent, for an outage or a spent quota."""
 
 Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]
+OmittedIfZero = Annotated[int, Field(exclude_if=lambda count: not count)]
 
 
 class CodedMessage(str):
@@ -92,6 +93,24 @@ class ToolCall(Part):
     """JSON text as the model wrote it, valid or not."""
 
 
+class Unknown(Part):
+    """Why a reply's tokens or cost are not known."""
+
+    missing: str
+    """`usage`, or the key that the pointer lacks, such as `price` or `price.cache_read`."""
+    model: str
+
+    @property
+    def explanation(self) -> str:
+        """The cause and the fix."""
+        if self.missing == "usage":
+            return (
+                f"{self.model} reported no token usage that Pinfold can read; use an endpoint and "
+                "API that report it (a Chat Completions stream needs include_usage)"
+            )
+        return f'no price is known for {self.model}; give it a pointer with "{self.missing}"'
+
+
 class Reply(Part):
     """The response of a `model` call."""
 
@@ -104,9 +123,24 @@ class Reply(Part):
     """The pointer that answered, where the one that was asked was down."""
     input_tokens: int = 0
     output_tokens: int = 0
+    cache_read_tokens: OmittedIfZero = 0
+    cache_write_tokens: OmittedIfZero = 0
+    """Both are among the `input_tokens`."""
     cost: float | None = None
+    unknown: Annotated[Unknown | None, Field(exclude_if=lambda unknown: unknown is None)] = None
     native: JsonValue = None
     """Pydantic AI's own message, read only to go on with the conversation live."""
+
+    @property
+    def lacks_usage(self) -> bool:
+        return self.unknown is not None and self.unknown.missing == "usage"
+
+    @property
+    def unknown_or_unpriced(self) -> Unknown | None:
+        """`unknown`, also for an unpriced reply of commit 2816551, which did not write that."""
+        if self.unknown is None and self.cost is None and self.input_tokens:
+            return Unknown(missing="price", model=self.model or "a model")
+        return self.unknown
 
 
 class Usage(Part):
@@ -114,7 +148,14 @@ class Usage(Part):
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = 0.0
-    """US dollars, or None where a model's price is unknown."""
+    """US dollars, or None where the cost of any call is unknown."""
+    known_cost: Annotated[float, Field(exclude_if=lambda cost: not cost)] = 0.0
+    """Where `cost` is None, that of the other calls."""
+    cache_read_tokens: OmittedIfZero = 0
+    cache_write_tokens: OmittedIfZero = 0
+    calls_without_usage: OmittedIfZero = 0
+    calls_without_price: OmittedIfZero = 0
+    """Those that had usage, but no price for it."""
 
     @classmethod
     def of(cls, reply: Reply) -> Self:
@@ -123,20 +164,39 @@ class Usage(Part):
             input_tokens=reply.input_tokens,
             output_tokens=reply.output_tokens,
             cost=reply.cost,
+            cache_read_tokens=reply.cache_read_tokens,
+            cache_write_tokens=reply.cache_write_tokens,
+            calls_without_usage=int(reply.lacks_usage),
+            calls_without_price=int(reply.unknown is not None and not reply.lacks_usage),
         )
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    @property
+    def least_cost(self) -> float:
+        """The cost, or the part of it that is known."""
+        return self.known_cost if self.cost is None else self.cost
+
+    @property
+    def cached_share(self) -> float:
+        """The share of the input tokens that were read from a provider's cache."""
+        return self.cache_read_tokens / self.input_tokens if self.input_tokens else 0.0
+
     def __add__(self, other: "Usage") -> "Usage":
+        cost = round(self.least_cost + other.least_cost, 10)
+        complete = self.cost is not None and other.cost is not None
         return Usage(
             model_calls=self.model_calls + other.model_calls,
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
-            cost=None
-            if self.cost is None or other.cost is None
-            else round(self.cost + other.cost, 10),
+            cost=cost if complete else None,
+            known_cost=0.0 if complete else cost,
+            cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            calls_without_usage=self.calls_without_usage + other.calls_without_usage,
+            calls_without_price=self.calls_without_price + other.calls_without_price,
         )
 
 
