@@ -12,6 +12,7 @@ from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.show import format_origin, print_status
 from pinfold.errors import UsageError
+from pinfold.report.formatting import fallback_notes
 
 if TYPE_CHECKING:
     from pinfold.engine.job import AttemptResult, Job
@@ -141,6 +142,7 @@ def finish_run(
         if usage := details.usage:
             replayed = ", all replayed" if job.replay else ""
             terminal.line(f"  {terminal.format_usage(usage)}{replayed}")
+        terminal.indented("\n".join(fallback_notes(details.steps)))
         if destination and end.results:
             terminal.line(f"  results in {destination}")
         short = details.run_id[:8]

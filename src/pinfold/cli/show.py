@@ -7,7 +7,7 @@ from typer import Option
 from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.terminal import compact_json, local_time, one_line
-from pinfold.report.formatting import money
+from pinfold.report.formatting import fallback_notes, usage_cost
 
 if TYPE_CHECKING:
     from pinfold.history.queries import ItemHistory, RunDetails, RunSummary
@@ -95,6 +95,7 @@ def _print_details(run: "RunDetails") -> None:
         terminal.heading("Steps")
         header = ["step", "accepted", "rejected", "errored", "cost", "asked", "answered"]
         terminal.table(header, map(_step_row, run.steps))
+        terminal.indented("\n".join(fallback_notes(run.steps)))
     catches = [
         [step.name, rule, f"{caught:,} of {total:,}", f"{caught / total:.1%}"]
         for step in run.steps
@@ -110,7 +111,7 @@ def _print_details(run: "RunDetails") -> None:
 
 
 def _step_row(step: "StepSummary") -> list[object]:
-    cost = money(step.usage.cost) if step.asked else ""
+    cost = usage_cost(step.usage) if step.asked else ""
     return [step.name, *dict(step.counts).values(), cost, step.asked, ", ".join(step.answered_by)]
 
 

@@ -7,7 +7,13 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from pinfold.progress import counted
-from pinfold.report.formatting import money, result_fields, truncate
+from pinfold.report.formatting import (
+    result_fields,
+    truncate,
+    unknown_calls,
+    usage_cost,
+    usage_tokens,
+)
 
 if TYPE_CHECKING:
     from pinfold.records.recording import Usage
@@ -108,8 +114,9 @@ def local_time(moment: datetime) -> str:
 
 
 def format_usage(usage: "Usage") -> str:
-    cost = "price unknown" if usage.cost is None else money(usage.cost)
-    return f"{counted(usage.model_calls, 'model call')}, {usage.tokens:,} tokens, {cost}"
+    cost = usage_cost(usage) if usage.cost is not None or usage.known_cost else "cost unknown"
+    text = f"{counted(usage.model_calls, 'model call')}, {usage_tokens(usage)}, {cost}"
+    return "; ".join(filter(None, [text, unknown_calls(usage)]))
 
 
 def format_result(result: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from pydantic import JsonValue, model_serializer
+from pydantic import JsonValue, computed_field, model_serializer
 
 from pinfold.errors import DamageError, UsageError
 from pinfold.history.serialization import IsoTime, NotInJson
@@ -57,6 +57,12 @@ class RunDetails(RunSummary):
     artifacts: list[ArtifactVersion]
     environment: EnvironmentVersions
     undo_begun: NotInJson[bool]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def cached_share(self) -> float | None:
+        """The share of the input tokens that were read from a cache. None with no counts."""
+        return round(self.usage.cached_share, 4) if self.usage and self.usage.tokens else None
 
 
 class ItemStep(Part):

@@ -2,7 +2,13 @@
 
 import json
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pinfold.progress import counted
+
+if TYPE_CHECKING:
+    from pinfold.records.recording import Usage
+    from pinfold.records.runs import StepSummary
 
 
 def utc_time(moment: datetime) -> str:
@@ -31,6 +37,38 @@ def money(cost: float | None) -> str:
     if cost is None:
         return "unknown"
     return f"${cost:.4f}" if 0 < cost < 0.1 else f"${cost:,.2f}"
+
+
+def usage_cost(usage: "Usage") -> str:
+    """Format a cost, or as much of it as is known."""
+    if usage.cost is None and usage.known_cost:
+        return f"at least {money(usage.known_cost)}"
+    return money(usage.cost)
+
+
+def usage_tokens(usage: "Usage") -> str:
+    """Format a count of tokens with its cached share, or as much of it as is known."""
+    tokens = counted(usage.tokens, "token")
+    if usage.calls_without_usage:
+        tokens = f"at least {tokens}" if usage.tokens else "tokens unknown"
+    cached = f" ({percent(usage.cached_share)} of input cached)" if usage.cached_share else ""
+    return tokens + cached
+
+
+def unknown_calls(usage: "Usage") -> str:
+    """Say how many calls had no usage or no price. Empty where none did."""
+    lacking = {"usage": usage.calls_without_usage, "price": usage.calls_without_price}
+    return ", ".join(f"{counted(n, 'call')} with no {what}" for what, n in lacking.items() if n)
+
+
+def fallback_notes(steps: "list[StepSummary]") -> list[str]:
+    """Say which fallback answered on how many items of each step."""
+    return [
+        f"{step.name}: the fallback {name} answered on {items:,} of "
+        + counted(step.counts.total, "item")
+        for step in steps
+        for name, items in step.fallbacks.items()
+    ]
 
 
 def duration(seconds: float) -> str:
