@@ -27,7 +27,7 @@ from pinfold.flows.pull_step import start_up
 from pinfold.prefect_api import internals, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import UNAVAILABLE, Failure, Usage
+from pinfold.records.recording import UNAVAILABLE, Failure, Unknown, Usage
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
 from pinfold.stages import builds
@@ -61,12 +61,32 @@ class TrialRunner:
             self._context = internals.dump_context()
         self._children = ChildPool()
         self._usage: dict[str, Usage] = {}
+        self._bounds: dict[tuple[str, int], tuple[float, Unknown | None]] = {}
         self._out_of_patience = False
 
     @property
     def usage(self) -> Usage:
         """The usage of all the trials so far. One that was resumed counts once."""
         return sum(self._usage.copy().values(), Usage())
+
+    def budgeted_cost(self) -> tuple[float, Unknown | None]:
+        """What a budget counts for the trials so far, and why that is not all, if it is not."""
+        total, uncounted = 0.0, None
+        for run_id, usage in self._usage.copy().items():
+            cost, unknown = usage.least_cost, None
+            if usage.cost is None:
+                cost, unknown = self._bounded_cost(run_id, usage.model_calls)
+            total, uncounted = total + cost, uncounted or unknown
+        return total, uncounted
+
+    def _bounded_cost(self, run_id: str, calls: int) -> tuple[float, Unknown | None]:
+        if (run_id, calls) not in self._bounds:
+            recording = Recording.so_far(runs.RunFolder(self.store, run_id))
+            replies = [reply for _, reply in recording.replies()]
+            unbounded = (each.unknown_or_unpriced for each in replies if each.budgeted_cost is None)
+            cost = sum(each.budgeted_cost or 0.0 for each in replies)
+            self._bounds[run_id, calls] = cost, next(filter(None, unbounded), None)
+        return self._bounds[run_id, calls]
 
     def inspect(self, bundle: Bundle) -> Inspection:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
@@ -111,6 +131,8 @@ class TrialRunner:
             try:
                 self._call(bundle, _attempt_in_child, job)
             except PinfoldError as error:
+                # What it paid for before it died counts against the budget too.
+                self._usage[run_id] = Recording.so_far(folder).usage()
                 return Trial(run_id, fatal=error)
         trial = _read_trial(runs.load(self.store, run_id), scratch)
         self._usage[run_id] = trial.usage
@@ -146,7 +168,7 @@ def _read_trial(run: runs.Run, scratch: Path) -> Trial:
     if not end.results:
         fatal = PinfoldError(end.reason)
         fatal.exit_status = end.exit_status
-        return Trial(run.id, fatal=fatal, usage=end.usage)
+        return Trial(run.id, fatal=fatal, usage=Recording.of(run).usage())
     run.download_results(scratch / "results.jsonl")
     outcomes = Recording.of(run).outcomes() if end.counts.errored else ()
     return Trial(
