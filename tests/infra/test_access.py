@@ -19,7 +19,7 @@ OF_RUNS = {
     "files/md5/ab/cdef",
     "bundles/a.json",
     "runs/a/start-1.json",
-    "runs/a/work/1/batches/a.json",
+    "runs/a/work/1/queues/a/0.claim",
     "listings/runs/1-a",
     "ledger/route/a/000001.json",
     "claims/a.json",
@@ -67,7 +67,7 @@ def test_each_role_writes_and_deletes_only_its_keys(minio_bucket):
         return allowed(lambda key: inside.create(key, b""), keys), allowed(inside.delete, keys)
 
     assert rights("reader") == (set(), set())
-    passing = {"claims/a.json", "runs/a/work/1/batches/a.json"}
+    passing = {"claims/a.json", "runs/a/work/1/queues/a/0.claim"}
     assert rights("worker") == (OF_RUNS, passing)
     assert rights("releaser") == (OF_RUNS | OF_RELEASES, passing)
 

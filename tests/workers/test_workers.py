@@ -153,6 +153,23 @@ def test_a_run_on_the_process_pool_stops_its_workers_resumes_and_replays(project
     assert project.read("again.jsonl") == project.read("live.jsonl")
 
 
+def test_every_item_behind_a_straggler_runs_on_the_workers(project, endpoint):
+    settings(project, task_runner="processes", workers=2, concurrency=5)
+    project.items(["straggler", *(f"item {number}" for number in range(399))])
+    all_asked, overtaken = threading.Event(), []
+
+    def script(request):
+        if len(endpoint.requests) == 400:
+            all_asked.set()
+        if "straggler" in request.text:
+            overtaken.append(all_asked.wait(90))
+        return {"label": "positive"}
+
+    endpoint.script = script
+    assert project.freeze().json("run")["counts"]["accepted"] == 400
+    assert overtaken == [True]
+
+
 def test_dask_on_this_machine_outlives_a_child(project, tmp_path):
     settings(project, task_runner="dask", workers=1)
     project.write("tasks/fragile.py", FRAGILE.format(flag=str(tmp_path / "died")))

@@ -72,19 +72,19 @@ class RunContext:
             return run
         raise UsageError(f"{what} works only inside a @pinfold.flow; start one with: pinfold run")
 
-    def with_journal(self, batch: str = "", workers: int = 1) -> Self:
-        """A copy that records. A worker's is for one `batch`, with 1/`workers` of the limits."""
+    def with_journal(self, task_id: str = "", workers: int = 1, slots: int = 1) -> Self:
+        """A copy that records. A worker's is for one task, with 1/`workers` of the rates."""
         assert self.models
         run = copy.copy(self)
-        if batch:
-            # A worker that died may have got some way through this batch.
-            own = journal.segment_prefix(self.attempt, batch)
+        if task_id:
+            # A worker that died may have got some way through this task.
+            own = journal.segment_prefix(self.attempt, task_id)
             journal.upload_leftovers(self.folder, own)
             run.recordings = [*self.recordings, Recording.so_far(self.folder, own)]
             run.models = self.models.share(workers)
-            run.executor = LocalExecutor(self.job.settings.concurrency // workers)
-        run.journal = journal.Journal(self.folder, self.attempt, batch)
-        run.actions = self.actions.with_journal(run.journal, on_a_worker=bool(batch))
+            run.executor = LocalExecutor(slots)
+        run.journal = journal.Journal(self.folder, self.attempt, task_id)
+        run.actions = self.actions.with_journal(run.journal, on_a_worker=bool(task_id))
         _live.add(run)
         return run
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import queue
-import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -42,8 +40,9 @@ class ExecutableStep(Protocol):
 
 
 class Executor(Protocol):
-    waiting_for: str
-    """What holds its workers back, for the progress line."""
+    @property
+    def waiting_for(self) -> str:
+        """What holds its workers back, for the progress line."""
 
     def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
         """One result for each item, in any order."""
@@ -75,7 +74,8 @@ class LocalExecutor:
         while True:
             while unfinished + size <= window and (batch := list(islice(source, size))):
                 work = _Box(partial(self.run, step, batch, done.put))
-                self._start(task(_run_boxed, step, batch), work).add_done_callback(done.put)
+                batch_task = task(_run_boxed, step, _id_range(batch))
+                self._start(batch_task, work).add_done_callback(done.put)
                 unfinished, open_tasks = unfinished + len(batch), open_tasks + 1
             if not open_tasks:
                 return
@@ -129,30 +129,16 @@ def batch_size(items: int) -> int:
     return min(max(items // 20, _MIN_BATCH), _MAX_BATCH)
 
 
-def in_batches(
-    submit: Callable[[Sequence[Item]], Future[T]], items: ItemFile, size: int, width: int
-) -> Iterator[T]:
-    """Submit `size` items at a time, with at most `width` batches running. Yields their results."""
-    free, pending, source = threading.Semaphore(width), deque[Future[T]](), iter(items)
-    while batch := list(islice(source, size)):
-        free.acquire()
-        pending.append(future := submit(batch))
-        future.add_done_callback(lambda _: free.release())
-        if len(pending) > 2 * width:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+def _id_range(items: Sequence[Item]) -> str:
+    return items[0].id if len(items) == 1 else f"{items[0].id} to {items[-1].id}"
 
 
-def task(
-    function: Callable[..., T], step: ExecutableStep, items: Sequence[Item]
-) -> prefect.Task[..., T]:
-    """The Prefect task that shows a batch in the UI."""
-    ids = items[0].id if len(items) == 1 else f"{items[0].id} to {items[-1].id}"
+def task(function: Callable[..., T], step: ExecutableStep, part: str) -> prefect.Task[..., T]:
+    """The Prefect task that shows a part of a step in the UI."""
     return prefect.Task(
         function,
         name=step.name,
-        task_run_name=f"{step.label} {ids}"[:200].replace("{", "{{").replace("}", "}}"),
+        task_run_name=f"{step.label} {part}"[:200].replace("{", "{{").replace("}", "}}"),
         cache_policy=NO_CACHE,
         persist_result=False,
         retries=0,

@@ -24,9 +24,9 @@ def spooled(run_id: str, start: str = "") -> list[Path]:
     return sorted(cache.folder("journals").glob(f"{run_id}.{start}*.jsonl"))
 
 
-def segment_prefix(attempt: int, batch: str = "") -> str:
-    """The common start of the segment names of an attempt, or of one batch of it."""
-    return f"{attempt:04d}-{batch}"
+def segment_prefix(attempt: int, task_id: str = "") -> str:
+    """The common start of the segment names of an attempt, or of one worker's task in it."""
+    return f"{attempt:04d}-{task_id}"
 
 
 def upload_leftovers(folder: RunFolder, start: str = "") -> None:
@@ -51,8 +51,8 @@ def _upload(folder: RunFolder, file: Path) -> None:
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, attempt: int, batch: str = "") -> None:
-        self.name = segment_prefix(attempt, batch) + secrets.token_hex(4)
+    def __init__(self, folder: RunFolder, attempt: int, task_id: str = "") -> None:
+        self.name = segment_prefix(attempt, task_id) + secrets.token_hex(4)
         self._folder = folder
         self._spool = cache.folder("journals")
         self._number = 0

@@ -99,7 +99,7 @@ class RunFolder:
         self.input_key = f"{self.prefix}input.jsonl"
         self.undone_key = f"{self.prefix}undone.json"
         self.work = f"{self.prefix}work/"
-        """The prefix of the workers' batches, which is deleted as each attempt ends."""
+        """The prefix of the workers' queues, which is deleted as each attempt ends."""
 
     def results_key(self, attempt: int) -> str:
         return f"{self.prefix}results-{attempt}.jsonl"

@@ -1,17 +1,15 @@
 """The executor that sends an agent step to workers: Prefect's process pool, or a Dask cluster."""
 
-import atexit
 import logging
-import math
 import multiprocessing
 import os
 import secrets
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import prefect
@@ -19,23 +17,21 @@ from prefect.task_runners import ProcessPoolTaskRunner
 
 from pinfold.artifacts import code
 from pinfold.engine.context import RunContext
-from pinfold.engine.executor import ExecutableStep, ItemResult, batch_size, in_batches, task
+from pinfold.engine.executor import ExecutableStep, ItemResult, task
 from pinfold.errors import PinfoldError, ServiceError, require
-from pinfold.items import Item, ItemFile
+from pinfold.items import ItemFile
 from pinfold.log import logger
 from pinfold.prefect_api import internals
-from pinfold.processes.children import Child, ChildDied, ChildPool
 from pinfold.specs import RunSettings
 from pinfold.threads import in_thread
-from pinfold.workers import worker_process
-from pinfold.workers.batches import Batch, BatchReference
+from pinfold.workers.producer import Producer
+from pinfold.workers.reference import TaskReference
+from pinfold.workers.task import run_task
+from pinfold.workers.waiting import WaitingReports
+from pinfold.workers.work_queue import QueuedStep, WorkQueue
 
 _CONNECT_SECONDS = 10
 _WORKER_WAIT_SECONDS = 300
-_IDLE_SECONDS = 60
-
-_children = ChildPool()
-atexit.register(_children.close)
 
 
 def check_installed(settings: RunSettings) -> None:
@@ -46,25 +42,35 @@ def check_installed(settings: RunSettings) -> None:
 class WorkerExecutor:
     """The workers of one attempt. They start with the first step that has items for them."""
 
-    waiting_for = ""
-
     def __init__(self, run: RunContext) -> None:
         self._run, self._settings, self._stack = run, run.job.settings, ExitStack()
         self._local_workers = self._settings.workers or os.cpu_count() or 1
+        # Workers on this machine warn for themselves, on the flow's terminal.
+        self._waiting = WaitingReports(warn=run.job.on_other_machines)
+
+    @property
+    def waiting_for(self) -> str:
+        return self._waiting.current()
 
     def map(self, step: ExecutableStep, items: ItemFile) -> Iterator[ItemResult]:
-        # One batch for each worker at a time, so that their shares add up to the run's limits.
-        concurrency = self._settings.concurrency
-        width = min(self._count_workers(), concurrency, len(items))
-        # Several waves of items, since a worker is partly idle during a batch's last.
-        ample = max(batch_size(len(items)), 4 * concurrency // width)
+        if not len(items):
+            return
+        concurrency, queue_id = self._settings.concurrency, secrets.token_hex(4)
+        workers = min(self._count_workers(), concurrency, len(items))
+        queue = WorkQueue(self._run.folder, self._run.attempt, queue_id)
+        queued = QueuedStep(
+            agent=step.name, label=step.label, concurrency=concurrency, workers=workers
+        )
 
-        def submit(some: Sequence[Item]) -> Future[list[ItemResult]]:
-            batch = Batch(agent=step.name, step=step.label, items=list(some), workers=width)
-            return in_thread(lambda: self._send(task(_worker_task, step, some), batch))
+        def start_task(position: int) -> Future[None]:
+            worker_task = task(run_task, step, f"worker {position + 1} of {workers}")
+            return in_thread(lambda: self._submit(worker_task, queue_id, position))
 
-        for results in in_batches(submit, items, min(ample, math.ceil(len(items) / width)), width):
-            yield from results
+        try:
+            yield from Producer(queue, queued, items, start_task, self._waiting.add).results()
+        finally:
+            with suppress(ServiceError):
+                queue.delete()
 
     def close(self) -> None:
         with self._stack, suppress(ServiceError):
@@ -95,23 +101,19 @@ class WorkerExecutor:
                 "its scheduler and a worker, or pass --scheduler ADDRESS or --task-runner threads"
             ) from None
 
-    def _send(
-        self, run_batch: prefect.Task[..., list[ItemResult]], batch: Batch
-    ) -> list[ItemResult]:
-        job, folder = self._run.job, self._run.folder
+    def _submit(self, worker_task: prefect.Task[..., None], queue_id: str, position: int) -> None:
+        job, task_id = self._run.job, secrets.token_hex(4)
         address = job.store.address.public_url if job.on_other_machines else job.store.address
-        reference = BatchReference(address, folder.run_id, self._run.attempt, secrets.token_hex(4))
-        job.store.create(reference.key(folder), batch)
+        reference = TaskReference(
+            address, job.plan.run_id, self._run.attempt, queue_id, task_id, position
+        )
         try:
             with internals.portable_context(task_runner=self._task_runner):
-                return run_batch.submit(reference).result()
+                worker_task.submit(reference).result()
         except PinfoldError:
             raise
         except Exception as error:
             raise ServiceError(f"a worker failed: {code.describe_error(error)}") from None
-        finally:
-            with suppress(ServiceError):
-                job.store.backend.delete(reference.key(folder))
 
 
 def _tie_to_parent() -> None:
@@ -138,23 +140,3 @@ def _dask_runner(settings: RunSettings, workers: int) -> Any:
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     no_dashboard = {"scheduler_kwargs": {"dashboard": False}}
     return DaskTaskRunner(cluster_kwargs=cluster | loopback | no_dashboard)
-
-
-def _worker_task(reference: BatchReference) -> list[ItemResult]:
-    """The Prefect task that a worker runs. It passes the batch to a child process for the attempt.
-
-    A Dask worker serves many runs, and two versions of a project's code cannot share a process.
-    """
-    if not isinstance(reference.store, str):
-        internals.detach_console_logs()  # This worker shares the flow's terminal.
-    attempt, context = f"{reference.run_id}-{reference.attempt}", internals.dump_context()
-    call = partial(_children.call, attempt, Child, worker_process.run_batch, reference, context)
-    try:
-        return call()
-    except ChildDied:
-        # As when memory runs out. Dask sees no dead worker, so it would not reassign the batch.
-        return call()
-    finally:
-        later = threading.Timer(_IDLE_SECONDS, _children.close_idle, [_IDLE_SECONDS])
-        later.daemon = True
-        later.start()

@@ -2,10 +2,8 @@
 
 import atexit
 import os
-import threading
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing, suppress
-from functools import partial
+from contextlib import ExitStack, closing
 
 from pinfold import cache
 from pinfold.agents.budgets import SharedSpending
@@ -15,36 +13,39 @@ from pinfold.bundles.project import store_address
 from pinfold.engine import loader, planner
 from pinfold.engine.agent_step import AgentStep
 from pinfold.engine.context import RunContext
-from pinfold.engine.executor import ItemResult
 from pinfold.engine.job import Job
 from pinfold.environments import lockfile
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.prefect_api import internals
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
-from pinfold.threads import in_thread
-from pinfold.workers.batches import Batch, BatchReference
-
-_POLL_SECONDS = 2.0
+from pinfold.workers.consumer import Consumer
+from pinfold.workers.reference import TaskReference
+from pinfold.workers.work_queue import WorkQueue
 
 _worker: "_Worker | None" = None
 
 
-def run_batch(reference: BatchReference, prefect_context: bytes) -> list[ItemResult]:
+def consume(reference: TaskReference, prefect_context: bytes) -> None:
     global _worker
     with loader.importing:
         _worker = _worker or _Worker(reference)
     with internals.restored_context(prefect_context):
         try:
-            return _worker.run_batch(reference)
+            _worker.consume(reference)
         except CancelledError:
-            raise PinfoldError("the flow cancelled this batch") from None
+            raise PinfoldError("the flow cancelled this task") from None
+
+
+def unfinished_chunks(reference: TaskReference) -> set[int]:
+    folder = runs.RunFolder(_open_store(reference), reference.run_id)
+    return WorkQueue(folder, reference.attempt, reference.queue_id).claimed_by(reference.task_id)
 
 
 class _Worker:
-    """Runs the batches of one attempt."""
+    """Runs the tasks of one attempt."""
 
-    def __init__(self, reference: BatchReference) -> None:
+    def __init__(self, reference: TaskReference) -> None:
         store, attempt = _open_store(reference), reference.attempt
         folder = runs.RunFolder(store, reference.run_id)
         try:
@@ -65,44 +66,49 @@ class _Worker:
         self._spending = SharedSpending(store, f"{folder.work}{attempt}/spent/")
         self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending)
 
-    def run_batch(self, reference: BatchReference) -> list[ItemResult]:
-        key = reference.key(self._run.folder)
-        batch = self._run.job.store.read(key, Batch)
+    def consume(self, reference: TaskReference) -> None:
+        queue = WorkQueue(self._run.folder, reference.attempt, reference.queue_id)
+        if (step := queue.step()) is None:
+            return  # The other tasks finished the step before this one had a thread.
         try:
-            self._run.agents.load(batch.agent)
+            self._run.agents.load(step.agent)
         except UsageError as error:
             raise UsageError(f"on the worker at {runs.this_process().host}, {error}") from None
-        self._spending.workers = batch.workers
+        self._spending.workers = step.workers
         self._sync_spending()
-        run, ended = self._run.with_journal(reference.batch, batch.workers), threading.Event()
-        assert run.journal
-        with closing(run.journal):
-            in_thread(partial(_cancel_when_deleted, key, run, ended))
+        run = self._run.with_journal(
+            reference.task_id, step.workers, step.slots(reference.position)
+        )
+        journal = run.journal
+        assert journal
+        assert run.models
+
+        def before_results() -> None:
+            journal.flush()
+            self._sync_spending()  # The next step may begin as soon as the flow has the results.
+
+        with closing(journal):
             try:
-                results: list[ItemResult] = []
-                run.executor.run(
-                    AgentStep(run, batch.agent, batch.step), batch.items, results.append
-                )
+                Consumer(
+                    queue,
+                    reference.task_id,
+                    reference.position,
+                    step.workers,
+                    AgentStep(run, step.agent, step.label),
+                    run.executor,
+                    before_results,
+                    run.models.waiting_for,
+                ).run()
             finally:
-                ended.set()
-        self._sync_spending()
-        return results
+                run.cancel()
 
     def _sync_spending(self) -> None:
         if self._run.job.bundle.catalog.has_budget:
             self._spending.sync()
 
 
-def _open_store(reference: BatchReference) -> Store:
+def _open_store(reference: TaskReference) -> Store:
     if not isinstance(reference.store, str):
         return Store(reference.store)
     os.environ.setdefault("PINFOLD_STORE", reference.store)
     return Store(store_address(None))
-
-
-def _cancel_when_deleted(key: str, run: RunContext, ended: threading.Event) -> None:
-    """Dask cannot stop a task that has begun, so the flow deletes its batch from the store."""
-    while not ended.wait(_POLL_SECONDS):
-        with suppress(ServiceError):
-            if run.job.store.backend.size(key) is None:
-                run.cancel()
