@@ -33,7 +33,7 @@ class Rig:
 
     async def process(self, item):
         self.started.append(item.id)
-        while item.id in self.blocked:  # noqa: ASYNC110
+        while item.id in self.blocked:
             await asyncio.sleep(0.01)
         if item.id == "raise":
             raise RuntimeError("from the item")
