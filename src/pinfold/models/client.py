@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Endpoint = tuple[str, str | None]
 """A host, or a provider's name for its usual host, and the key."""
+DOWN_FOR = ", down for "
+"""What follows a model's name in `waiting_for` during an outage."""
 
 
 class Connections:
@@ -119,7 +121,7 @@ class ModelClient:
         for route in list(self._routes.values()):
             name, state = route.pointer.name, route.state
             if state.breaker.outage and not route.given_up:
-                return f"{name}, down for {throttle.now() - state.breaker.down_since:,.0f} s"
+                return f"{name}{DOWN_FOR}{throttle.now() - state.breaker.down_since:,.0f} s"
             if reason := state.throttle.waiting_for:
                 return f"{name}, by {reason}"
         return ""
