@@ -98,7 +98,9 @@ class Pointer(Weights):
     name: str
     """The provider's name for the model. For `local`: a Hugging Face repository or a folder."""
     base_url: str | None = None
-    """Another endpoint. With it, `openai` means Chat Completions."""
+    """Another endpoint. With it, `openai` means Chat Completions. For `azure`: the resource's."""
+    api_version: str | None = None
+    """For `azure`: the API version, such as "2024-10-21". Its `/openai/v1` API takes none."""
     api_key_env: EnvVarName | None = None
     """The name of the variable that holds the key."""
     settings: dict[str, JsonValue] = {}
@@ -131,6 +133,12 @@ class Pointer(Weights):
             if re.search("authorization|api.?key|token$|secret|cookie", name, re.IGNORECASE):
                 raise ValueError(f'must not set the header "{name}"; name the key in api_key_env')
         return settings
+
+    @model_validator(mode="after")
+    def _check_api_version(self) -> Self:
+        if self.api_version and not self.provider.startswith("azure"):
+            raise ValueError('"api_version" is for the provider azure; use settings.extra_query')
+        return self
 
 
 class Chunking(Spec):

@@ -51,6 +51,7 @@ class Agent:
         self._index_hashes, self._schemas = index_hashes or {}, schemas or {}
         self.spec = spec = catalog.agents[name]
         self.where = where = catalog.agents.documents[name].where
+        self.pointers = catalog.pointers
         self.pointer = catalog.pointers.need(spec.model, where("model"))
         self.pointer_where = catalog.pointers.documents[spec.model].where
         self.policy = catalog.policy_of(name)
@@ -99,6 +100,12 @@ class Agent:
         """The indexes that it is known to search."""
         named = {use.name for use in self.uses if use.kind == "index" and use.name}
         return named | ({self.spec.retrieve.index} if self.spec.retrieve else set())
+
+    @property
+    def pointer_names(self) -> list[str]:
+        """The model pointers that it is known to use, its own first."""
+        named = (use.name for use in self.uses if use.kind == "model" and use.name in self.pointers)
+        return list(dict.fromkeys([self.spec.model, *map(str, named)]))
 
     def require_index(self, name: str, where: str) -> None:
         self._index_specs.need(name, where)

@@ -170,9 +170,12 @@ class Invocation:
         self.count("model_calls")
         response = await self.tape.acall("model", self.agent.spec.model, request, send)
         self._usage += Usage.of(reply := Reply.model_validate(response))
-        self._answered_by[reply.model or "unknown"] = None
+        if reply.model or not reply.rejection:
+            self._answered_by[reply.model or "unknown"] = None
         self._fallbacks |= {reply.fallback} if reply.fallback else set()
         self._last_tokens = reply.input_tokens + reply.output_tokens
+        if reply.rejection:  # No repair is tried, since it would only get the same reply.
+            raise Rejected([reply.rejection])
         self._check_limit("tokens", self._usage.tokens)
         return response
 

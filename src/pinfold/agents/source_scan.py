@@ -1,4 +1,4 @@
-"""The prompts and indexes that a function agent asks for, found without importing its code."""
+"""The prompts, indexes and models that a function agent names, found without importing it."""
 
 import ast
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_KINDS = {"pinfold.prompt": "prompt", "pinfold.index": "index"}
+_KINDS = {"pinfold.prompt": "prompt", "pinfold.index": "index", "pinfold.model": "model"}
 
 
 class Use(NamedTuple):
@@ -52,7 +52,7 @@ def _calls(tree: ast.Module, names: dict[str, str], path: Path) -> Iterator[Use]
         head, dot, rest = ast.unparse(call.func).partition(".")
         if kind := _KINDS.get(names.get(head, head) + dot + rest):
             first = call.args[0] if call.args else None
-            name = str(first.value) if isinstance(first, ast.Constant) else None
+            name = str(first.value) if isinstance(first, ast.Constant) and first.value else None
             keywords = [each.arg for each in call.keywords if each.arg]
             known = len(keywords) == len(call.keywords)
             yield Use(kind, name, keywords if known else None, f"{path.as_posix()}:{call.lineno}")

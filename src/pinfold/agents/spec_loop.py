@@ -4,6 +4,7 @@ import asyncio
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import JsonValue, ValidationError
@@ -14,7 +15,7 @@ from pinfold.agents.invocation import Invocation, Rejected
 from pinfold.agents.mcp import McpTool
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
-from pinfold.models import pointers
+from pinfold.models import pointers, unwrapping
 from pinfold.models.client import LiveRequest
 from pinfold.models.messages import ANSWER_TOOL, Message, RequestSetup
 from pinfold.recording.tools import Tool, as_json
@@ -31,6 +32,16 @@ _CUT_OFF = coded("cut_off", "the answer ran out of room; be shorter")
 _NO_SUCH_TOOL = coded("unknown_tool", "there is no such tool")
 _NOT_JSON = coded("invalid_json", "the arguments are not JSON")
 _NOT_FINITE = coded("not_finite", "a number is not finite")
+
+_JSON_TYPES: dict[type, set[str]] = {
+    str: {"string"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    type(None): {"null"},
+    list: {"array"},
+    dict: {"object"},
+}
 
 
 class _AdmittedCall(NamedTuple):
@@ -59,11 +70,13 @@ class SpecLoop:
             lone = len(values) == 1 and isinstance(values[0], str)
             text = values[0] if lone else dumps(self.invocation.draft.item)
         assert agent.spec.instructions
+        written_as = parsing.field_names(agent.output_model) if agent.spec.choices else {}
+        choices = {written_as[name]: each for name, each in self.invocation.choices.items()}
         setup = RequestSetup(
             pointer=agent.pointer,
             instructions=render.prompt(agent.spec.instructions, context),
             tools=agent.tool_schemas,
-            output=_with_choices(agent.output_schema, self.invocation.choices),
+            output=_with_choices(agent.output_schema, choices),
         )
         return setup, [*messages, {"role": "user", "text": text}]
 
@@ -77,7 +90,7 @@ class SpecLoop:
             "model": pointers.identity(setup.pointer),
             "instructions": setup.instructions,
             "tools": {tool["name"]: hashes.digest(tool) for tool in setup.tools},
-            "output": hashes.digest(setup.output),
+            "output": _output_digest(self.agent.output_schema, invocation.choices),
         }
         while True:
             request["messages"] = messages
@@ -100,7 +113,7 @@ class SpecLoop:
             feedback = self._refuse_answer(text, [Violation.of("cut-off", _CUT_OFF)])
             return None, [_result(call, feedback) for call in reply.tool_calls] or [_user(feedback)]
         if not reply.tool_calls:
-            verdict, feedback = await self._judge(reply.text)
+            verdict, feedback = await self._judge(reply.text, reply.unwrapped)
             return verdict, [_user(feedback)]
 
         asked = [call for call in reply.tool_calls if call.name != ANSWER_TOOL]
@@ -108,12 +121,12 @@ class SpecLoop:
         messages = await self._run_tools(asked)
         if not answers:
             return None, messages
-        verdict, feedback = await self._judge(answers[0].arguments)
+        verdict, feedback = await self._judge(answers[0].arguments, answers[0].unwrapped)
         ignored = [_result(call, _ONE_ANSWER) for call in answers[1:]]
         return verdict, [*messages, _result(answers[0], feedback), *ignored]
 
-    async def _judge(self, text: str) -> tuple[Verdict | None, str]:
-        verdict = await self.invocation.judge(text)
+    async def _judge(self, text: str, unwrapped: str | None) -> tuple[Verdict | None, str]:
+        verdict = await self.invocation.judge(unwrapped or text)
         if verdict.violations:
             return None, self._refuse_answer(text, verdict.violations)
         return verdict, _AGAIN
@@ -159,7 +172,7 @@ class SpecLoop:
         if (tool := self.agent.offered.get(call.name)) is None:
             raise parsing.SchemaError(_NO_SUCH_TOOL, rule="tools")
         try:
-            given = parsing.json_object(call.arguments.strip() or "{}")
+            given = parsing.json_object(call.unwrapped or call.arguments.strip() or "{}")
         except parsing.SchemaError:
             raise parsing.SchemaError(_NOT_JSON, rule="tools") from None
         try:
@@ -183,17 +196,59 @@ class SpecLoop:
         return result if isinstance(result, str) else dumps(result)
 
 
-def _with_choices(schema: dict[str, Any], choices: Mapping[str, list[JsonValue]]) -> dict[str, Any]:
-    if not choices:
-        return schema
+def _editable(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy of an output's schema that has its fields at the top, even if it is recursive."""
     schema = copy.deepcopy(schema)
     if reference := schema.pop("$ref", None):
         schema |= copy.deepcopy(schema["$defs"][reference.rpartition("/")[2]])
+    return schema
+
+
+def _output_digest(schema: dict[str, Any], choices: Mapping[str, list[JsonValue]]) -> str:
+    """Stands for the schema and the choices in a recorded request, so it must never change."""
+    if choices:
+        schema = _editable(schema)
+    for name, allowed in choices.items():
+        field = schema["properties"].get(name, {})
+        (field.get("items", field) if field.get("type") == "array" else field)["enum"] = allowed
+    return hashes.digest(schema)
+
+
+def _with_choices(schema: dict[str, Any], choices: Mapping[str, list[JsonValue]]) -> dict[str, Any]:
+    """The schema that the model is sent, which allows just what the gate's `choices` allow."""
+    if not choices:
+        return schema
+    schema = _editable(schema)
     for name, allowed in choices.items():
         # A computed field is not the model's to write, and only the gate can hold it to choices.
-        field = schema["properties"].get(name, {})
-        (field["items"] if field.get("type") == "array" else field)["enum"] = allowed
+        if name in schema["properties"]:
+            field = schema["properties"][name]
+            schema["properties"][name] = _narrowed(field, allowed, schema, is_entry=False)
     return schema
+
+
+def _narrowed(
+    field: dict[str, Any], allowed: list[JsonValue], root: dict[str, Any], *, is_entry: bool
+) -> dict[str, Any]:
+    """Each branch of a field's type, held to the choices of that type; a list's, in its entries."""
+    branches = []
+    for branch in unwrapping.alternatives(field, root):
+        if branch.get("type") == "array" and not is_entry:
+            narrow = partial(_narrowed, allowed=allowed, root=root, is_entry=True)
+            if "prefixItems" in branch:
+                branches.append(branch | {"prefixItems": list(map(narrow, branch["prefixItems"]))})
+            else:
+                branches.append(branch | {"items": narrow(branch.get("items", {}))})
+            continue
+        kinds = set(unwrapping.types_of(branch))
+        if fitting := [each for each in allowed if kinds & _JSON_TYPES.get(type(each), kinds)]:
+            branches.append(branch if kinds == {"null"} else branch | {"enum": fitting})
+    if not branches:
+        return field | {"enum": allowed}
+    notes = {
+        key: value for key, value in field.items() if key in ("title", "description", "default")
+    }
+    return (branches[0] if len(branches) == 1 else {"anyOf": branches}) | notes
 
 
 def _user(text: str) -> Message:

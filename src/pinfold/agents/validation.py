@@ -123,6 +123,8 @@ def _check_uses(agent: Agent, checker: TemplateChecker) -> None:
             continue
         if kind == "index":
             agent.require_index(name, where)
+        elif kind == "model":
+            agent.pointers.need(name, where)
         elif variables is not None or name not in prompts:
             # Only names are checked: the module may serve several agents, which see other fields.
             checker.prompt(name, dict.fromkeys([*CONTEXT, *(variables or ())]), where)
@@ -147,12 +149,15 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
         from pinfold.models import providers
 
         providers.provider_class(agent.pointer, agent.pointer_where("provider"))
-    for name in agent.pointer.fallback:
-        catalog.pointers.need(name, agent.pointer_where("fallback"))
-        if name == agent.spec.model:
-            raise UsageError(f"{agent.pointer_where('fallback')}: it names itself; name another")
+    for used in agent.pointer_names:
+        where = catalog.pointers.documents[used].where("fallback")
+        for name in catalog.pointers[used].fallback:
+            catalog.pointers.need(name, where)
+            if name == used:
+                raise UsageError(f"{where}: it names itself; name another")
     if agent.policy.budget.usd:
-        for name in {spec.model for spec in catalog.agents.values()} & catalog.pointers.keys():
+        names = {*agent.pointer_names, *(spec.model for spec in catalog.agents.values())}
+        for name in names & catalog.pointers.keys():
             if not prices.is_priced(catalog.pointers[name]):
                 raise UsageError(
                     f"{agent.policy_where('budget', 'usd')}: no price is known for "

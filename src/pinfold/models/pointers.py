@@ -1,4 +1,4 @@
-"""Model pointers: a model's title, key and identity, found without calling it."""
+"""Model pointers: a model's title, key, endpoint and identity, found without calling it."""
 
 import os
 import re
@@ -10,6 +10,12 @@ from pinfold.specs import Pointer
 
 _DATED = re.compile(r"\d{4}-\d{2}-\d{2}|20\d{6}|-\d{3,4}$|-v\d+:\d+$|@")
 _DEFAULT_KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
+_URL_VARIABLES = {
+    "openai": "OPENAI_BASE_URL",
+    "anthropic": "ANTHROPIC_BASE_URL",
+    "azure": "AZURE_OPENAI_ENDPOINT",
+}
+USUAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 
 
 def title(pointer: Pointer) -> str:
@@ -29,6 +35,13 @@ def drift_warning(pointer: Pointer) -> str | None:
             "name a dated version if there is one"
         )
     return None
+
+
+def endpoint(pointer: Pointer) -> str:
+    """The URL that an SDK given this pointer sends to, or "" where that is not known here."""
+    family = pointer.provider.split("-")[0]
+    from_environment = os.environ.get(_URL_VARIABLES.get(family, ""))
+    return (pointer.base_url or from_environment or USUAL_URLS.get(family, "")).rstrip("/")
 
 
 def key_variable(pointer: Pointer) -> str | None:

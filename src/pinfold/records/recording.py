@@ -90,12 +90,18 @@ class ToolCall(Part):
     name: str
     arguments: str
     """JSON text as the model wrote it, valid or not."""
+    unwrapped: Annotated[str | None, Field(exclude_if=lambda text: text is None)] = None
+    """The JSON object that `arguments` was read as, where that is another text."""
 
 
 class Reply(Part):
     """The response of a `model` call."""
 
     text: str = ""
+    unwrapped: Annotated[str | None, Field(exclude_if=lambda text: text is None)] = None
+    """The JSON object that `text` was read as, where that is another text."""
+    rejection: Annotated[Violation | None, Field(exclude_if=lambda why: why is None)] = None
+    """Why the provider gave no answer to this item: a refusal, or its context length."""
     tool_calls: list[ToolCall] = []
     finish: str | None = None
     model: str | None = None

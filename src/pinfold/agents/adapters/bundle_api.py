@@ -41,12 +41,19 @@ class ModelAccess:
     base_url: str | None
     api_key: str = field(repr=False)
     settings: dict[str, Any]
+    api_version: str | None = None
 
 
-def model() -> ModelAccess:
-    """The agent's model pointer, as an SDK needs it. A replay gets a stand-in for the key."""
-    invocation = current("pinfold.model").invocation
-    pointer, where = invocation.agent.pointer, invocation.agent.pointer_where("api_key_env")
+def model(name: str | None = None) -> ModelAccess:
+    """The bundle's `artifacts/models/NAME.yaml` as an SDK needs it; by default the agent's own.
+
+    A replay gets a stand-in for the key.
+    """
+    adapter = current("pinfold.model")
+    invocation, known = adapter.invocation, adapter.agent.pointers
+    name = name or adapter.agent.spec.model
+    pointer, where = known.need(name, "pinfold.model"), known.documents[name].where("api_key_env")
+    adapter.pointer_names = list(dict.fromkeys([name, *adapter.pointer_names]))
     base_url, key, live = pointer.base_url, None, invocation.run.models is not None
     if pointer.provider != "local":
         key = pointers.api_key(pointer, where) if live else None
@@ -58,4 +65,5 @@ def model() -> ModelAccess:
     else:
         base_url = "http://127.0.0.1/v1"
     # With no key at all, an SDK would send the one in its usual variable to this endpoint.
-    return ModelAccess(pointer.name, base_url, key or "none", copy.deepcopy(pointer.settings))
+    key, settings = key or "none", copy.deepcopy(pointer.settings)
+    return ModelAccess(pointer.name, base_url, key, settings, pointer.api_version)

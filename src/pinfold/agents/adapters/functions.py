@@ -39,6 +39,10 @@ class FunctionAgent:
         self._loop = asyncio.get_running_loop()
         self._pending: list[Future[Any]] = []
         self._failed: dict[str, Exception] = {}
+        self._unwrapped: dict[str, str] = {}
+        """The JSON that each reply's text was read as, for a function that returns that text."""
+        self.pointer_names = [self.agent.spec.model]
+        """The agent's own and those given to `pinfold.model`, the latest first."""
         self._admitting = threading.Lock()
         self._running = False
         self.error: Exception | None = None
@@ -50,7 +54,7 @@ class FunctionAgent:
         while True:
             text = self._as_text(await self._run({"feedback": feedback} if repairable else {}))
             invocation.evaluate_choices()
-            verdict = await invocation.judge(text)
+            verdict = await invocation.judge(self._unwrapped.get(text.strip(), text))
             if not verdict.violations:
                 return verdict
             violations = invocation.tape.record_refusal(text, verdict.violations)
@@ -131,10 +135,13 @@ class FunctionAgent:
                 opening = "\n".join(text for _, text in wire_formats.transcript(request))
                 invocation.draft = replace(invocation.draft, prompt=opening)
             try:
-                return Reply.model_validate(await invocation.call_model(request, live))
+                reply = Reply.model_validate(await invocation.call_model(request, live))
             except CallFailed as error:
                 self._failed[key] = error
                 raise
+            if reply.unwrapped:
+                self._unwrapped[reply.text.strip()] = reply.unwrapped
+            return reply
 
         return self._submit(call)
 

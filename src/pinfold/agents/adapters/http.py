@@ -72,11 +72,12 @@ class _AsyncTransport(httpx2.AsyncBaseTransport):
 
 def _ask(request: httpx2.Request) -> Future[Reply]:
     adapter = functions.current("Pinfold's HTTP client")
-    body, pointer = _body(request), adapter.agent.pointer
-    if isinstance(body, dict) and (name := body.get("model", pointer.name)) != pointer.name:
-        pointer = pointer.model_copy(update={"name": str(name), "price": None, "fallback": []})
+    body, agent = _body(request), adapter.agent
+    known = [agent.pointers[name] for name in [*adapter.pointer_names, *agent.pointers]]
+    pointer = http_relay.pointer_for(request, body, known)
     asked = {"method": request.method, "path": request.url.path, "body": body}
-    return adapter.call_model(asked, http_relay.live_request(pointer, request, body))
+    live = http_relay.live_request(pointer, request, body, agent.output_schema)
+    return adapter.call_model(asked, live)
 
 
 def _body(request: httpx2.Request) -> Any:

@@ -173,11 +173,13 @@ class _RecordedModel(WrapperModel):
                 model = connections.model(target)
                 sent = model.prepare_messages(history, parameters)
             asked = target.model_copy(update={"stream": stream or target.stream})
-            return await providers.exchange(model, asked, sent, parameters, settings or {}, timeout)
+            return await providers.exchange(
+                model, asked, sent, parameters, settings or {}, timeout, adapter.agent.output_schema
+            )
 
         live = LiveRequest(pointer, send, max_tokens=merged.get("max_tokens") or 0)
-
-        return providers.native_response(await threads.result_of(adapter.call_model(request, live)))
+        reply = await threads.result_of(adapter.call_model(request, live))
+        return providers.native_response(reply, text_is_json=parameters.output_object is not None)
 
 
 def _pointer_for(model: Model) -> Pointer:
