@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import base64
 import os
 import sys
 import tempfile
@@ -91,7 +92,7 @@ class _Connection:
         except Exception as error:
             message = f"the MCP server of {tool} failed: {_innermost(error)}"
             raise ServiceError(self._secrets.scrub(message)) from None
-        text = "\n".join(getattr(each, "text", f"[{each.type}]") for each in result.content)
+        text = "\n".join(map(_block_text, result.content))
         value = text if result.structured_content is None else result.structured_content
         return self._secrets.clean({"error": text} if result.is_error else value)
 
@@ -99,6 +100,16 @@ class _Connection:
         # A server that has died makes its client complain, and there is nothing left to do.
         with suppress(Exception):
             self._stack.close()
+
+
+def _block_text(block: Any) -> str:
+    """One block of a tool's result, as the model gets it."""
+    if block.type == "resource_link":
+        return f"[resource_link: {block.uri}]"
+    content = block.resource if block.type == "resource" else block
+    if hasattr(content, "blob") and (content.mime_type or "").startswith("text/"):
+        return base64.b64decode(content.blob).decode(errors="replace")
+    return str(getattr(content, "text", f"[{block.type}]"))
 
 
 def _innermost(error: BaseException) -> str:
