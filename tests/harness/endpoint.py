@@ -25,6 +25,7 @@ class Say:
     """Pairs of a tool's name and its arguments, as a dict or as raw text."""
     cut_off: bool = False
     model: str = "scripted-2026-01-01"
+    headers: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -44,6 +45,8 @@ class BreakOff:
 class Raw:
     body: dict | str
     content_type: str = "application/json"
+    status: int = 200
+    headers: dict = field(default_factory=dict)
 
 
 def _text(content):
@@ -102,7 +105,7 @@ class Request:
 
 class Endpoint(ThreadingHTTPServer):
     daemon_threads = True
-    request_queue_size = 256
+    request_queue_size = 2048
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -148,7 +151,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(reply.status, json.dumps({"error": error}), reply.headers)
         if isinstance(reply, Raw):
             text = reply.body if isinstance(reply.body, str) else json.dumps(reply.body)
-            return self._send(200, text, {"Content-Type": reply.content_type})
+            return self._send(
+                reply.status, text, {"Content-Type": reply.content_type} | reply.headers
+            )
         broken = isinstance(reply, BreakOff)
         say = _as_say(request, "Half of this" if broken else reply)
         calls = [
@@ -161,8 +166,9 @@ class _Handler(BaseHTTPRequestHandler):
         ]
         whole, events = (_anthropic if request.anthropic else _openai)(say, calls)
         if request.body.get("stream"):
-            return self._send(200, "".join(events), {"Content-Type": "text/event-stream"}, broken)
-        return self._send(200, json.dumps(whole), {}, broken)
+            headers = say.headers | {"Content-Type": "text/event-stream"}
+            return self._send(200, "".join(events), headers, broken)
+        return self._send(200, json.dumps(whole), say.headers, broken)
 
     def _send(self, status, text, headers, broken=False):
         data = text.encode()
