@@ -1,0 +1,154 @@
+"""A run whose replies release 2816551 read strictly: its project, its model, and its maker.
+
+With that release checked out at RELEASE, with its tests' harness:
+
+    PYTHONPATH=RELEASE/tests RELEASE/.venv/bin/python tests/compatibility/odd_replies.py \\
+        tests/fixtures/odd-replies-2816551
+"""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from compatibility import make_fixture, support_desk
+from harness.endpoint import Fail, Raw, Say
+from harness.projects import Project
+
+TOPIC = {"topic": "refund"}
+INVOICE = {"total": "12.5", "tags": ["paid"]}
+LONG_TOTAL = "1234567890123456.78"
+
+
+def _answer(arguments):
+    return Say(calls=[("final_result", arguments)])
+
+
+def _completion(finish, **message):
+    choice = {"index": 0, "finish_reason": finish, "message": {"role": "assistant", **message}}
+    head = {"id": "reply", "object": "chat.completion", "created": 1, "model": "scripted"}
+    return Raw(head | {"choices": [choice]})
+
+
+REPLIES = {
+    "plain": INVOICE,
+    "prose": f"Here is the answer:\n```json\n{json.dumps(INVOICE)}\n```",
+    "thoughts": f"some thoughts</think>{json.dumps(INVOICE)}",
+    "quoted": _answer(json.dumps(json.dumps(INVOICE))),
+    "nested": INVOICE | {"tags": '["paid"]'},
+    "digits": _answer(f'{{"total": {LONG_TOTAL}, "tags": ["paid"]}}'),
+    "no-finish": _completion("", content=json.dumps(INVOICE)),
+    "refusal": _completion("stop", content=None, refusal="I cannot help."),
+    "too-long": Fail(400, code="context_length_exceeded"),
+    "function-prose": INVOICE,
+}
+
+FILES = {
+    "flows/invoices.py": """
+        import pinfold
+
+
+        @pinfold.flow
+        def invoices(items: pinfold.Items) -> pinfold.Results:
+            return pinfold.agent("read").map(pinfold.agent("sort").map(items))
+    """,
+    "tasks/schemas.py": """
+        from decimal import Decimal
+
+        from pydantic import BaseModel
+
+
+        class Topic(BaseModel):
+            topic: str
+
+
+        class Invoice(BaseModel):
+            total: Decimal
+            tags: list[str] | None
+    """,
+    "tasks/sort.py": """
+        from openai import OpenAI
+
+        import pinfold
+
+        http = pinfold.http_client()
+
+
+        def sort(item):
+            model = pinfold.model()
+            client = OpenAI(base_url=model.base_url, api_key=model.api_key, http_client=http)
+            said = [{"role": "user", "content": item["text"]}]
+            reply = client.chat.completions.create(model=model.name, messages=said)
+            return reply.choices[0].message.content
+    """,
+    "artifacts/agents/sort.yaml": """
+        function: tasks.sort:sort
+        sees: [text]
+        output: tasks.schemas:Topic
+    """,
+    "artifacts/agents/read.yaml": """
+        instructions: read
+        sees: [text]
+        output: tasks.schemas:Invoice
+        choices:
+          tags: "{{ ['paid', 'due'] }}"
+    """,
+    "artifacts/prompts/read.md": "Read the invoice.\n",
+    "artifacts/models/default.yaml": """
+        provider: openai
+        name: scripted-2026-01-01
+        base_url: http://localhost:9/v1
+        output_mode: tool
+        price: {input: 2, output: 8}
+    """,
+    "params.yaml": """
+        invoices:
+          params: {}
+          run: {input: data/items.csv, concurrency: 1, retries: 0}
+    """,
+}
+
+
+def script(request):
+    """An item's text names its reply. Only the spec agent's requests have tools."""
+    if request.tools:
+        return REPLIES[request.text]
+    return f"Sure: {json.dumps(TOPIC)}" if request.text == "function-prose" else TOPIC
+
+
+def main(target):
+    (target / "results").mkdir(parents=True)
+    with support_desk.outside_pytest(warm=False) as (scratch, endpoint):
+        project, store = (
+            Project.init(scratch / "project", "--template", "minimal"),
+            scratch / "store",
+        )
+        for path in [
+            *project.root.glob("*/classify.*"),
+            *project.root.glob("artifacts/*/classify.*"),
+        ]:
+            path.unlink()
+        for path, text in FILES.items():
+            project.write(path, text)
+        project.edit("dvc.yaml", "classify", "invoices")
+        lock = re.sub(r"pinfold.*\n", "", project.read("requirements.lock"))
+        project.write("requirements.lock", lock)
+        project.write("data/items.csv", "id,text\n" + "".join(f"{n},{n}\n" for n in REPLIES))
+        project.commit("Read invoices")
+        project.env = support_desk.variables(store, scratch / "world.log", endpoint)
+        project.env |= make_fixture.install_anonymously(scratch / "venv")
+        endpoint.script = script
+        run = project.json("run", status=1)["run_id"]
+
+        shutil.copytree(store, target / "store", ignore=shutil.ignore_patterns(".drafts"))
+        (target / "runs.json").write_text(json.dumps({"odd": run}, indent=2) + "\n")
+        shutil.copyfile(store / f"runs/{run}/results-1.jsonl", target / f"results/{run}.jsonl")
+        make_fixture.check_names_nothing_here(target, scratch)
+        for file in target.glob("store/files/md5/*/*"):
+            if file.read_bytes().startswith(b"PK"):  # The release's own fixture has this wheel.
+                file.unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())
