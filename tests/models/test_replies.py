@@ -740,3 +740,12 @@ def test_the_model_gets_the_text_of_an_mcp_results_embedded_resource(make, endpo
     bench.ask(Say(calls=[("read", {})]), GOOD)
     told = "Refunds take 5 days.\nHi\n[resource]\n[resource_link: file:///d]"
     assert endpoint.requests[1].results == [told]
+
+
+def test_a_case_that_the_provider_declines_is_a_miss_in_an_eval(project, endpoint):
+    texts = ["fine", "context_length_exceeded", "content_filter"]
+    project.write("few.csv", "id,text,expected\n" + "".join(f"{n},{n},positive\n" for n in texts))
+    endpoint.script = lambda asked: GOOD if asked.text == "fine" else Fail(400, code=asked.text)
+    report = project.json("eval", "--cases", "few.csv", status=None)
+    assert (report["cases"], report["pass_rate"]) == (3, pytest.approx(1 / 3))
+    assert len(endpoint.requests) == 3
