@@ -58,7 +58,8 @@ class AgentLoader:
         job, catalog = self._job, self._job.bundle.catalog
         if job.replay or not job.plan.input.items or agent.name in self.variation.skipped:
             return agent
-        for name in [agent.spec.model, *(n for n in agent.pointer.fallback if n in job.fallbacks)]:
+        spares = [n for used in agent.pointer_names for n in catalog.pointers[used].fallback]
+        for name in [*agent.pointer_names, *(n for n in spares if n in job.fallbacks)]:
             where = catalog.pointers.documents[name].where("api_key_env")
             if not job.on_workers:
                 connections_for(job.settings).connect(catalog.pointers[name], where)

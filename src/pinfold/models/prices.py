@@ -54,7 +54,8 @@ def usage_of_body(
 
 def mark_unmetered(reply: Reply, pointer: Pointer, request: JsonValue) -> Reply:
     """Mark a reply with no token counts as free, where its request is, and otherwise as unknown."""
-    if reply.input_tokens or reply.output_tokens:
+    declined_unread = reply.rejection and reply.cost == 0
+    if reply.input_tokens or reply.output_tokens or declined_unread:
         return reply
     if isinstance(request, dict) and (
         request.get("method", "POST") != "POST" or _FREE_PATH.search(str(request.get("path")))
