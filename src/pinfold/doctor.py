@@ -116,9 +116,9 @@ def _model(catalog: Catalog, name: str) -> str:
     if pointer.provider == "local":
         errors.require("xllamacpp", extra="local", purpose="A local model")
     else:
-        from pinfold.models import providers
+        from pinfold.models.providers import connecting
 
-        providers.connect(pointer, where("api_key_env"))
+        connecting.connect(pointer, where("api_key_env"))
     if warning := pointers.drift_warning(pointer):
         raise _CheckWarning(f"{where('name')}: {warning}")
     return f"{pointers.title(pointer)} is set up (it was not called)"

@@ -23,7 +23,6 @@ from harness.endpoint import Endpoint, Fail, Raw, Say
 from pinfold.agents import mcp
 from pinfold.artifacts.catalog import Catalog
 from pinfold.errors import UsageError
-from pinfold.models import providers
 from pinfold.models.client import ModelClient
 from pinfold.models.errors import (
     ProviderError,
@@ -33,6 +32,7 @@ from pinfold.models.errors import (
     Unreachable,
 )
 from pinfold.models.messages import RequestSetup, Response
+from pinfold.models.providers import connecting, sending
 from pinfold.specs import Pointer
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic_ai.exceptions.DeprecatedModelWarning")
@@ -700,13 +700,16 @@ def test_128_requests_run_at_once_and_keep_their_connections(make, endpoint, api
         return converse("end_turn", {"text": JSON}) if api == "bedrock" else GOOD
 
     endpoint.script, pointer = script, make("spec", api).agent.pointer
-    model, setup = providers.connect(pointer, ""), RequestSetup(pointer, "", [], {"type": "object"})
+    model, setup = (
+        connecting.connect(pointer, ""),
+        RequestSetup(pointer, "", [], {"type": "object"}),
+    )
 
     async def two_rounds():
         for _ in range(2):
             said = [{"role": "user", "text": "Hi"}]
             await asyncio.gather(
-                *(providers.request(model, pointer, setup, said, 30) for _ in range(128))
+                *(sending.request(model, pointer, setup, said, 30) for _ in range(128))
             )
 
     asyncio.run(two_rounds())

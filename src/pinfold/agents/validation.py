@@ -146,9 +146,9 @@ def _check_mcp_tools(agent: Agent) -> None:
 
 def _check_pointer(agent: Agent, catalog: Catalog) -> None:
     if agent.pointer.provider not in _WELL_KNOWN:
-        from pinfold.models import providers
+        from pinfold.models.providers import connecting
 
-        providers.provider_class(agent.pointer, agent.pointer_where("provider"))
+        connecting.provider_class(agent.pointer, agent.pointer_where("provider"))
     for used in agent.pointer_names:
         where = catalog.pointers.documents[used].where("fallback")
         for name in catalog.pointers[used].fallback:

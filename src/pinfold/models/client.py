@@ -38,12 +38,12 @@ class Connections:
 
     def connect(self, pointer: Pointer, where: str) -> None:
         """Check the key, or load the weights. It blocks, so it comes before the first item."""
-        from pinfold.models import providers
+        from pinfold.models.providers import connecting
 
         pointers.api_key(pointer, where)
         with self._connecting:
             if (key := pointer.model_dump_json()) not in self._models:
-                self._models[key] = providers.connect(pointer, where)
+                self._models[key] = connecting.connect(pointer, where)
 
     def model(self, pointer: Pointer) -> "Model":
         return self._models[pointer.model_dump_json()]
@@ -79,10 +79,10 @@ class LiveRequest:
         """A spec agent's request."""
 
         async def send(connections: Connections, pointer: Pointer, timeout: float) -> Response:
-            from pinfold.models import providers
+            from pinfold.models.providers import sending
 
             model = connections.model(pointer)
-            return await providers.request(model, pointer, setup, history, timeout)
+            return await sending.request(model, pointer, setup, history, timeout)
 
         return cls(setup.pointer, send)
 

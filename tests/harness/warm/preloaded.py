@@ -28,7 +28,7 @@ for name in [
     "prefect.utilities.visualization",
     "scipy.special",
     "pinfold.history.queries",
-    "pinfold.models.providers",
+    "pinfold.models.providers.sending",
     "pinfold.stages.builds",
     "pinfold.flows.replays",
     "pinfold.engine.action_step",

@@ -25,9 +25,10 @@ from pinfold import hashes, threads
 from pinfold.agents.adapters import functions
 from pinfold.agents.invocation import Rejected
 from pinfold.errors import UsageError
-from pinfold.models import pointers, providers
+from pinfold.models import pointers
 from pinfold.models.client import Connections, LiveRequest
 from pinfold.models.messages import Message, Response
+from pinfold.models.providers import conversion, sending
 from pinfold.recording import tools
 from pinfold.records.encoding import dumps
 from pinfold.specs import Pointer
@@ -173,13 +174,13 @@ class _RecordedModel(WrapperModel):
                 model = connections.model(target)
                 sent = model.prepare_messages(history, parameters)
             asked = target.model_copy(update={"stream": stream or target.stream})
-            return await providers.exchange(
+            return await sending.exchange(
                 model, asked, sent, parameters, settings or {}, timeout, adapter.agent.output_schema
             )
 
         live = LiveRequest(pointer, send, max_tokens=merged.get("max_tokens") or 0)
         reply = await threads.result_of(adapter.call_model(request, live))
-        return providers.native_response(reply, text_is_json=parameters.output_object is not None)
+        return conversion.native_response(reply, text_is_json=parameters.output_object is not None)
 
 
 def _pointer_for(model: Model) -> Pointer:
