@@ -539,7 +539,7 @@ def test_a_schema_that_anthropic_cannot_compile_goes_as_a_tool(make, endpoint, k
         )
         return too_large if "format" in request.body.get("output_config", ()) else GOOD
 
-    monkeypatch.setattr(providers, "_too_complex", set())
+    monkeypatch.setattr(sending, "_too_complex", set())
     endpoint.script, pointer = script, {"name": "claude-opus-5-5", "output_mode": None}
     bench = make(kind, "anthropic", tool=True, pointer=pointer)
     outcomes = bench.ask_each([{"text": "Hi"}] * 2)
