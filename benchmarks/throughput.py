@@ -1,4 +1,7 @@
-"""Pinfold beside what a team would use instead: live, replayed, and for a single item."""
+"""Pinfold beside what a team would use instead: live, replayed, and for a single item.
+
+With the argument `bare`, only the live run against bare Pydantic AI.
+"""
 
 import os
 import secrets
@@ -23,12 +26,22 @@ def durable(rig, items):
             return rig.peer("durability", items, calls=2 * ITEMS)
 
 
+def against_bare_pydantic_ai(rig, table, run, items):
+    bare = partial(rig.peer, "pydantic_ai", items, calls=2 * ITEMS)
+    costs = alternating({"live": partial(run, items, calls=2 * ITEMS), "bare": bare})
+    rates = [ITEMS / each.seconds for each in costs.values()]
+    table.row("live, against bare Pydantic AI", *rates, "items/s", at_least=1.44)
+    return table.exit_status
+
+
 def main():
     table = Table()
     with rigged() as rig:
         project, one, items = rig.project("throughput").build(), rig.items(1), rig.items(ITEMS)
         run = partial(rig.pinfold, project, "run", "--out", rig.folder / "results.jsonl", "--input")
         run(one)  # The first pushes the bundle.
+        if sys.argv[1:] == ["bare"]:
+            return against_bare_pydantic_ai(rig, table, run, items)
 
         single = alternating(
             {

@@ -348,7 +348,7 @@ class RunSettings(Spec):
     rate_limit: PositiveFloat | None = None
     """Model requests a minute, for each endpoint and key."""
     token_limit: PositiveFloat | None = None
-    """Tokens a minute for each endpoint and key, where the provider's headers do not say."""
+    """Model tokens a minute, for each endpoint and key."""
     patience: Annotated[float, Field(ge=0)] = 900
     """Seconds to wait for a provider that is throttling, or has answered and then gone down."""
     timeout: PositiveFloat = 120

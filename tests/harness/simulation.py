@@ -86,6 +86,7 @@ class Provider:
     down: tuple[float, float] = (0, 0)
     fails: object = lambda item: None
     """Gives the error that an item's request meets, if any."""
+    seconds_to_fail: float = 0.03
     random: object = field(default_factory=lambda: random.Random(1))
     requests: list = field(default_factory=list)
     """The time, the status and the tokens of each."""
@@ -99,7 +100,7 @@ class Provider:
             error = None if fits else Throttled("429", 429, headers, self.quota.retry_after)
         self.requests.append((now(), error.status if error else 200, tokens))
         if error:
-            await asyncio.sleep(0.03)
+            await asyncio.sleep(self.seconds_to_fail)
             raise error
         slow = self.random.random() < 0.02
         await asyncio.sleep(20 if slow else self.random.lognormvariate(0, 0.3))
@@ -110,16 +111,19 @@ class Provider:
 
 
 class _NoTimeLimit:
-    paused = nullcontext
+    paused, seconds, expired = nullcontext, None, False
 
     def refund(self, seconds):
         pass
 
 
-async def run(providers, items, *, pointer=POINTER, fallbacks=None, connections=None, **settings):
+def client_for(fallbacks=(), connections=None, **settings):
+    return ModelClient(RunSettings(**settings), dict(fallbacks), connections or Connections())
+
+
+async def run(providers, items, *, pointer=POINTER, client=None, concurrency=100, **options):
     """Each item's reply or error. `providers` is one for all models, or one for each by name."""
-    settings = RunSettings(**{"concurrency": 100} | settings)
-    client = ModelClient(settings, fallbacks or {}, connections or Connections())
+    client = client or client_for(concurrency=concurrency, **options)
     sizes, queue, results = random.Random(2), iter(range(items)), {}
 
     async def slot():
@@ -136,7 +140,7 @@ async def run(providers, items, *, pointer=POINTER, fallbacks=None, connections=
             except ServiceError as error:
                 results[item] = error
 
-    await asyncio.gather(*(slot() for _ in range(settings.concurrency)))
+    await asyncio.gather(*(slot() for _ in range(concurrency)))
     return [results[item] for item in range(items)]
 
 

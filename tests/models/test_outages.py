@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from harness.simulation import POINTER, Provider, lost, now, run, simulate
-from pinfold.models.errors import ProviderUnavailable, QuotaSpent, TransientError
+from harness.simulation import POINTER, Provider, client_for, lost, now, run, simulate
+from pinfold.models.errors import ProviderError, ProviderUnavailable, QuotaSpent, TransientError
 
 WITH_FALLBACK = {
     "pointer": POINTER.model_copy(update={"fallback": ["spare"]}),
@@ -69,7 +69,7 @@ def test_a_row_of_items_that_always_fail_passes_for_an_outage_only_if_it_fills_e
         return lost(simulate(run(provider, 300, **settings)))
 
     assert len(errors(concurrency=50)) == 30
-    assert "--patience 0" in str(errors(concurrency=8)[0])
+    assert "--patience 0" in str(errors(concurrency=8)[-1])
     assert len(errors(concurrency=8, patience=0)) == 30
 
 
@@ -106,3 +106,56 @@ def test_a_fallback_outlasts_the_patience_and_a_spent_quota():
 def test_with_its_fallback_down_too_a_run_waits_for_either():
     providers = {"main": Provider(down=(5, 100)), "spare": Provider(down=(0, 9999))}
     assert not lost(simulate(run(providers, 2000, **WITH_FALLBACK)))
+
+
+def test_items_that_always_fail_at_the_end_of_a_step_cost_the_next_step_nothing():
+    async def steps():
+        client = client_for()
+        provider = Provider(fails=lambda item: TransientError("500", 500) if item >= 97 else None)
+        return [
+            await run(each, 100, client=client, concurrency=8) for each in (provider, Provider())
+        ]
+
+    assert [len(lost(results)) for results in simulate(steps())] == [3, 0]
+
+
+def test_an_outage_of_500s_also_ends_with_the_rest_unsent():
+    provider = Provider(fails=lambda item: TransientError("500", 500) if item > 50 else None)
+    results, seconds = simulate(_timed(run(provider, 2000, concurrency=8)))
+    assert isinstance(results[-1], ProviderUnavailable)
+    assert seconds < 1000
+    assert len(provider.requests) < 200
+
+
+def test_a_worker_that_starts_during_an_outage_waits_like_the_others():
+    (client := client_for()).assume_answered()
+    assert not lost(simulate(run(Provider(down=(0, 100)), 200, client=client)))
+
+
+@pytest.mark.parametrize(
+    ("error", "seconds_to_fail"),
+    [(TransientError("503", 503, retry_after=60), 0.03), (TransientError("timed out"), 120)],
+)
+def test_probes_of_a_model_that_hangs_or_asks_for_a_wait_leave_the_slots_to_its_fallback(
+    error, seconds_to_fail
+):
+    main = Provider(
+        fails=lambda item: error if item > 50 else None, seconds_to_fail=seconds_to_fail
+    )
+    work = run({"main": main, "spare": Provider()}, 4000, concurrency=8, **WITH_FALLBACK)
+    results, seconds = simulate(_timed(work))
+    assert not lost(results)
+    assert seconds < 1.5 * 4000 * 1.43 / 8
+
+
+def test_a_fallback_that_refuses_its_key_is_no_worse_than_none():
+    spare = Provider(fails=lambda item: ProviderError("401", 401))
+    providers = {"main": Provider(down=(10, 70)), "spare": spare}
+    assert not lost(simulate(run(providers, 500, concurrency=8, **WITH_FALLBACK)))
+
+
+def test_with_no_patience_a_spent_fallback_is_no_reason_to_wait():
+    spare = Provider(fails=lambda item: QuotaSpent("402", 402))
+    work = run({"main": Provider(down=(0, 9999)), "spare": spare}, 20, patience=0, **WITH_FALLBACK)
+    results, seconds = simulate(_timed(work))
+    assert (len(lost(results)), seconds < 30) == (20, True)

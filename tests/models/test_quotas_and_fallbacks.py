@@ -4,6 +4,7 @@ import json
 import threading
 import time
 
+import httpx2
 import openai
 import pytest
 from pydantic_ai import Agent
@@ -11,13 +12,17 @@ from pydantic_ai import Agent
 import pinfold
 from harness.bench import GOOD, Bench, Sentiment
 from harness.endpoint import Endpoint, Fail
+from pinfold.models import http_relay
+from pinfold.specs import Pointer
 
 HTTP = pinfold.http_client()
 
 
 def by_sdk(item):
     model = pinfold.model()
-    client = openai.OpenAI(base_url=model.base_url, api_key="the-mains-key", http_client=HTTP)
+    keys = {"api_key": "for-main", "default_query": {"key": "for-main"}}
+    keys["default_headers"] = {"gateway-key": "for-main"}
+    client = openai.OpenAI(base_url=model.base_url, http_client=HTTP, **keys)
     asked = [{"role": "user", "content": item["text"]}]
     return (
         client.chat.completions.create(model=model.name, messages=asked).choices[0].message.content
@@ -26,7 +31,8 @@ def by_sdk(item):
 
 def by_pydantic_ai(item):
     agent = Agent(output_type=Sentiment, capabilities=[pinfold.capability()])
-    return agent.run_sync(item["text"]).output
+    settings = {"extra_headers": {"gateway-key": "for-main"}}
+    return agent.run_sync(item["text"], model_settings=settings).output
 
 
 KINDS = {
@@ -99,6 +105,32 @@ def test_a_fallback_gets_its_own_name_and_key_and_is_on_record(
 
     [request] = spare.requests
     assert request.body["model"] == "spare"
+    assert "for-main" not in f"{request.path} {request.headers}"
     assert request.headers["authorization"] == "Bearer the-spares-own-key"
     assert (outcome.output, outcome.fallbacks, outcome.usage.cost) == (GOOD, ["spare"], 0.0002)
     assert bench.replay() == [outcome]
+
+
+def test_a_provider_that_hangs_is_down_even_where_the_time_limit_comes_first(
+    tmp_path, endpoint, caplog
+):
+    release = threading.Event()
+
+    def script(request):
+        if 1 < len(endpoint.requests) <= 4:
+            release.wait(30)
+        return GOOD
+
+    endpoint.script = script
+    bench = Bench(tmp_path, endpoint, policy={"limits": {"seconds": 1}})
+    try:
+        bench.ask_each(_items(5))
+    finally:
+        release.set()
+    assert "scripted is down (scripted did not answer in time)" in caplog.text
+
+
+def test_a_proxy_on_loopback_is_not_taken_for_the_free_local_model():
+    request = httpx2.Request("POST", "http://localhost:4000/v1/chat/completions")
+    known = [Pointer(provider="local", name="small/model")]
+    assert http_relay.pointer_for(request, {"model": "gpt-4o"}, known).provider == "openai"

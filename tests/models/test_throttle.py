@@ -105,3 +105,40 @@ def test_the_headers_of_openai_and_anthropic_are_read_and_nonsense_is_not():
         ("reserved tokens", 30000, 100, 360.5),
         ("input tokens", 8000, 2000, pytest.approx(30, abs=5)),
     ]
+
+
+@pytest.mark.parametrize("headers", [{}, {"x-ratelimit-{}-tokens": (50, 50)}])
+def test_a_request_that_is_always_refused_costs_that_item_alone(headers):
+    told = {
+        name.format(part): str(value)
+        for name, values in headers.items()
+        for part, value in zip(("limit", "remaining"), values, strict=True)
+    }
+    refusal = Throttled("429", 429, told, retry_after=60)
+    provider = Provider(fails=lambda item: refusal if item == 10 else None)
+
+    results = simulate(run(provider, 11 if headers else 300, concurrency=8))
+
+    assert lost(results) == [results[10]]
+    assert not isinstance(results[10], ProviderUnavailable)
+    assert provider.times(200)[-1] < 200
+    assert ("larger than the whole quota" in str(results[10])) == bool(headers)
+
+
+class _DailyQuota:
+    def __init__(self, used):
+        self.used = used
+
+    def take(self, tokens):
+        self.used += 1
+        told = {"limit": 1000, "remaining": max(1000 - self.used, 0), "reset": self.used * 86.4}
+        return self.used <= 1000, {f"x-ratelimit-{k}-requests": str(v) for k, v in told.items()}
+
+
+@pytest.mark.parametrize("patience", [0, 900])
+@pytest.mark.parametrize("concurrency", [8, 100])
+def test_a_daily_quota_is_spent_to_its_end_and_then_stops_the_run(concurrency, patience):
+    provider = Provider(_DailyQuota(used=850))
+    results = simulate(run(provider, 200, concurrency=concurrency, patience=patience))
+    assert [type(each) for each in lost(results)] == [ProviderUnavailable] * 50
+    assert not provider.times(429)

@@ -29,7 +29,7 @@ class Rig:
         self.queue = WorkQueue(RunFolder(self.store, "run"), 1, "queue")
         self.step = QueuedStep(agent="step", label="step", concurrency=5, workers=2)
         self.blocked, self.started, self.reason, self.reports = set(), [], "", []
-        self.before_results = lambda: None
+        self.before_results, self.told = lambda: None, set()
 
     async def process(self, item):
         self.started.append(item.id)
@@ -42,7 +42,8 @@ class Rig:
     def start_task(self, position):
         executor = LocalExecutor(self.step.slots(position))
         ends = self.queue, f"task{position}", position, self.step.workers, self, executor
-        return in_thread(consumer.Consumer(*ends, self.before_results, lambda: self.reason).run)
+        hooks = self.before_results, lambda: self.reason, lambda: self.told.add(position)
+        return in_thread(consumer.Consumer(*ends, *hooks).run)
 
     def map(self, ids, start_task=None):
         items = ItemFile.write(self.folder / "items", (ItemState(id=i, fields={}) for i in ids))
@@ -72,11 +73,12 @@ def rig(tmp_path, monkeypatch):
 def test_every_item_behind_a_straggler_runs_once_and_leaves_the_store(rig):
     rig.blocked = {"0000"}
     done = rig.map(ids := numbered(1000))
-    eventually(lambda: rig.keys() == {"step", "complete", "0.items", "0.claim"})
+    eventually(lambda: rig.keys() == {"step", "complete", "answered", "0.items", "0.claim"})
     assert sorted(rig.started) == ids
     rig.blocked.clear()
     assert done.result(30) == ids
-    assert rig.keys() == {"step", "complete"}
+    assert rig.keys() == {"step", "complete", "answered"}
+    assert rig.told == {0, 1}
 
 
 def test_the_shares_add_up_and_the_flow_writes_only_a_window_ahead(rig):
@@ -120,7 +122,7 @@ def test_a_chunk_goes_to_one_task_and_not_again_once_it_is_removed(rig):
 def test_results_that_come_twice_are_given_once(rig):
     rig.blocked = {"0001"}
     done = rig.map(numbered(2))
-    eventually(lambda: rig.keys() == {"step", "complete", "1.items", "1.claim"})
+    eventually(lambda: rig.keys() == {"step", "complete", "answered", "1.items", "1.claim"})
     again = ItemResult("0000", Outcome(step="step", item="0000", status="accepted"))
     rig.queue.put_results(0, [again])
     rig.blocked.clear()

@@ -18,14 +18,14 @@ class CircuitBreaker:
         self.outage: TransientError | None = None
         """The latest failure, while the provider is down."""
         self.down_since = self.succeeded_at = 0.0
-        self._last_success = self._opened_after = 0
+        self.last_success = self._opened_after = 0
         self._failures: dict[int, int] = {}
         """Of each failed ticket since the last success, the first ticket of the same request."""
         self._next_probe, self._probe_interval = 0.0, _FIRST_PROBE
 
     def succeeded(self, number: int) -> None:
         self.answered, self.succeeded_at = True, throttle.now()
-        self._last_success = max(self._last_success, number)
+        self.last_success = max(self.last_success, number)
         self._failures = {n: first for n, first in self._failures.items() if n > number}
         if number > self._opened_after:  # A reply from before the outage does not end it.
             self.outage = None
@@ -34,7 +34,7 @@ class CircuitBreaker:
         self, error: TransientError, number: int, first: int, *, last_try: bool, concurrency: int
     ) -> None:
         """`first` is the number of this request's first try."""
-        if number < self._last_success:
+        if number < self.last_success:
             return
         self._failures[number] = first
         if self.outage:
@@ -52,7 +52,7 @@ class CircuitBreaker:
         if isinstance(error, Unreachable):
             return True
         # A request that was failing while a later one succeeded is at fault itself.
-        blameless = {self._failures[n] for n in in_a_row if self._failures[n] > self._last_success}
+        blameless = {self._failures[n] for n in in_a_row if self._failures[n] > self.last_success}
         alone_will_do = error.is_about_the_provider and concurrency < _DISTINCT_REQUESTS
         return len(blameless) >= (1 if alone_will_do else _DISTINCT_REQUESTS)
 
@@ -63,3 +63,6 @@ class CircuitBreaker:
         self._next_probe = throttle.now() + self._probe_interval * workers * throttle.jitter(1, 1.2)
         self._probe_interval = min(self._probe_interval * 1.5, max(_SLOWEST_PROBE / workers, 1))
         return True
+
+    def postpone_probe(self, seconds: float) -> None:
+        self._next_probe = throttle.now() + max(seconds, self._probe_interval)

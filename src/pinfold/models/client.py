@@ -101,13 +101,21 @@ class ModelClient:
         self._connections, self._workers = connections, workers
         self._limits = connections.limits if workers == 1 else {}
         self._routes: dict[str, Route] = {}
+        self._shares: dict[int, ModelClient] = {}
+        self._answered_elsewhere = False
 
     def share(self, workers: int) -> "ModelClient":
-        """A client with one worker's share of the limits."""
-        return ModelClient(self._settings, self._fallbacks, self._connections, workers)
+        """A client with one worker's share of the limits. It lasts from one step to the next."""
+        client = ModelClient(self._settings, self._fallbacks, self._connections, workers)
+        return self._shares.setdefault(workers, client)
+
+    def assume_answered(self) -> None:
+        """Another worker has had a reply, so a provider that fails here is down, and no mistake."""
+        self._answered_elsewhere = True
 
     async def call(self, request: LiveRequest, characters: int, clock: Clock) -> Reply:
         routes: list[tuple[str | None, Route]] = [(None, self._route(request.pointer))]
+        routes[0][1].state.breaker.answered |= self._answered_elsewhere
         for name in request.pointer.fallback:
             if (pointer := self._fallbacks.get(name)) and request.can_use(pointer):
                 routes.append((name, self._route(pointer)))

@@ -11,6 +11,7 @@ import httpx2
 from pinfold.log import logger
 from pinfold.models import errors, pointers, unwrapping, wire_formats
 from pinfold.models.client import Connections, LiveRequest
+from pinfold.models.local import llama_server
 from pinfold.models.messages import Response
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Reply
@@ -18,8 +19,9 @@ from pinfold.secrets import Secrets
 from pinfold.specs import Pointer
 
 _CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
-_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_PORTABLE = ("content-type", "accept", "anthropic-version", "anthropic-beta", "api-version", "beta")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 def pointer_for(request: httpx2.Request, body: Any, known: Sequence[Pointer]) -> Pointer:
@@ -39,7 +41,9 @@ def pointer_for(request: httpx2.Request, body: Any, known: Sequence[Pointer]) ->
     def may_serve(pointer: Pointer) -> bool:
         if pointers.endpoint(pointer):
             return _is_at(url, pointer)
-        return url.host in _LOOPBACK if pointer.provider == "local" else fit(pointer)[0]
+        if pointer.provider == "local":
+            return url.host in _LOOPBACK and (fit(pointer)[0] or llama_server.listens_on(url.port))
+        return fit(pointer)[0]
 
     if found := max(filter(may_serve, known), key=fit, default=None):
         if name in (None, found.name):
@@ -112,11 +116,14 @@ def _redirect(request: httpx2.Request, body: Any, own: Pointer, to: Pointer) -> 
     rest = str(request.url).removeprefix(_normalized(pointers.endpoint(own)))
     rest = rest.replace(f"/deployments/{own.name}/", f"/deployments/{to.name}/")
     url = httpx2.URL(pointers.endpoint(to) + rest)
+    dropped = (*_CREDENTIALS, "host", "content-length", "openai-organization", "openai-project")
+    headers = {name: value for name, value in request.headers.items() if name not in dropped}
+    if _origin(url) != _origin(request.url):  # Anything else may be a gateway's key.
+        headers = {name: value for name, value in headers.items() if name in _PORTABLE}
+        url = url.copy_with(params={k: v for k, v in url.params.items() if k in _PORTABLE} or None)
     if to.api_version:
         url = url.copy_set_param("api-version", to.api_version)
     key = pointers.api_key(to, f"the fallback {to.name}") or "none"
-    dropped = (*_CREDENTIALS, "host", "content-length", "openai-organization", "openai-project")
-    headers = {name: value for name, value in request.headers.items() if name not in dropped}
     header = next((name for name in _CREDENTIALS[1:] if name in request.headers), None)
     headers |= {header: key} if header else {"authorization": f"Bearer {key}"}
     named = isinstance(body, dict) and "model" in body

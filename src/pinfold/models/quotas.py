@@ -69,6 +69,10 @@ class Quota:
         to_refill = 60 * (report.limit - report.remaining + 1) / report.limit
         return report.reset <= 1.25 * to_refill + 1
 
+    def has_room(self, cost: float, spent: float, workers: int) -> bool:
+        """Whether a request fits, if the report and our estimates are taken at their word."""
+        return (spent - self.spent) * workers + cost <= self.report.remaining
+
     def wait(self, cost: float, spent: float, now: float, workers: int) -> float:
         """Seconds until a request of this cost fits, if no newer report comes first."""
         since, rate = spent - self.spent, self.report.limit / 60 / workers

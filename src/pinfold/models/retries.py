@@ -3,9 +3,12 @@
 No SDK's own retries are used, since they would multiply with these.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Protocol
 
 from pinfold.errors import ServiceError
@@ -29,10 +32,17 @@ _MAX_RETRY_AFTER = 120.0
 """With no patience, a provider that asks for a longer wait is taken to be down."""
 _FAIL_FAST_AFTER = 20
 """After this many calls in a row have failed for good, each gets one try until one succeeds."""
+_OVERTAKEN_TO_WAIT_ALONE = 2
+_SECOND_OPINION_SECONDS = 60.0
 
 
 class Clock(Protocol):
     """An item's time limit, which waiting for a provider does not count against."""
+
+    seconds: float | None
+
+    @property
+    def expired(self) -> bool: ...
 
     def paused(self) -> AbstractContextManager[None]: ...
 
@@ -57,6 +67,9 @@ class Route:
     limits: UserLimits
     given_up: str = ""
     """Why the run sends it nothing more."""
+    doubted_at: float = -math.inf
+    """When the calls that were waiting for it were failed, in case they were the cause."""
+    warned: bool = False
 
 
 class ModelCall:
@@ -73,6 +86,7 @@ class ModelCall:
         self._began = throttle.now()
         self._first_ticket: dict[int, int] = {}
         self._tries, self._failed_seconds = 0, 0.0
+        self._last_refused = self._overtaken = self._lone_waits = 0
 
     async def run(self, send: Callable[[Pointer, float], Awaitable[Response]]) -> Reply:
         """`send` makes one request to a pointer's model, within a timeout in seconds."""
@@ -81,10 +95,7 @@ class ModelCall:
                 fallback, route, ticket = await self._next_turn()
             state = route.state
             try:
-                if state.breaker.outage:  # A probe is part of the wait.
-                    with self._clock.paused():
-                        reply, headers = await send(route.pointer, self._settings.timeout)
-                else:
+                with self._probe(route) if state.breaker.outage else self._try(route, ticket):
                     reply, headers = await send(route.pointer, self._settings.timeout)
             except ProviderError as error:
                 state.throttle.read_headers(ticket, error.headers)
@@ -97,6 +108,33 @@ class ModelCall:
             self._answered(route, ticket)
             return reply.model_copy(update={"fallback": fallback}) if fallback else reply
 
+    @contextmanager
+    def _try(self, route: Route, ticket: Ticket) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            # Else a provider that hangs would go unnoticed under a limit shorter than `timeout`.
+            waited = throttle.now() - ticket.sent_at
+            if self._clock.expired and waited > (self._clock.seconds or 0) / 2:
+                error = TransientError(f"{route.pointer.name} did not answer in time")
+                self._tell_breaker(route, ticket, error, last_try=True)
+            raise
+        finally:
+            self._failed_seconds += throttle.now() - ticket.sent_at
+
+    @contextmanager
+    def _probe(self, route: Route) -> Iterator[None]:
+        """A probe is part of the wait. It takes a slot from a fallback, so there it goes alone."""
+        began, rationed = throttle.now(), self._has_fallback(route)
+        if rationed:
+            route.state.breaker.postpone_probe(self._settings.timeout)
+        try:
+            with self._clock.paused():
+                yield
+        finally:
+            if rationed:
+                route.state.breaker.postpone_probe(throttle.now() - began)
+
     async def _next_turn(self) -> tuple[str | None, Route, Ticket]:
         while True:
             if all(route.given_up for _, route in self._routes):
@@ -108,32 +146,56 @@ class ModelCall:
 
     async def _admit(self, route: Route) -> Ticket | None:
         breaker, probing = route.state.breaker, False
-        if self._is_paused(route):
+        if breaker.outage and self._is_paused(route):
             self._refund()
-            certain = breaker.outage and breaker.outage.is_about_the_provider
-            hint = "" if certain else " (if the next items cause this, give --patience 0)"
-            self._check_patience(route, 0, f"has been down ({breaker.outage})", hint)
+            self._check_outage(route, breaker.outage)
             if not (probing := breaker.claim_probe(route.state.throttle.workers)):
                 return None
 
         def go_on(wait: float) -> bool:
+            if wait > 0 and probing and self._has_fallback(route):
+                return False
             if wait > 0:
                 self._check_patience(route, wait, f"asks for a wait of {wait:,.0f} s")
             return not route.given_up and (probing or not self._is_paused(route))
 
         return await route.state.throttle.admit(self._size, route.limits, go_on)
 
+    def _has_fallback(self, route: Route) -> bool:
+        later = dropwhile(lambda each: each is not route, (each for _, each in self._routes))
+        return any(each is not route and not each.given_up for each in later)
+
     def _is_paused(self, route: Route) -> bool:
-        """With no fallback, a provider that never answered is more likely misconfigured."""
+        """A provider that never answered is likely misconfigured, and a local one stays down."""
         breaker = route.state.breaker
-        patient = self._settings.patience and breaker.answered
-        return bool(breaker.outage and (patient or route is not self._routes[-1][1]))
+        may_return = breaker.answered and route.pointer.provider != "local"
+        patient = self._settings.patience and may_return
+        return bool(breaker.outage and (patient or self._has_fallback(route)))
+
+    def _waited(self) -> float:
+        """While a fallback answers, the run is not waiting."""
+        answers = (each.state.breaker.succeeded_at for _, each in self._routes)
+        return throttle.now() - max(self._began, *answers)
+
+    def _check_outage(self, route: Route, error: TransientError) -> None:
+        """Where the waiting items may be the cause, they fail, and later ones get a short try."""
+        patience, problem = self._settings.patience, f"has been down ({error})"
+        if error.is_about_the_provider or not patience:
+            return self._check_patience(route, 0, problem)
+        doubted = route.doubted_at >= route.state.breaker.down_since
+        if not doubted and self._waited() > patience:
+            route.doubted_at, doubted = throttle.now(), True
+        if doubted and self._began < route.doubted_at and not self._has_fallback(route):
+            raise ServiceError(f"{error} (for more than the run's patience of {patience:g} s)")
+        if doubted and self._waited() > min(patience, _SECOND_OPINION_SECONDS):
+            hint = " (if the next items cause this, give --patience 0)"
+            return self._check_patience(route, math.inf, problem, hint)
+        return None
 
     def _check_patience(self, route: Route, wait: float, problem: str, hint: str = "") -> None:
         patience = self._settings.patience
-        # While a fallback answers, the run is not waiting.
-        since = max(self._began, *(each.state.breaker.succeeded_at for _, each in self._routes))
-        if patience and not route.given_up and throttle.now() + wait - since > patience:
+        beyond = self._waited() + wait > patience if patience else wait > _MAX_RETRY_AFTER
+        if beyond and not route.given_up:
             route.given_up = (
                 f"{route.pointer.name} {problem}, which is beyond the run's patience of "
                 f"{patience:g} s{hint}"
@@ -142,20 +204,17 @@ class ModelCall:
     def _failed(self, route: Route, ticket: Ticket, error: ProviderError) -> float:
         """The backoff in seconds before the next try. Raises where there is to be none."""
         state, asked = route.state, error.retry_after
-        self._failed_seconds += throttle.now() - ticket.sent_at
         if isinstance(error, QuotaSpent):
             route.given_up = f"the quota is spent: {error}"
             return 0
         if not isinstance(error, Throttled | TransientError):
-            raise error
+            return self._refused_for_good(route, error)
         if asked and asked > _MAX_RETRY_AFTER and not self._can_wait(route, error):
             raise ServiceError(f"{error} (it asks for a wait of {asked:,.0f} s)")
+        if isinstance(error, Throttled) and self._settings.patience:
+            return self._throttled(route, ticket, error)
         if isinstance(error, Throttled) or asked:
             state.throttle.throttled(ticket, asked)
-        if isinstance(error, Throttled) and self._settings.patience:
-            self._refund()
-            self._check_patience(route, 0, f"has been throttling ({error})")
-            return 0
         retries = 0 if state.failed_calls >= _FAIL_FAST_AFTER else self._settings.retries
         self._tries += 1
         if isinstance(error, TransientError):
@@ -164,14 +223,41 @@ class ModelCall:
                 self._tries = 0
                 return 0
         if self._tries <= retries:
-            backoff = min(_FIRST_BACKOFF * 2 ** (self._tries - 1), _MAX_BACKOFF)
-            return 0 if asked is not None else throttle.jitter(backoff / 2, backoff)
+            return 0 if asked is not None else _backoff(self._tries)
         state.failed_calls += 1
         self._routes = [each for each in self._routes if each[1] is not route]
         if not self._routes:
             raise ServiceError(f"{error} (tried {self._tries} times)" if retries else str(error))
         self._tries = 0
         return 0
+
+    def _refused_for_good(self, route: Route, error: ProviderError) -> float:
+        """A fallback that cannot serve the request leaves it to wait for the others."""
+        others = [each for each in self._routes if each[1] is not route]
+        if not others or any(each is route and name is None for name, each in self._routes):
+            raise error
+        if not route.warned:
+            route.warned = True
+            logger.warning(f"the fallback failed ({error}); such requests wait for the others")
+        self._routes = others
+        return 0
+
+    def _throttled(self, route: Route, ticket: Ticket, error: Throttled) -> float:
+        """A request that is refused while later ones succeed waits alone, and holds none back."""
+        state, patience = route.state, self._settings.patience
+        self._refund()
+        if self._last_refused and state.throttle.exceeds_a_whole_quota(ticket):
+            raise ServiceError(f"{error} (the request is larger than the whole quota)")
+        self._overtaken += 0 < self._last_refused < state.breaker.last_success
+        self._last_refused = ticket.number
+        if self._overtaken < _OVERTAKEN_TO_WAIT_ALONE:
+            state.throttle.throttled(ticket, error.retry_after)
+            self._check_patience(route, 0, f"has been throttling ({error})")
+            return 0
+        if throttle.now() + (error.retry_after or 0) - self._began > patience:
+            raise ServiceError(f"{error} (for more than the run's patience of {patience:g} s)")
+        self._lone_waits += 1
+        return error.retry_after or _backoff(self._lone_waits)
 
     def _can_wait(self, route: Route, error: ProviderError) -> bool:
         known = isinstance(error, Throttled) or route.state.breaker.answered
@@ -202,3 +288,8 @@ class ModelCall:
         """The tries that met an outage or throttling were part of the wait."""
         self._clock.refund(self._failed_seconds)
         self._failed_seconds = 0
+
+
+def _backoff(tries: int) -> float:
+    longest = min(_FIRST_BACKOFF * 2 ** min(tries - 1, 10), _MAX_BACKOFF)
+    return throttle.jitter(longest / 2, longest)

@@ -18,6 +18,8 @@ jitter = random.Random().uniform
 _POLL_SECONDS = 0.1
 _FIRST_BURST, _DOUBLING_SECONDS = 8, 0.5
 """Until the first reply brings its headers, requests start in a burst that doubles."""
+_CAUTIOUS_INTERVAL = 1.0
+"""Between requests for the last of a quota, so that each has a recent report to go by."""
 _MIN_INTERVAL, _MAX_INTERVAL = 0.005, 6.0
 _SLOWER, _FASTER, _FASTEST = 1.5, 0.01, 0.3
 
@@ -80,7 +82,7 @@ class Throttle:
         self._quotas: dict[str, Quota] = {}
         self._first_sent_at: float | None = None
         self._replied = False
-        self._interval = self._last_sent_at = self._not_before = 0.0
+        self._interval = self._last_sent_at = self._not_before = self._slowed_at = 0.0
         self._spacing, self._interval_at_first_refusal = 1.0, 0.0
         self._slowed_after = self._refusals = self._successes = 0
         self._tokens_per_character, self._output_tokens = 0.25, 100.0
@@ -120,7 +122,9 @@ class Throttle:
                 # A long run of refusals may have been the rest of a window, and not our pace.
                 self._interval = math.sqrt(self._interval * self._interval_at_first_refusal)
             self._successes, self._refusals = self._successes + max(self._refusals, 1), 0
-            self._interval *= 1 - min(_FASTER * self._successes, _FASTEST)
+            # At a slow pace successes are rare, so seconds with no refusal count too.
+            calm = max(self._successes, now() - self._slowed_at)
+            self._interval *= 1 - min(_FASTER * calm, _FASTEST)
             if self._interval < _MIN_INTERVAL / 2:
                 self._interval = 0
 
@@ -130,10 +134,13 @@ class Throttle:
             self._not_before = max(self._not_before, now() + retry_after + jitter(0, 0.1))
         if ticket.number > self._slowed_after:  # Those sent together count as one refusal.
             self._interval = min(max(self._interval * _SLOWER, _MIN_INTERVAL), _MAX_INTERVAL)
-            self._slowed_after, self._successes = self._sent, 0
+            self._slowed_after, self._slowed_at, self._successes = self._sent, now(), 0
             if not self._refusals:
                 self._interval_at_first_refusal = self._interval
             self._refusals += 1
+
+    def exceeds_a_whole_quota(self, ticket: Ticket) -> bool:
+        return any(ticket.cost[unit] > each.report.limit for unit, each in self._quotas.items())
 
     def read_headers(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
         self._replied = True
@@ -169,6 +176,8 @@ class Throttle:
         waits = [(self._not_before - moment, "its Retry-After")]
         for unit, quota in self._quotas.items():
             wait = quota.wait(cost[unit], self._spent[unit], moment, self.workers)
+            if quota.has_room(cost[unit], self._spent[unit], self.workers):
+                wait = min(wait, self._last_sent_at + _CAUTIOUS_INTERVAL - moment)
             waits.append((wait, f"its quota of {unit.removeprefix('reserved ')}"))
         return max(waits)
 
@@ -176,9 +185,8 @@ class Throttle:
         times = [
             (self._last_sent_at + self._interval * self._spacing, "its rate limit"),
             (limits.requests.next_at, "rate_limit"),
+            (limits.tokens.next_at, "token_limit"),
         ]
-        if self._quotas.keys() <= {"requests"}:
-            times.append((limits.tokens.next_at, "token_limit"))
         if not self._replied and self._first_sent_at is not None and self._sent >= _FIRST_BURST:
             doublings = math.log2((self._sent + 1) / _FIRST_BURST)
             times.append((self._first_sent_at + doublings * _DOUBLING_SECONDS, ""))

@@ -43,6 +43,7 @@ class Consumer:
     before_results: Callable[[], None]
     """Stores what results depend on, such as the calls that their outcomes name."""
     waiting_for: Callable[[], str]
+    on_answered: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._running: dict[int, _Running] = {}
@@ -56,6 +57,8 @@ class Consumer:
 
     def run(self) -> None:
         """Work until no chunk is left to claim, or until the flow deletes the queue."""
+        if self.queue.state().answered:
+            self.on_answered()
         # Those of a worker that died with this task.
         for number in sorted(self.queue.claimed_by(self.task_id)):
             self._claim(number)
@@ -89,6 +92,8 @@ class Consumer:
         """Look for chunks, and say whether the queue is still open."""
         state = self.queue.state()
         self._listed_at, self._complete = time.monotonic(), state.complete
+        if state.answered:
+            self.on_answered()
         # Each task tries different chunks first, so that few claims are contested.
         self._candidates = deque(
             sorted(state.unclaimed, key=lambda n: (n % self.workers != self.position, n))

@@ -10,6 +10,7 @@ from itertools import islice
 from pinfold.engine.executor import ItemResult
 from pinfold.errors import PinfoldError
 from pinfold.items import Item, ItemFile
+from pinfold.records.recording import Outcome
 from pinfold.store.objects import in_parallel
 from pinfold.workers.work_queue import QueuedStep, QueueState, WorkQueue
 
@@ -70,7 +71,10 @@ class Producer:
                     tasks[position] = self._start_task(position)
             for reason in in_parallel(self._queue.take_waiting, state.waiting):
                 self._on_waiting(reason)
-            yield from self._collect(sorted(state.finished))
+            results = list(self._collect(sorted(state.finished)))
+            if not state.answered and any(map(_was_answered, results)):
+                self._queue.mark_answered()
+            yield from results
         # So that the next step finds their threads free. One may never have had a thread at all.
         wait(tasks, _TASK_END_SECONDS)
 
@@ -108,3 +112,8 @@ class Producer:
             if number in self._unfinished:
                 self._unfinished.remove(number)
                 yield from results
+
+
+def _was_answered(result: ItemResult) -> bool:
+    outcome = result.outcome
+    return bool(result.live_calls and isinstance(outcome, Outcome) and not outcome.failure)

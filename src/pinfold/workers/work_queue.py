@@ -7,6 +7,7 @@ It is one folder, so that one listing gives its whole state:
 | `step` | the flow | what to run. Deleting it cancels the step |
 | `N.items` | the flow | the items of chunk N |
 | `complete` | the flow | no more chunks will come |
+| `answered` | the flow | a model has answered, so a failure from now on is an outage |
 | `N.claim` | a task | which task has chunk N |
 | `N.results` | that task | a result for each item of chunk N |
 | `RANDOM.waiting` | a task | what holds its requests back |
@@ -66,6 +67,7 @@ class QueueState:
 
     open: bool
     complete: bool
+    answered: bool
     unclaimed: set[int]
     in_progress: set[int]
     finished: set[int]
@@ -87,6 +89,7 @@ class WorkQueue:
         return QueueState(
             open="step" in found,
             complete="complete" in found,
+            answered="answered" in found,
             unclaimed=chunks - claims - results,
             in_progress=(chunks & claims) - results,
             finished=results,
@@ -111,6 +114,9 @@ class WorkQueue:
 
     def mark_complete(self) -> None:
         self._store.backend.create(f"{self._prefix}complete", b"")
+
+    def mark_answered(self) -> None:
+        self._store.backend.create(f"{self._prefix}answered", b"")
 
     def claim(self, number: int, task_id: str) -> list[Item] | None:
         """The chunk's items, unless another task has it or it is gone. A task may claim twice."""

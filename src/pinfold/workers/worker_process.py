@@ -98,6 +98,7 @@ class _Worker:
                     run.executor,
                     before_results,
                     run.models.waiting_for,
+                    run.models.assume_answered,
                 ).run()
             finally:
                 run.cancel()

@@ -173,9 +173,12 @@ class _RecordedModel(WrapperModel):
             if isinstance(own, _PointerModel):
                 model = connections.model(target)
                 sent = model.prepare_messages(history, parameters)
+            # These may hold a key that is for the agent's own endpoint alone.
+            private = () if target == pointer else ("extra_headers", "extra_query")
+            overrides = {key: each for key, each in (settings or {}).items() if key not in private}
             asked = target.model_copy(update={"stream": stream or target.stream})
             return await sending.exchange(
-                model, asked, sent, parameters, settings or {}, timeout, adapter.agent.output_schema
+                model, asked, sent, parameters, overrides, timeout, adapter.agent.output_schema
             )
 
         live = LiveRequest(pointer, send, max_tokens=merged.get("max_tokens") or 0)

@@ -49,6 +49,10 @@ def serve(pointer: Pointer) -> Endpoint:
         return _endpoints[key]
 
 
+def listens_on(port: int | None) -> bool:
+    return port in _servers
+
+
 def _start(pointer: Pointer) -> Endpoint:
     runtime = _runtime()
     model = _gguf(pointer)
