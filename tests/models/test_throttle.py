@@ -142,3 +142,18 @@ def test_a_daily_quota_is_spent_to_its_end_and_then_stops_the_run(concurrency, p
     results = simulate(run(provider, 200, concurrency=concurrency, patience=patience))
     assert [type(each) for each in lost(results)] == [ProviderUnavailable] * 50
     assert not provider.times(429)
+
+
+def test_one_small_request_that_fits_in_a_spent_window_does_not_slow_the_next():
+    class WithALeftover(Quota):
+        leftover = True
+
+        def take(self, tokens):
+            if self.leftover and now() > 85:
+                self.leftover = False
+                return True, {}
+            return super().take(tokens)
+
+    provider = Provider(WithALeftover("requests", 200, "window", headers=False))
+    simulate(run(provider, 560))
+    assert 120 / provider.times(200)[-1] >= 0.92

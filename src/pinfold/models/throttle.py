@@ -20,7 +20,7 @@ _FIRST_BURST, _DOUBLING_SECONDS = 8, 0.5
 """Until the first reply brings its headers, requests start in a burst that doubles."""
 _CAUTIOUS_INTERVAL = 1.0
 """Between requests for the last of a quota, so that each has a recent report to go by."""
-_MIN_INTERVAL, _MAX_INTERVAL = 0.005, 6.0
+_MIN_INTERVAL, _MAX_INTERVAL = 0.005, 3.0
 _SLOWER, _FASTER, _FASTEST = 1.5, 0.01, 0.3
 
 
@@ -134,9 +134,12 @@ class Throttle:
             self._not_before = max(self._not_before, now() + retry_after + jitter(0, 0.1))
         if ticket.number > self._slowed_after:  # Those sent together count as one refusal.
             self._interval = min(max(self._interval * _SLOWER, _MIN_INTERVAL), _MAX_INTERVAL)
-            self._slowed_after, self._slowed_at, self._successes = self._sent, now(), 0
             if not self._refusals:
-                self._interval_at_first_refusal = self._interval
+                # One small request may fit in what is left of a window, which says little.
+                lone = self._sent - self._slowed_after < 5
+                earlier = (lone and self._interval_at_first_refusal) or self._interval
+                self._interval_at_first_refusal = math.sqrt(earlier * self._interval)
+            self._slowed_after, self._slowed_at, self._successes = self._sent, now(), 0
             self._refusals += 1
 
     def exceeds_a_whole_quota(self, ticket: Ticket) -> bool:
