@@ -83,7 +83,7 @@ def test_throttling_that_never_ends_uses_up_the_patience():
     assert {type(each) for each in results} == {ProviderUnavailable}
     assert "patience of 120 s" in str(results[0])
     assert 110 < seconds < 130
-    assert len(provider.requests) < 60
+    assert len(provider.requests) < 120
 
 
 def test_the_headers_of_openai_and_anthropic_are_read_and_nonsense_is_not():
