@@ -88,6 +88,26 @@ def test_two_clients_that_share_a_quota_lose_nothing(tmp_path, endpoint):
     assert [each.output for each in outcomes] == [GOOD] * 30
 
 
+def by_either_pointer(item):
+    model = pinfold.model("other") if item["text"] == "other" else pinfold.model()
+    client = openai.OpenAI(base_url=model.base_url, api_key="none", http_client=HTTP)
+    asked = [{"role": "user", "content": item["text"]}]
+    reply = client.chat.completions.create(model=model.name, messages=asked)
+    return reply.choices[0].message.content
+
+
+def test_one_endpoints_retry_after_holds_back_no_other(tmp_path, endpoint):
+    with Endpoint() as other:
+        pointer = {"provider": "openai", "name": "scripted", "base_url": f"{other.url}/v1"}
+        (tmp_path / "artifacts/models").mkdir(parents=True)
+        (tmp_path / "artifacts/models/other.yaml").write_text(json.dumps(pointer))
+        endpoint.script = lambda request: Fail(429, {"Retry-After": "3600"})
+        bench = Bench(tmp_path, endpoint, function=by_either_pointer, instructions=None)
+        throttled, free = bench.ask_each([{"text": "own"}, {"text": "other"}])
+    assert "asks for a wait of 3,600 s" in throttled.failure.message
+    assert free.output == GOOD
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fallback_gets_its_own_name_and_key_and_is_on_record(
     tmp_path, endpoint, monkeypatch, kind
