@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 _MAX_SINGLE_ITEM_TASKS = 50
 _MIN_BATCH, _MAX_BATCH = 50, 250
+_GATHER_SECONDS = 0.05
+"""Results are taken several at a time, since each change of thread holds up the event loop."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class LocalExecutor:
                 unfinished, open_tasks = unfinished + len(batch), open_tasks + 1
             if not open_tasks:
                 return
+            if size > 1 and done.empty():
+                time.sleep(_GATHER_SECONDS)
             if isinstance(result := done.get(), ItemResult):
                 unfinished -= 1
                 yield result

@@ -72,6 +72,8 @@ def connect(pointer: Pointer, where: str) -> Model:
         raise UsageError(f"{where}: {error}") from None
     if "http_client" in options:
         sends_query[id(model)] = model
+    if isinstance(getattr(provider.client, "max_retries", None), int):
+        provider.client.max_retries = 0
     if pointer.provider == "bedrock":
         configure_bedrock(provider.client)
     return model

@@ -55,8 +55,10 @@ async def exchange(
 ) -> Response:
     """Send one request. `output` is the schema of the text, where `parameters` ask for none."""
     # Retries are made in one place, by the caller: the SDK's own would multiply with them.
-    once = {} if pointer.provider == "bedrock" else {"max_retries": 0}
-    settings = {"request_timeout": timeout, **pointer.settings, **overrides, **once}
+    settings = {"request_timeout": timeout, **pointer.settings, **overrides, "max_retries": 0}
+    client = getattr(model, "client", None)
+    if pointer.provider == "bedrock" or getattr(client, "max_retries", None) == 0:
+        del settings["max_retries"]  # It would have the SDK's client copied for each request.
     http = HttpExchange(query=settings.pop("extra_query", None))
     if http.query and id(model) not in sends_query:
         raise ProviderError(
