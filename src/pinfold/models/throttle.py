@@ -81,7 +81,7 @@ class Throttle:
         self._sent, self._spent = 0, Counter[str]()
         self._quotas: dict[str, Quota] = {}
         self._first_sent_at: float | None = None
-        self._replied = False
+        self._replied = self._held_up = False
         self._interval = self._last_sent_at = self._not_before = self._slowed_at = 0.0
         self._spacing, self._interval_at_first_refusal = 1.0, 0.0
         self._slowed_after = self._refusals = self._successes = 0
@@ -92,6 +92,12 @@ class Throttle:
         self, size: RequestSize, limits: UserLimits, go_on: Callable[[float], bool]
     ) -> Ticket | None:
         """Wait for a turn. `go_on` is told the provider's own wait, and may cancel the request."""
+        # A lock passes on once in each turn of the event loop, so a queue for it, once formed,
+        # would last. While nobody is held up, a request that may go does not join it.
+        if not self._held_up:
+            cost = self._estimate(size)
+            if max(self._providers_wait(cost), self._own_wait(limits))[0] <= 0:
+                return self._issue(size, cost, limits) if go_on(0) else None
         # First come, first served: else one item could lose every race.
         async with self._queue:
             try:
@@ -103,9 +109,10 @@ class Throttle:
                     wait, self.waiting_for = max((imposed, reason), self._own_wait(limits))
                     if wait <= 0:
                         return self._issue(size, cost, limits)
+                    self._held_up = True
                     await sleep(min(wait, _POLL_SECONDS))
             finally:
-                self.waiting_for = ""
+                self.waiting_for, self._held_up = "", False
 
     def succeeded(self, ticket: Ticket, reply: Reply, headers: Mapping[str, str]) -> None:
         self.read_headers(ticket, headers)
