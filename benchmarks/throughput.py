@@ -67,7 +67,7 @@ def main():
             }
         )
     for ours, theirs, target in [
-        ("live", "bare Pydantic AI", 0.8),
+        ("live", "bare Pydantic AI", 1.44),
         ("live", "`PrefectDurability`", 4),
         ("live", "Inspect AI", None),
         ("live", "LangGraph", None),
