@@ -5,7 +5,7 @@ PEERS := benchmarks/peers
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run test test-cold lint bench up down docs lock
+.PHONY: run test test-slow test-cold lint bench up down docs lock
 
 # A project commits its dvc.lock. Here one would go stale with each edit, and hash an index whose
 # bytes vary by machine. DVC refuses one that git ignores, so between runs it is kept in build/.
@@ -22,7 +22,10 @@ run: .venv/.run
 
 test: .venv/.dev
 	@$(BIN)/python -m compileall -q -x templates src
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m slow
 
 # With no warm forks, as a user's commands start.
 test-cold: .venv/.dev

@@ -1,5 +1,7 @@
 """A short fault run, beside the long one in benchmarks/. The tests of workers kill a Dask one."""
 
+import pytest
+
 from harness.faults import FaultRun
 
 
@@ -14,6 +16,7 @@ def rounds(faults):
     yield "gc", "SIGKILL"
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_or_done_twice_under_faults(project, endpoint, minio_bucket, tmp_path):
     with FaultRun(project, endpoint, minio_bucket, tmp_path, seed=1) as faults:
         faults.play(rounds(faults))
