@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pinfold.actions.context import context
     from pinfold.agents.adapters.bundle_api import index, model, prompt
     from pinfold.agents.adapters.http import async_http_client, http_client
     from pinfold.agents.adapters.pydantic_ai import capability
@@ -32,6 +33,7 @@ __all__ = [
     "agent",
     "async_http_client",
     "capability",
+    "context",
     "flow",
     "http_client",
     "index",
@@ -45,6 +47,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "actions.context": ("context",),
     "agents.adapters.bundle_api": ("index", "model", "prompt"),
     "agents.adapters.http": ("async_http_client", "http_client"),
     "agents.adapters.pydantic_ai": ("capability",),

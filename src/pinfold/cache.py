@@ -1,15 +1,15 @@
 """The local cache folder, for downloads, conversions and the files of runs in progress."""
 
+import fcntl
 import os
 import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
-import psutil
 
 
 def folder(*names: str) -> Path:
@@ -24,12 +24,24 @@ def folder(*names: str) -> Path:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A private temporary folder. Also removes those that killed processes left behind."""
+    # A lock shows that a folder is in use. A pid could not, where containers share the cache.
     root = folder("scratch", socket.gethostname())
-    for left in root.iterdir():
-        if (pid := left.name.partition("-")[0]).isdigit() and not psutil.pid_exists(int(pid)):
-            shutil.rmtree(left, ignore_errors=True)
-    path = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=root)).resolve()
-    try:
+    with ExitStack() as stack:
+        with _locked(root):
+            for left in root.glob("locked-*"):
+                with suppress(OSError), _locked(left, fcntl.LOCK_NB):
+                    shutil.rmtree(left, ignore_errors=True)
+            path = Path(tempfile.mkdtemp(prefix="locked-", dir=root)).resolve()
+            stack.enter_context(_locked(path))
+        stack.callback(shutil.rmtree, path, ignore_errors=True)
         yield path
+
+
+@contextmanager
+def _locked(path: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        os.close(descriptor)

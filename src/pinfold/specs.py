@@ -343,6 +343,8 @@ class RunSettings(Spec):
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
     output: str | None = None
+    actions: bool = True
+    """False takes none, as for a staging deployment."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
     """Items in progress at once."""
     rate_limit: PositiveFloat | None = None

@@ -15,8 +15,9 @@ from types import SimpleNamespace
 import pytest
 
 import pinfold
+from harness.bench import action_runner
 from harness.projects import REPOSITORY
-from pinfold.actions import runner, undo
+from pinfold.actions import ledger, undo
 from pinfold.actions.action import Action
 from pinfold.actions.ledger import KeyHistory
 from pinfold.artifacts import code
@@ -25,10 +26,8 @@ from pinfold.items import Item
 from pinfold.recording.journal import Journal
 from pinfold.recording.reader import Recording
 from pinfold.recording.tape import CallFailed
-from pinfold.records.encoding import now
 from pinfold.records.recording import Call
-from pinfold.secrets import Secrets
-from pinfold.store import Address, Store, runs
+from pinfold.store import Address, Store, liveness, runs
 
 FORKS = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -59,13 +58,13 @@ class World:
         )
 
     def actions(self, run="a", attempt=1):
-        return runner.ActionRunner(self.store, run, attempt, Secrets({}), enabled=True)
+        return action_runner(self.store, run, attempt)
 
     def route(self, *keys, run="a", attempt=1, cap=100, answer="Sorry."):
         actions = self.actions(run, attempt)
         outputs = {"classify": {"intent": "billing"}, "reply": {"answer": answer}}
         return [
-            actions.once(self.action, key, {"ticket": Item(key, {}, outputs)}, key, cap)
+            actions.once(self.action, key, {"ticket": Item(key, {}, outputs)}, key, cap).effect
             for key in keys
         ]
 
@@ -184,7 +183,7 @@ def test_eight_processes_racing_on_minio_queue_each_ticket_once(world, minio_buc
 
 
 def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkeypatch):
-    monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(ledger, "BUSY_TIMEOUT_SECONDS", 0)
     begun, go_on = threading.Event(), threading.Event()
     world.declare(before=lambda: (begun.set(), go_on.wait()), check=world.queue.is_queued)
     with ThreadPoolExecutor() as pool:
@@ -200,7 +199,7 @@ def test_a_retry_does_not_repeat_an_effect_that_is_still_under_way(world, monkey
 
 
 def test_a_paused_process_keeps_its_key(world, monkeypatch):
-    monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(ledger, "BUSY_TIMEOUT_SECONDS", 0)
 
     def work():
         world.declare(before=lambda: os.kill(os.getpid(), signal.SIGSTOP))
@@ -238,12 +237,12 @@ def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is
 
     killed(work)
     assert Recording.so_far(folder).reusable("reply", "T-1") == ([answer], None)
-    monkeypatch.setattr(runner, "_LOCK_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(ledger, "BUSY_TIMEOUT_SECONDS", 0)
     with pytest.raises(CallFailed, match="still taking route_ticket"):
         world.route("T-1")
 
-    later = now() + runs.HEARTBEAT_TIMEOUT
-    monkeypatch.setattr(runs, "now", lambda: later)
+    later = world.store.backend.now() + liveness.HEARTBEAT_TIMEOUT * 1.01
+    monkeypatch.setattr(world.store.backend, "now", lambda: later)
     assert world.route("T-1") == ["done"]
     assert world.queued == ["T-1"]
 
@@ -267,7 +266,7 @@ def test_a_doubt_is_settled_with_the_arguments_that_it_was_begun_with(world, way
         world.actions("a").once(world.action, "T-1", {"text": "billing"}, "T-1", 9)
     line_down.clear()
     effect = world.actions("b").once(world.action, "T-1", {"text": "returns"}, "T-1", 9)
-    assert (effect, sent) == ("done before", {"billing"})
+    assert (effect.effect, sent) == ("done before", {"billing"})
     assert (world.undo("a"), sent) == ([("T-1", "undone")], set())
 
 

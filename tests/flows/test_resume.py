@@ -9,7 +9,8 @@ import pytest
 from harness.endpoint import Fail, Say
 from harness.services import eventually
 from pinfold.recording import journal
-from pinfold.store import runs
+from pinfold.records.encoding import now
+from pinfold.store import liveness, runs
 
 CONCURRENCY = 3
 
@@ -113,12 +114,12 @@ def test_another_machine_resumes_from_what_was_uploaded(project, endpoint, bucke
 def test_a_run_on_another_machine_is_crashed_once_it_falls_silent(project, monkeypatch):
     project.pinfold("run")
     finished = runs.find(project.store, "latest")
-    far_away = finished.start.started_by.model_copy(update={"host": "elsewhere"})
+    far_away = finished.start.started_by.model_copy(update={"namespace": "elsewhere"})
     start = finished.start.model_copy(update={"started_by": far_away})
 
     assert runs.Run(finished.folder, start, None).status == "running"
-    later = runs.now() + runs.HEARTBEAT_TIMEOUT
-    monkeypatch.setattr(runs, "now", lambda: later)
+    later = now() + liveness.HEARTBEAT_TIMEOUT
+    monkeypatch.setattr(finished.folder.store.backend, "now", lambda: later)
     assert runs.Run(finished.folder, start, None).status == "crashed"
 
 

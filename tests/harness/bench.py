@@ -9,6 +9,7 @@ from unittest import mock
 from pydantic import BaseModel, ConfigDict
 
 from pinfold import retrieval
+from pinfold.actions.context import ActionContext
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import validation
 from pinfold.agents.adapters.functions import FunctionAgent
@@ -24,6 +25,7 @@ from pinfold.recording.tape import Recorder, Tape
 from pinfold.secrets import Secrets
 from pinfold.specs import RunSettings
 from pinfold.store import Address, Store
+from pinfold.store.fencing import Fence
 
 GOOD = {"label": "positive"}
 
@@ -46,6 +48,12 @@ def rules(outcome):
 
 def _reference(thing):
     return f"{thing.__module__}:{thing.__name__}"
+
+
+def action_runner(store, run="run", attempt=1, channel=None):
+    """For an attempt that nothing has fenced, of a run that need not be in the store."""
+    context, fence = ActionContext(run, "flow", "bundle", channel), mock.Mock(Fence)
+    return ActionRunner(store, context, attempt, Secrets({}), fence)
 
 
 class Bench:
@@ -103,7 +111,7 @@ class Bench:
 
     async def _answer(self, models, recorded, recorder, together):
         store = Store(Address(str(self.root / "store")))
-        actions = ActionRunner(store, "run", 1, Secrets({}), enabled=True)
+        actions = action_runner(store)
         run = SimpleNamespace(models=models, actions=actions, spending=Spending())
 
         async def one(number, fields):

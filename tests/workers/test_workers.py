@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import threading
 import time
 from collections import Counter
@@ -189,7 +190,7 @@ def test_a_scheduler_that_is_down_is_an_outage_and_another_can_be_named(project,
     resume = ["run", "--resume", "latest", "--scheduler", cluster.wait().address]
     project.env["ONLY_HERE"] = "the-flows-own-key"
     reason = project.json(*resume, status=2)["reason"]
-    assert f"on the worker at {runs.this_process().host}" in reason
+    assert f"on the worker at {socket.gethostname()}" in reason
     assert "ONLY_HERE is not set" in reason
 
 

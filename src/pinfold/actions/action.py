@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter
 
@@ -12,6 +12,8 @@ from pinfold.errors import UsageError
 from pinfold.items import Item
 from pinfold.recording.tools import JsonFunction
 from pinfold.records.ledger import ActionRequest
+
+KeyScope = Literal["shared", "channel"]
 
 _ITEMS = TypeAdapter(dict[str, Item])
 
@@ -26,13 +28,16 @@ class Action(JsonFunction):
         irreversible: bool,
         check: Callable[..., bool] | None,
         idempotent: bool,
+        scope: KeyScope = "shared",
     ) -> None:
         super().__init__(function)
         if (undo is None) != irreversible:
             raise UsageError(f"the action {self.name} needs either undo=… or irreversible=True")
+        if scope not in get_args(KeyScope):
+            raise UsageError(f'the scope of the action {self.name} must be "shared" or "channel"')
         self.reference = f"{function.__module__}:{self.name}"
         self.reversible, self.checkable, self.idempotent = bool(undo), bool(check), idempotent
-        self._key, self._undo, self._check = key, undo, check
+        self._key, self._undo, self._check, self._scope = key, undo, check, scope
 
     @staticmethod
     def declared_by(value: object) -> "Action | None":
@@ -53,11 +58,11 @@ class Action(JsonFunction):
         restore = _ITEMS.validate_python if request.mapped else self.bind
         return restore(request.arguments)
 
-    def key(self, arguments: Mapping[str, Any]) -> str:
+    def key(self, arguments: Mapping[str, Any], channel: str | None) -> str:
         key = self._apply(self._key, arguments)
         if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
             raise ValueError(f"its key must be a text or a whole number, not {type(key).__name__}")
-        return str(key)
+        return f"{key}@{channel or '-'}" if self._scope == "channel" else str(key)
 
     def perform(self, arguments: Mapping[str, Any]) -> object:
         return self._apply(self.function, arguments)

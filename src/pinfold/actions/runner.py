@@ -8,31 +8,32 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from functools import cache, partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic import JsonValue, ValidationError
 from pydantic_core import to_jsonable_python
 
-from pinfold import hashes
+from pinfold.actions import ledger
 from pinfold.actions.action import Action
-from pinfold.actions.ledger import KeyHistory, Owner, requests_prefix
+from pinfold.actions.context import ActionContext
+from pinfold.actions.ledger import KeyHistory, Owner
+from pinfold.actions.slots import RequestSlots
+from pinfold.errors import ServiceError
 from pinfold.items import Item
 from pinfold.recording.journal import Journal
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
-from pinfold.records.ledger import ActionRequest
-from pinfold.records.recording import Failure
+from pinfold.records.ledger import ActionRequest, LedgerEntry, requests_prefix
+from pinfold.records.recording import Effect, Failure
 from pinfold.secrets import Secrets
-from pinfold.store import Store
+from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
-from pinfold.store.objects import in_parallel
+from pinfold.store.fencing import Fence, Fenced
 from pinfold.threads import in_thread
 
-_LOCK_TIMEOUT_SECONDS = 120
 _GRACE_SECONDS = 10
-
-ActionResult = Literal["done", "done before", "off"]
 
 _key_locks: WeakValueDictionary[tuple[str, str], threading.Semaphore] = WeakValueDictionary()
 _key_locks_lock = threading.Lock()
@@ -54,7 +55,7 @@ def _key_lock(action: str, key: str) -> Iterator[None]:
     """
     with _key_locks_lock:
         lock = _key_locks.setdefault((action, key), threading.Semaphore())
-    if not lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS):
+    if not lock.acquire(timeout=ledger.BUSY_TIMEOUT_SECONDS):
         raise _still_busy(action, key)
     try:
         yield
@@ -71,15 +72,21 @@ def in_doubt_message(action: str, key: str) -> str:
 
 
 class ActionRunner:
-    """The actions of one attempt at a run. With `enabled` false, each is recorded as `off`."""
+    """The actions of one attempt at a run. With no fence, each is recorded as `off`."""
 
     def __init__(
-        self, store: Store, run_id: str, attempt: int, secrets: Secrets, *, enabled: bool
+        self,
+        store: Store,
+        context: ActionContext,
+        attempt: int,
+        secrets: Secrets,
+        fence: Fence | None,
     ) -> None:
-        self._store, self._owner = store, Owner(run_id, attempt, None)
-        self._secrets, self._enabled = secrets, enabled
+        self._store, self._context, self._secrets, self._fence = store, context, secrets, fence
+        self._owner = Owner(context.run_id, attempt, None)
+        self._context_of = cache(self._read_context)
         self._flush_answers: Callable[[], None] = lambda: None
-        self._slots: dict[str, _Slots] = {}
+        self._slots: dict[str, RequestSlots] = {}
         self._running: set[Future[JsonValue]] = set()
         self._stopping = threading.Event()
         self._lock = threading.Lock()
@@ -96,10 +103,11 @@ class ActionRunner:
         self, tape: Tape, action: Action, arguments: Mapping[str, Any], cap: int
     ) -> None:
         def perform() -> JsonValue:
-            key = action.key(arguments)
-            if not self._enabled:
-                return {"key": key, "effect": "off"}
-            return {"key": key, "effect": self.once(action, key, arguments, tape.item, cap)}
+            with self._context.entered():
+                key = action.key(arguments, self._context.channel)
+                off = Effect(key=key, effect="off")
+                effect = self.once(action, key, arguments, tape.item, cap) if self._fence else off
+            return effect.model_dump()
 
         def produce() -> Awaitable[JsonValue]:
             self._running.add(future := in_thread(perform))
@@ -115,37 +123,65 @@ class ActionRunner:
 
     def once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
-    ) -> ActionResult:
+    ) -> Effect:
         with _key_lock(action.name, key):
-            return self._once(action, key, arguments, item, cap)
+            try:
+                return self._once(action, key, arguments, item, cap)
+            except Fenced as error:
+                raise _stopped(str(error)) from None
 
     def _once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
-    ) -> ActionResult:
+    ) -> Effect:
         history = KeyHistory.of(self._store, action.name, key, self._owner)
-        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
+        deadline = time.monotonic() + ledger.BUSY_TIMEOUT_SECONDS
         while True:
-            last = history.last
-            if last and last.state == "done":
-                return "done" if last.run_id == self._owner.run_id else "done before"
+            busy = history.is_busy()
+            if history.last and history.last.state == "done":
+                return self._found_done(key, history.last, item)
             if self._stopping.is_set():
                 raise _stopped("the run is ending")
-            if history.busy:
+            if busy:
                 if time.monotonic() > deadline:
                     raise _still_busy(action.name, key)
-                time.sleep(0.2)
-                history.refresh()
+                time.sleep(ledger.POLL_SECONDS)
             elif history.unsettled and (action.checkable or action.idempotent):
                 self._settle(history, action, arguments)
             elif history.unsettled:
-                if history.number == history.refresh().number:
-                    raise _stopped(in_doubt_message(action.name, key))
+                raise _stopped(in_doubt_message(action.name, key))
             else:
                 self._flush_answers()
                 request = self._request(action, key, arguments, item, cap)
-                if history.append("intended", request):
-                    self._perform(history, request, action, arguments)
-                    return "done"
+                withdraw = partial(history.append, "released", request)
+                if history.append("intended", request) and self._may_begin(history, withdraw):
+                    self._perform(history, action, arguments)
+                    return Effect(key=key, effect="done")
+
+    def _may_begin(self, history: KeyHistory, withdraw: Callable[[], object]) -> bool:
+        """Between the entry and the effect. An entry whose effect will not follow is withdrawn."""
+        assert self._fence
+        try:
+            return history.confirm(self._fence.check)
+        except (Fenced, ServiceError):
+            with suppress(ServiceError):
+                withdraw()
+            raise
+
+    def _found_done(self, key: str, entry: LedgerEntry, item: str) -> Effect:
+        if entry.run_id != self._owner.run_id:
+            other = self._context_of(entry.run_id)
+            elsewhere = other and other.channel != self._context.channel
+            channel = (other.channel or "") if other and elsewhere else None
+            return Effect(key=key, effect="done before", channel=channel)
+        # By an earlier attempt for this item, or else for another item that has the same key.
+        own = self._store.read(entry.request, ActionRequest).item == item
+        return Effect(key=key, effect="done" if own else "done before")
+
+    def _read_context(self, run_id: str) -> ActionContext | None:
+        try:
+            return ActionContext.of(runs.RunFolder(self._store, run_id).start(1).plan)
+        except Missing:  # `gc` has taken it.
+            return None
 
     def _settle(self, history: KeyHistory, action: Action, arguments: Mapping[str, Any]) -> None:
         """Finish an unsettled entry with its own arguments: a model may now give others."""
@@ -154,23 +190,24 @@ class ActionRunner:
         # Unless `gc` has taken them, or they no longer fit the action.
         with suppress(Missing, ValidationError):
             arguments = action.arguments_of(self._store.read(begun.request, ActionRequest))
-        if not history.take_over():
+        context = self._context_of(begun.run_id) or self._context
+        if not (history.take_over() and self._may_begin(history, history.give_up)):
             return
-        if action.checkable:
-            history.settle(lambda: action.is_in_effect(arguments))
-        elif begun.state == "intended":
-            self._perform(history, begun.request, action, arguments)
-        else:
-            history.undo(lambda: action.undo(arguments, begun.receipt))
+        with context.entered():
+            if action.checkable:
+                history.settle(lambda: action.is_in_effect(arguments))
+            elif begun.state == "intended":
+                self._perform(history, action, arguments)
+            else:
+                history.undo(lambda: action.undo(arguments, begun.receipt))
+                history.complete()
 
-    def _perform(
-        self, history: KeyHistory, request: str, action: Action, arguments: Mapping[str, Any]
-    ) -> None:
+    def _perform(self, history: KeyHistory, action: Action, arguments: Mapping[str, Any]) -> None:
         try:
-            result = action.perform(arguments)
+            result = history.carry_out(lambda: action.perform(arguments))
         except Exception:
             # An exception does not prove that nothing happened: a reply can be lost.
-            if not action.checkable:
+            if not (action.checkable and history.is_own):
                 history.give_up()
                 raise
             with suppress(Exception):
@@ -178,7 +215,7 @@ class ActionRunner:
                     return
             raise
         receipt = to_jsonable_python(result, fallback=str, inf_nan_mode="null", bytes_mode="base64")
-        history.append("done", request, self._secrets.clean(receipt))
+        history.complete(self._secrets.clean(receipt))
 
     def _request(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
@@ -196,37 +233,7 @@ class ActionRunner:
         with self._lock:
             if action.name not in self._slots:
                 prefix = f"{requests_prefix(self._owner.run_id)}{action.name}/"
-                self._slots[action.name] = _Slots(self._store, prefix)
-        return self._slots[action.name].take(request, cap)
-
-
-class _Slots:
-    """A run's requests of one action. Each takes a numbered slot, and there are only `cap`."""
-
-    def __init__(self, store: Store, prefix: str) -> None:
-        self._store, self._prefix = store, prefix
-        names = list(store.keys(prefix))
-        stored = in_parallel(lambda name: _identity(store.read(name, ActionRequest)), names)
-        self._known = dict(zip(stored, names, strict=True))
-        self._taken, self._next, self._lock = set(names), 0, threading.Lock()
-
-    def _name(self, number: int) -> str:
-        return f"{self._prefix}{number:08d}.json"
-
-    def take(self, request: ActionRequest, cap: int) -> str:
-        """A request that an earlier attempt stored keeps its slot, so a crash costs none."""
-        identity = _identity(request)
-        while identity not in self._known:
-            with self._lock:
-                while (name := self._name(self._next)) in self._taken:
-                    self._next += 1
-                if self._next >= cap:
-                    raise _stopped(f"it has reached its cap of {cap:,} for a run")
-                self._next += 1
-            # Another worker may have the slot, perhaps for this very request before it died.
-            self._known[_identity(self._store.get_or_create(name, request))] = name
-        return self._known[identity]
-
-
-def _identity(request: ActionRequest) -> str:
-    return hashes.digest(request.model_dump(include={"key", "item", "arguments"}))
+                self._slots[action.name] = RequestSlots(self._store, prefix)
+        if name := self._slots[action.name].take(request, cap):
+            return name
+        raise _stopped(f"it has reached its cap of {cap:,} for a run")

@@ -12,7 +12,7 @@ from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.show import format_origin, print_status
 from pinfold.errors import UsageError
-from pinfold.report.formatting import fallback_notes
+from pinfold.report.formatting import step_notes
 
 if TYPE_CHECKING:
     from pinfold.engine.job import AttemptResult, Job
@@ -147,7 +147,7 @@ def finish_run(
         if usage := details.usage:
             replayed = ", all replayed" if job.replay else ""
             terminal.line(f"  {terminal.format_usage(usage)}{replayed}")
-        terminal.indented("\n".join(fallback_notes(details.steps)))
+        terminal.indented("\n".join(step_notes(details.steps)))
         if destination and end.results:
             terminal.line(f"  results in {destination}")
         short = details.run_id[:8]

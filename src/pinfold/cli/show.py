@@ -7,7 +7,7 @@ from typer import Option
 from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.terminal import compact_json, local_time, one_line
-from pinfold.report.formatting import fallback_notes, usage_cost
+from pinfold.report.formatting import step_notes, usage_cost
 
 if TYPE_CHECKING:
     from pinfold.history.queries import ItemHistory, RunDetails, RunSummary
@@ -33,7 +33,7 @@ def runs(limit: Annotated[int, Option(min=1, help="How many to list.")] = 20) ->
 
 def _run_row(run: "RunSummary") -> list[str]:
     accepted = f"{run.counts.accepted if run.ended_at else '?'}/{run.input.items}"
-    kind = run.purpose if run.purpose != "run" else None if run.actions else "dry-run"
+    kind = run.purpose if run.purpose != "run" else None if run.actions else "no-actions"
     tags = " ".join(filter(None, [run.channel, "dirty" if run.dirty else None, kind]))
     started = local_time(run.started_at)
     return [run.run_id, started, run.flow, run.status, accepted, run.bundle_id[:12], tags]
@@ -95,7 +95,7 @@ def _print_details(run: "RunDetails") -> None:
         terminal.heading("Steps")
         header = ["step", "accepted", "rejected", "errored", "cost", "asked", "answered"]
         terminal.table(header, map(_step_row, run.steps))
-        terminal.indented("\n".join(fallback_notes(run.steps)))
+        terminal.indented("\n".join(step_notes(run.steps)))
     catches = [
         [step.name, rule, f"{caught:,} of {total:,}", f"{caught / total:.1%}"]
         for step in run.steps

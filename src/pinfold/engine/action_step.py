@@ -4,16 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pinfold.actions.action import Action
+from pinfold.actions.action import Action, KeyScope
 from pinfold.agents.agent import Agent
 from pinfold.engine.context import RunContext
 from pinfold.engine.items import Results
 from pinfold.engine.step import Predicate, Step, every_item
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError
-from pinfold.items import Item
+from pinfold.items import Item, ItemFile
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.records.recording import Outcome
+from pinfold.records.runs import ActionCounts
 
 
 def action(
@@ -23,15 +24,23 @@ def action(
     irreversible: bool = False,
     check: Callable[..., bool] | None = None,
     idempotent: bool = False,
+    scope: KeyScope = "shared",
 ) -> Callable[[Callable[..., Any]], "ActionHandle"]:
     """Declare an effect on the outside world, which takes place once for each business key.
 
     `key`, `undo` and `check` are called with the action's own arguments. `undo` also gets what
     the action returned, if it has a parameter `receipt`. After a crash in mid-action, `check`
     says whether the effect is there; an `idempotent` action or undo is repeated instead.
+    With `scope="channel"`, each channel has keys of its own.
     """
     declare = functools.partial(
-        Action, key=key, undo=undo, irreversible=irreversible, check=check, idempotent=idempotent
+        Action,
+        key=key,
+        undo=undo,
+        irreversible=irreversible,
+        check=check,
+        idempotent=idempotent,
+        scope=scope,
     )
     return lambda function: ActionHandle(declare(function))
 
@@ -57,16 +66,27 @@ class ActionHandle:
         if None in run.variation.skipped.values():
             return results  # An experiment has left out an agent that the action may depend on.
         step = ActionStep(run, self._action)
-        return Results(step.map(results._file, lambda item: bool(item.outputs) and where(item)))
+        return Results(step.map(results._file, where))
 
 
 class ActionStep(Step):
     def __init__(self, run: RunContext, declared: Action) -> None:
         super().__init__(run, declared.name)
-        self._action = declared
+        self._action, self._without_output = declared, 0
+
+    def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
+        def selects(item: Item) -> bool:
+            self._without_output += not item.outputs
+            return bool(item.outputs) and where(item)
+
+        if self.run.journal and self.run.job.plan.actions:
+            self.run.journal.flush()  # A later attempt must find the outcomes that were acted on.
+        return super().map(items, selects)
 
     def tally(self) -> StepTally:
-        return StepTally(self.label, "action", tolerance=0)
+        tally = StepTally(self.label, "action", tolerance=0)
+        tally.actions[self.name] = ActionCounts(without_output=self._without_output)
+        return tally
 
     def check(self, item: Item) -> None:
         agent, name = self._last_agent(item), self.name

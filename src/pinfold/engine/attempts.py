@@ -31,7 +31,8 @@ from pinfold.records.bundles import Blob
 from pinfold.records.encoding import now
 from pinfold.records.recording import FLOW, Outcome
 from pinfold.records.runs import Counts, End, Ending, Start
-from pinfold.store import runs
+from pinfold.store import liveness, runs
+from pinfold.store.fencing import Fenced, Superseded
 
 INTERRUPTED = 130
 _INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
@@ -52,6 +53,7 @@ class AttemptRunner:
         self.flow = None if job.startup_error else loader.load_flow(job.bundle, job.plan.flow)
         self.result: AttemptResult | None = None
         """Of the latest attempt."""
+        self.superseded: Superseded | None = None
         # A missing key or model is found now, while that is a message and not yet a failed run.
         if job.preflight and not job.replay:
             for name in job.bundle.manifest.flows[job.plan.flow].agents:
@@ -60,10 +62,16 @@ class AttemptRunner:
     def attempt(self) -> AttemptResult:
         """Every ending but a crash is recorded. An interruption is then raised again."""
         job = self.job
+        if self.superseded:  # A retry would take the run back from whoever has it now.
+            raise self.superseded
         run = RunContext(job, job.replay or begin(job), self._agents)
         run = run if job.replay else run.with_journal()
         run.live_calls = self.result.end.live_calls if self.result else 0
-        self.result = self._run_to_end(run)
+        try:
+            self.result = self._run_to_end(run)
+        except Superseded as error:
+            self.result, self.superseded = None, error
+            raise
         return self.result
 
     def _run_to_end(self, run: RunContext) -> AttemptResult:
@@ -77,7 +85,7 @@ class AttemptRunner:
             run.cancel()
             if isinstance(error, Exception) and not isinstance(error, _INTERRUPTIONS):
                 return AttemptResult(_end(run, "failed", _failure(run, error)))
-            with suppress(ServiceError):
+            with suppress(ServiceError, Superseded):
                 if isinstance(error, _INTERRUPTIONS):
                     _end(run, "interrupted", RunFailure("it was interrupted", INTERRUPTED))
                     logger.info(f"To go on later: pinfold run --resume {run.folder.run_id}")
@@ -144,7 +152,7 @@ def begin(job: Job) -> int:
                 plan=job.plan,
                 attempt=earlier + 1,
                 started_at=now(),
-                started_by=runs.this_process(),
+                started_by=liveness.this_process(),
                 prefect_run_id=runtime.flow_run.id,
                 settings=job.settings.model_dump() | no_output,
                 environment=snapshot.current(wheel),
@@ -154,10 +162,9 @@ def begin(job: Job) -> int:
 
 
 def _check_resumable(run: runs.Run) -> None:
-    by, me = run.start.started_by, runs.this_process()
-    if (by.host, by.pid) != (me.host, me.pid):
+    if run.start.started_by != liveness.this_process():
         run.check_stopped()
-    if run.undo_begun:
+    if run.folder.undo_begun():
         channel = f" --channel {run.plan.channel}" if run.plan.channel else ""
         raise UsageError(
             f"run {run.id} has been undone, and its recording still has those actions as taken; "
@@ -178,6 +185,9 @@ def _end(
     run: RunContext, status: Ending, failure: RunFailure | None, results: Results | None = None
 ) -> End:
     job, folder = run.job, run.folder
+    if fenced := _check_fence(run):
+        status, results = "failed", None
+        failure = RunFailure(str(fenced), fenced.exit_status, cut_short=True)
     counts, file = (Counts(), None) if results is None else outputs.save(results._file, job.results)
     stored: dict[str, Any] = {"earlier": {}, "segments": []}
     if run.journal:
@@ -201,4 +211,19 @@ def _end(
     )
     if run.journal:
         folder.finish(job.plan, end)
+        _check_fence(run)  # It may have been paused since the check above.
     return end
+
+
+def _check_fence(run: RunContext) -> Fenced | None:
+    """Raises where the attempt is superseded. One that is being undone still records its end."""
+    try:
+        if run.fence:
+            run.fence.check()
+    except Superseded:
+        if run.journal:
+            run.journal.abandon()
+        raise
+    except Fenced as fenced:
+        return fenced
+    return None

@@ -11,6 +11,7 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from pinfold import log
+from pinfold.actions.context import ActionContext
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import tracing
 from pinfold.agents.budgets import Spending
@@ -27,6 +28,7 @@ from pinfold.recording.tape import Hook, Recorder, Tape
 from pinfold.records.recording import Outcome
 from pinfold.secrets import Secrets
 from pinfold.store import Store, runs
+from pinfold.store.fencing import Fence
 
 
 class RunContext:
@@ -43,7 +45,9 @@ class RunContext:
         self.models: ModelClient | None = None
         if not job.replay:
             self.models = ModelClient(job.settings, job.fallbacks, connections_for(job.settings))
-        self.actions = ActionRunner(store, run_id, attempt, self.secrets, enabled=job.plan.actions)
+        self.fence = None if job.replay else Fence(self.folder, attempt)
+        context, fence = ActionContext.of(job.plan), self.fence if job.plan.actions else None
+        self.actions = ActionRunner(store, context, attempt, self.secrets, fence)
         self.journal: journal.Journal | None = None
         self.executor = LocalExecutor(job.settings.concurrency)
         self.workers: Executor | None = None
@@ -78,7 +82,7 @@ class RunContext:
         run = copy.copy(self)
         if task_id:
             # A worker that died may have got some way through this task.
-            own = journal.segment_prefix(self.attempt, task_id)
+            own = runs.segment_prefix(self.attempt, task_id)
             journal.upload_leftovers(self.folder, own)
             run.recordings = [*self.recordings, Recording.so_far(self.folder, own)]
             run.models = self.models.share(workers)

@@ -107,7 +107,7 @@ def new_job(
         commit=pinned.origin.commit,
         dirty=pinned.origin.dirty,
         input=taken,
-        actions=actions,
+        actions=actions and settings.actions,
         channel=pinned.channel,
         scheduled_for=at,
     )

@@ -17,7 +17,7 @@ from pinfold.items import Item, ItemFile, ItemState
 from pinfold.recording import scope
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
-from pinfold.records.recording import TIMED_OUT, Outcome, Usage
+from pinfold.records.recording import TIMED_OUT, Effect, Outcome, Usage
 
 Predicate = Callable[[Item], bool]
 
@@ -85,7 +85,7 @@ class Step(ABC):
                     await self._replay_until_time_out(item, tape)
                     return ItemResult(item.id, recorded)
                 outcome = await self.work(item, tape)
-            outcome = tape.finish(outcome, self.run.secrets)
+            outcome = tape.finish(_with_effects(outcome, tape), self.run.secrets)
         except Diverged as diverged:
             return ItemResult(item.id, diverged)
         return ItemResult(item.id, outcome, tape.live_model_calls)
@@ -114,11 +114,19 @@ class Step(ABC):
     def _finish(self, state: ItemState, result: ItemResult, tally: StepTally) -> ItemState:
         if isinstance(outcome := result.outcome, Diverged):
             raise outcome
+        if self.run.fence:
+            self.run.fence.poll()
         self.run.record(outcome, result.live_calls)
         tally.add(outcome)
         if outcome.status == "accepted":
             return self.apply(state, outcome.output)
         return state.stopped_by(outcome)
+
+
+def _with_effects(outcome: Outcome, tape: Tape) -> Outcome:
+    calls = (call for call in tape.calls if call.kind == "action" and not call.failure)
+    effects = dict.fromkeys((call.name, Effect.model_validate(call.response)) for call in calls)
+    return outcome.model_copy(update={"effects": list(effects)}) if effects else outcome
 
 
 def _join(

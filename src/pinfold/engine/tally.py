@@ -1,12 +1,12 @@
 """Counting a step's outcomes, and deciding from them whether the run failed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pinfold.errors import PinfoldError, ServiceError
 from pinfold.records.recording import Failure, Outcome, Usage
-from pinfold.records.runs import Counts, StepSummary
+from pinfold.records.runs import ActionCounts, Counts, StepSummary
 
 
 class RunFailure(NamedTuple):
@@ -30,6 +30,7 @@ class StepTally:
         self.counts, self.usage = Counts(), Usage()
         self._answered_by, self._catches = Counter[str](), Counter(dict.fromkeys(rules, 0))
         self._fallbacks, self._outages = Counter[str](), 0
+        self.actions = defaultdict[str, ActionCounts](ActionCounts)
         self._first_error: Failure | None = None
         self._first_stop: Failure | None = None
 
@@ -39,6 +40,8 @@ class StepTally:
         self._answered_by.update(outcome.answered_by)
         self._fallbacks.update(outcome.fallbacks)
         self._catches.update(outcome.catches)
+        for action, effect in outcome.effects:
+            self.actions[action] += ActionCounts.of(effect)
         if failure := outcome.failure:
             self._outages += failure.kind in ("service", "timeout")
             if failure.stops_the_run:
@@ -57,6 +60,7 @@ class StepTally:
             answered_by=dict(self._answered_by),
             fallbacks=dict(self._fallbacks),
             catches=dict(sorted(self._catches.items())),
+            actions=dict(self.actions),
         )
 
     @property

@@ -38,9 +38,11 @@ def launch(job: Job, wait_for_server: WaitForServer, title: str) -> AttemptResul
         try:
             state = internals.with_function(flow, lambda: _try_once(runner))(return_state=True)
         except Exception as error:
-            if runner.result is None:
+            if runner.result is None and runner.superseded is None:
                 cause = code.describe_error(error)
                 raise ServiceError(f"Prefect could not run the flow: {cause}") from error
+    if runner.superseded:
+        raise runner.superseded
     if runner.result:
         return runner.result
     failure = state.result(raise_on_failure=False)

@@ -150,7 +150,7 @@ def _plan_job(
         commit=pin.commit,
         dirty=pin.dirty,
         input=taken,
-        actions=True,
+        actions=settings.actions,
         channel=channel,
         scheduled_for=moment,
     )

@@ -12,7 +12,7 @@ from pinfold.recording.reader import Recording
 from pinfold.records.bundles import Kind, Manifest
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, Outcome, Usage
-from pinfold.records.runs import Counts, Plan, StepSummary
+from pinfold.records.runs import ActionCounts, Counts, Plan, StepSummary, action_counts
 from pinfold.store import Store, runs
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run, RunStatus
@@ -57,6 +57,11 @@ class RunDetails(RunSummary):
     artifacts: list[ArtifactVersion]
     environment: EnvironmentVersions
     undo_begun: NotInJson[bool]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def action_counts(self) -> dict[str, ActionCounts]:
+        return action_counts(self.steps)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -123,7 +128,7 @@ def run_details(run: Run, manifest: Manifest | None = None) -> RunDetails:
         steps=run.end.steps if run.end else [],
         artifacts=[ArtifactVersion(**dict(f, path=f.project_path)) for f in manifest.artifacts],
         environment=EnvironmentVersions(**dict(environment, distributions=versions)),
-        undo_begun=run.undo_begun,
+        undo_begun=run.folder.undo_begun(),
     )
 
 

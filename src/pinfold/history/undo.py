@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from pinfold import cache, progress
 from pinfold.actions import undo
+from pinfold.actions.context import ActionContext
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import activated
 from pinfold.errors import UsageError
+from pinfold.log import logger
 from pinfold.records.encoding import Part, Record
 from pinfold.store.runs import Run
 
@@ -37,17 +39,25 @@ def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
         raise UsageError(f"run {run.id} is still running; stop it, or wait for it to end")
     store = run.folder.store
     actions = undo.in_effect(store, run.id)
-    plan = UndoReport(run_id=run.id, planned=[PlannedUndo(**dict(a.request)) for a in actions])
+    plan = _plan(run, actions)
     if not (actions and confirm(plan)):
         return plan
-    report = plan.model_copy(deep=True)
     with (
         cache.scratch() as scratch,
         activated(transfer.materialise(store, run.plan.bundle_id, scratch)),
-        progress.meter("Undoing", len(actions)) as advance,
+        ActionContext.of(run.plan).entered(),
     ):
+        # From here on no attempt starts an action. Until now one may have, after a resume.
         store.create(run.folder.undone_key, Record())
-        for done, result in enumerate(undo.undo(actions), 1):
-            (report.undone if result.settled else report.remaining).append(result)
-            advance(done)
+        report = _plan(run, actions := undo.in_effect(store, run.id, actions))
+        if (more := len(actions) - len(plan.planned)) > 0:
+            logger.warning(f"the run has gone on since the plan; undoing its {more:,} more too")
+        with progress.meter("Undoing", len(actions)) as advance:
+            for done, result in enumerate(undo.undo(actions), 1):
+                (report.undone if result.settled else report.remaining).append(result)
+                advance(done)
     return report
+
+
+def _plan(run: Run, actions: list[undo.ActionInEffect]) -> UndoReport:
+    return UndoReport(run_id=run.id, planned=[PlannedUndo(**dict(a.request)) for a in actions])

@@ -11,11 +11,11 @@ from pinfold import cache
 from pinfold.errors import ServiceError
 from pinfold.records.encoding import Record, encode
 from pinfold.records.recording import Call, Outcome
-from pinfold.store.runs import RunFolder
+from pinfold.store import liveness
+from pinfold.store.runs import RunFolder, segment_prefix
 
 UPLOAD_SECONDS = 2.0
 """At most this much of a recording is lost with the machine that made it."""
-HEARTBEAT_SECONDS = 20.0
 _SEGMENT_BYTES = 4 << 20
 
 
@@ -24,16 +24,10 @@ def spooled(run_id: str, start: str = "") -> list[Path]:
     return sorted(cache.folder("journals").glob(f"{run_id}.{start}*.jsonl"))
 
 
-def segment_prefix(attempt: int, task_id: str = "") -> str:
-    """The common start of the segment names of an attempt, or of one worker's task in it."""
-    return f"{attempt:04d}-{task_id}"
-
-
 def upload_leftovers(folder: RunFolder, start: str = "") -> None:
     """Upload what a killed process on this machine had recorded and not yet sent."""
     for file in spooled(folder.run_id, start):
-        with suppress(FileNotFoundError):
-            _upload(folder, file)
+        _upload(folder, file)
 
 
 def erase(run_id: str) -> None:
@@ -42,7 +36,10 @@ def erase(run_id: str) -> None:
 
 
 def _upload(folder: RunFolder, file: Path) -> None:
-    written = file.read_bytes()
+    try:
+        written = file.read_bytes()
+    except FileNotFoundError:  # A process that took this one for dead has uploaded it.
+        return
     whole_lines = written[: written.rfind(b"\n") + 1]
     header = encode(Record()) + b"\n"
     name = file.stem.partition(".")[2]
@@ -88,7 +85,7 @@ class Journal:
     def flush(self) -> None:
         with self._uploading:
             with self._writing:
-                silent = time.monotonic() - self._uploaded_at > HEARTBEAT_SECONDS
+                silent = time.monotonic() - self._uploaded_at > liveness.heartbeat_seconds()
                 if self._written or (silent and not self._full and not self._closed.is_set()):
                     self._write(b"")
                     self._rotate()
@@ -103,6 +100,14 @@ class Journal:
         with self._writing:
             self._closed.set()
         self.flush()
+
+    def abandon(self) -> None:
+        """Stop, and upload no more: the run is another attempt's now, or has been deleted."""
+        with self._uploading, self._writing:
+            self._closed.set()
+            for page in [*self._full, self._page()]:
+                page.unlink(missing_ok=True)
+            self._full, self._written = [], 0
 
     def _page(self) -> Path:
         return self._spool / f"{self._folder.run_id}.{self.name}-{self._number:06d}.jsonl"

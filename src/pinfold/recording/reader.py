@@ -14,8 +14,12 @@ from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run, RunFolder
 
 _SCHEMA = """
-CREATE TABLE calls (step, item, id, line, UNIQUE (step, item, id) ON CONFLICT REPLACE);
+CREATE TABLE calls (step, item, attempt, line, id, UNIQUE (step, item, id) ON CONFLICT REPLACE);
 CREATE TABLE outcomes (step, item, attempt, line, UNIQUE (step, item) ON CONFLICT REPLACE);
+"""
+_CALLS_AFTER_OUTCOME = """
+SELECT 1 FROM outcomes JOIN calls USING (step, item)
+WHERE step = ? AND item = ? AND calls.attempt > outcomes.attempt
 """
 
 
@@ -53,11 +57,10 @@ class Recording:
         for line in lines:
             entry = json.loads(line)
             if (kind := entry["entry"]) in ("call", "outcome"):
-                third = entry["id"] if kind == "call" else attempt
-                self._database.execute(
-                    f"INSERT INTO {kind}s VALUES (?, ?, ?, ?)",
-                    (entry["step"], entry["item"], third, line),
-                )
+                row = [entry["step"], entry["item"], attempt, line]
+                row += [entry["id"]] if kind == "call" else []
+                places = ", ".join("?" * len(row))
+                self._database.execute(f"INSERT INTO {kind}s VALUES ({places})", row)
 
     def _rows(self, query: str, *parameters: object) -> list[Any]:
         with self._lock:
@@ -120,6 +123,9 @@ class Recording:
     def reusable(self, step: str, item: str) -> tuple[list[Call], Outcome | None]:
         """The calls that need not be made again, and the outcome. Of equal calls, the last wins."""
         calls, outcome = self.calls(step, item), self.outcome(step, item)
+        if outcome and self._rows(_CALLS_AFTER_OUTCOME, step, item):
+            # It came late, from an attempt that was taken for dead. The next may have acted since.
+            outcome = None
         if outcome and outcome.status != "errored" and step != FLOW:
             # It may have been acted on, so even a failure that it got past stays as it was.
             return self.calls_of(outcome), outcome

@@ -18,6 +18,8 @@ class Scope:
     """The `Tape` that records calls. None inside a call that is being recorded as a whole."""
     agent: object = None
     """The `FunctionAgent`, in an agent's own function."""
+    action: object = None
+    """The `ActionContext`, in an action and in its key, check and undo."""
 
 
 OUTSIDE = Scope()

@@ -5,10 +5,19 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from pinfold import hashes
 from pinfold.records.encoding import Record
 from pinfold.records.runs import Process
 
 State = Literal["intended", "done", "released", "undoing", "undone"]
+
+
+def requests_prefix(run_id: str) -> str:
+    return f"runs/{run_id}/actions/"
+
+
+def ledger_prefix(action: str, key: str) -> str:
+    return f"ledger/{action}/{hashes.digest(key)}/"
 
 
 class ActionRequest(Record):
@@ -38,7 +47,7 @@ class LedgerEntry(Record):
     by: Process | None
     """Who is working on an `intended` or `undoing` entry. None once they have given up."""
     during: tuple[str, int] | None
-    """The run and attempt that they work for, whose heartbeat shows that they live."""
+    """The run and attempt that they work for."""
     journal: str | None = None
-    """Where they are one of the run's workers: the journal whose heartbeat is theirs alone."""
+    """Where they are one of the run's workers: how the names of their segments begin."""
     writer: str

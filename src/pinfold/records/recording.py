@@ -86,6 +86,15 @@ class Call(Part):
     """What this request asks the model to repair. A crash may leave no outcome to say so."""
 
 
+class Effect(Part):
+    """The response to an action's call."""
+
+    key: str
+    effect: Literal["done", "done before", "off"]
+    channel: Annotated[str | None, Field(exclude_if=lambda name: name is None)] = None
+    """The other channel on which it was done before, or "" for a run with none."""
+
+
 class ToolCall(Part):
     id: str
     name: str
@@ -237,6 +246,8 @@ class Outcome(Part):
     usage: Usage = Usage()
     answered_by: list[str] = []
     fallbacks: Annotated[list[str], Field(exclude_if=lambda names: not names)] = []
+    effects: Annotated[list[tuple[str, Effect]], Field(exclude_if=lambda pairs: not pairs)] = []
+    """Each action that it asked for, by name, once for each key."""
 
     @property
     def result(self) -> dict[str, JsonValue]:

@@ -1,5 +1,7 @@
 """The records that open and close each attempt at a run."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -7,7 +9,7 @@ from pydantic import Field, JsonValue
 
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
-from pinfold.records.recording import Status, Usage
+from pinfold.records.recording import Effect, Status, Usage
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
@@ -60,7 +62,10 @@ class Process(Part):
     host: str
     pid: int
     born: float
-    """When the process began, which tells it from a later one with its pid."""
+    namespace: str | None = None
+    """Stands for the machine, its boot and the PID namespace. Only there does `pid` name it."""
+    start_ticks: int | None = None
+    """Its start by a clock that cannot be set. This tells it from a later one with its pid."""
 
 
 class Start(Record):
@@ -89,6 +94,36 @@ class Counts(Part):
         return f"{self.accepted:,} accepted, {self.rejected:,} rejected, {self.errored:,} errored"
 
 
+class ActionCounts(Part):
+    """What became of the requests of one action."""
+
+    taken: int = 0
+    done_before: int = 0
+    done_on: dict[str, int] = {}
+    """Those of `done_before` that another channel did, by its name. "" is a run with no channel."""
+    off: int = 0
+    without_output: int = 0
+    """Accepted items that were passed over, since no agent had given them an output."""
+
+    @classmethod
+    def of(cls, effect: Effect) -> "ActionCounts":
+        return cls(
+            taken=int(effect.effect == "done"),
+            done_before=int(effect.effect == "done before"),
+            done_on={} if effect.channel is None else {effect.channel: 1},
+            off=int(effect.effect == "off"),
+        )
+
+    def __add__(self, other: "ActionCounts") -> "ActionCounts":
+        return ActionCounts(
+            taken=self.taken + other.taken,
+            done_before=self.done_before + other.done_before,
+            done_on=Counter(self.done_on) + Counter(other.done_on),
+            off=self.off + other.off,
+            without_output=self.without_output + other.without_output,
+        )
+
+
 class StepSummary(Part):
     name: str
     kind: Literal["agent", "action", "field"]
@@ -101,6 +136,16 @@ class StepSummary(Part):
     """For each fallback pointer that answered, on how many items."""
     catches: dict[str, int] = {}
     """For each rule, on how many items it caught something, repaired or not."""
+    actions: Annotated[dict[str, ActionCounts], Field(exclude_if=lambda counts: not counts)] = {}
+
+
+def action_counts(steps: Iterable[StepSummary]) -> dict[str, ActionCounts]:
+    """For each action, over all the steps."""
+    totals = defaultdict[str, ActionCounts](ActionCounts)
+    for step in steps:
+        for name, counts in step.actions.items():
+            totals[name] += counts
+    return dict(totals)
 
 
 class ResultsFile(Part):

@@ -10,7 +10,7 @@ from pinfold.errors import PinfoldError
 from pinfold.records.encoding import now
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.secrets import Secrets
-from pinfold.store import Store, channels, runs
+from pinfold.store import Store, channels, liveness
 
 
 class MoveRefused(PinfoldError):
@@ -43,7 +43,7 @@ def move_channel(
         commit=origin.commit,
         dirty=origin.dirty,
         at=now(),
-        by=runs.user_at_host(),
+        by=liveness.user_at_host(),
         reason=Secrets.from_env().clean(reason),
         overrode=list(overrode),
         evidence=evidence,

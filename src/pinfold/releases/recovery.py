@@ -36,6 +36,7 @@ def _rerun_options(run: Run, channel: str, others: Sequence[Run]) -> dict[str, A
     later = (each for each in others if each.start.started_at > run.start.started_at)
     return {
         "channel": channel,
+        "dry-run": not plan.actions,
         "input": f"run:{run.id}" if plan.input.read else plan.input.source,
         "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
         "out": None if output in map(_output_path, later) else output,
@@ -45,7 +46,8 @@ def _rerun_options(run: Run, channel: str, others: Sequence[Run]) -> dict[str, A
 def manual_commands(run: Run, channel: str, others: Sequence[Run]) -> dict[str, str]:
     """The commands that do by hand what `recover` does."""
     options = _rerun_options(run, channel, others).items()
-    words = [word for name, value in options if value for word in (f"--{name}", value)]
+    flags = ([f"--{name}"] + [value] * (value is not True) for name, value in options if value)
+    words = [word for flag in flags for word in flag]
     again = shlex.join(["pinfold", "run", run.plan.flow, *words])
     return {"undo": f"pinfold undo {run.id}", "again": again}
 

@@ -70,5 +70,11 @@ def runs_on(store: Store, flow: str, channel: str, bundle_id: str, most: int) ->
     made: list[runs.Run] = []
     while some := list(islice(newest, most - len(made))):
         found = filter(None, in_parallel(partial(runs.load_unless_damaged, store), some))
-        made += [run for run in found if run.plan.actions and run.plan.channel in (channel, None)]
+        made += [run for run in found if _serves(run, channel)]
     return made
+
+
+def _serves(run: runs.Run, channel: str) -> bool:
+    if run.plan.actions:
+        return run.plan.channel in (channel, None)
+    return run.plan.channel == channel and run.start.settings.get("actions") is False

@@ -71,6 +71,30 @@ def fallback_notes(steps: "list[StepSummary]") -> list[str]:
     ]
 
 
+def action_notes(steps: "list[StepSummary]") -> list[str]:
+    """Say for each action how often it was taken, and why not where it was not."""
+    from pinfold.records.runs import action_counts
+
+    notes = []
+    for name, counts in action_counts(steps).items():
+        elsewhere = ", ".join(
+            f"{number:,} " + (f"on the channel {channel}" if channel else "with no channel")
+            for channel, number in counts.done_on.items()
+        )
+        others = {
+            "done before" + (f" ({elsewhere})" if elsewhere else ""): counts.done_before,
+            "not taken, since actions are off": counts.off,
+            "skipped for want of an output": counts.without_output,
+        }
+        parts = [f"{counts.taken:,} taken", *(f"{n:,} {what}" for what, n in others.items() if n)]
+        notes.append(f"{name}: {', '.join(parts)}")
+    return notes
+
+
+def step_notes(steps: "list[StepSummary]") -> list[str]:
+    return [*fallback_notes(steps), *action_notes(steps)]
+
+
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"

@@ -40,5 +40,8 @@ class Backend(Protocol):
     def delete(self, key: str) -> None:
         """Delete `key` if it exists."""
 
+    def now(self) -> datetime:
+        """The time by the clock that stamps `ListEntry.modified`."""
+
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         """The keys that begin with `prefix`, in order, fetched `page` at a time."""

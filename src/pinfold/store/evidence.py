@@ -4,8 +4,9 @@ from typing import Any, TypeVar
 
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Attribution, Diagnosis, Eval, Evidence, Shadow
+from pinfold.store.liveness import user_at_host
 from pinfold.store.objects import Store
-from pinfold.store.runs import newest_first, user_at_host
+from pinfold.store.runs import newest_first
 
 E = TypeVar("E", bound=Evidence)
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.bundles import Claim
 from pinfold.records.encoding import Record, now
-from pinfold.store import audit, channels, runs
+from pinfold.store import audit, channels, receipts, runs
 from pinfold.store.objects import SWEEP_TTL, Store, bundle_keys, in_parallel
 
 SETTLE_SECONDS = 2.0
@@ -87,7 +87,10 @@ def survey(store: Store, retention: Retention) -> Garbage:
             key
             for key, each in listed.items()
             if (key.startswith(("files/", "bundles/")) and key not in needed)
-            or (key.startswith(("claims/", "sweeps/")) and now() - each.modified > _CLAIM_TTL)
+            or (
+                key.startswith(("claims/", "sweeps/"))
+                and store.steady_time() - each.modified > _CLAIM_TTL
+            )
         ],
         sizes={key: each.size for key, each in listed.items()},
         kept_runs=len(kept),
@@ -158,6 +161,7 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
         to_erase = {run_id: keys for run_id, keys in again.runs.items() if run_id not in spared}
         # A run that changed meanwhile stays for now, and so must all that it may need.
         others = [] if spared else [key for key in again.others if key in marked]
+        receipts.erase(store, [key for keys in to_erase.values() for key in keys])
         for run_id, keys in to_erase.items():
             store.create(f"erasing/{run_id}", Record())
             for place in ("listings/", "runs/"):

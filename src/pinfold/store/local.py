@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -47,6 +48,12 @@ class LocalBackend:
     def delete(self, key: str) -> None:
         with self._wrap_errors():
             (self._root / key).unlink(missing_ok=True)
+
+    def now(self) -> datetime:
+        # A network file system stamps files by its server's clock.
+        with suppress(OSError), tempfile.TemporaryFile(dir=self._root / _STAGING) as file:
+            return datetime.fromtimestamp(os.fstat(file.fileno()).st_mtime, UTC)
+        return datetime.now(UTC)  # For one who may only read, and so takes nothing over.
 
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         folder, slash, start = prefix.rpartition("/")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
@@ -105,6 +106,17 @@ class Store:
             )
         self._probed = True
 
+    def steady_time(self) -> datetime:
+        """The store's time, to within seconds. It costs no request, and never steps."""
+        return self._time_at_zero + timedelta(seconds=time.monotonic())
+
+    @cached_property
+    def _time_at_zero(self) -> datetime:
+        stores, ours = self.backend.now(), now()
+        # S3 tells whole seconds, so a local clock that agrees with it is the more exact.
+        moment = ours if abs(ours - stores) < timedelta(seconds=2) else stores
+        return moment - timedelta(seconds=time.monotonic())
+
     def get(self, key: str) -> bytes:
         return b"".join(self.backend.read(key))
 
@@ -192,6 +204,6 @@ class Store:
         keys: set[str] = set()
         for listed in self.backend.list(prefix):
             with suppress(Missing):
-                if now() - listed.modified < ttl:
+                if self.steady_time() - listed.modified < ttl:
                     keys.update(self.read(listed.key, Claim).keys)
         return keys

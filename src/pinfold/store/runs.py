@@ -1,28 +1,22 @@
 """The files of one run, and the listings that find runs without reading them all."""
 
-import os
 import re
 import secrets
-import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
 from pinfold import hashes
 from pinfold.errors import DamageError, UsageError
 from pinfold.log import logger
-from pinfold.records.encoding import Record, now, seal
-from pinfold.records.runs import End, Ending, Marker, Plan, Process, Start
+from pinfold.records.encoding import Record, seal
+from pinfold.records.runs import End, Ending, Marker, Plan, Start
+from pinfold.store import liveness
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import Store, in_parallel
-
-HEARTBEAT_TIMEOUT = timedelta(seconds=90)
-"""A live run writes to its recording far more often than this, if only a heartbeat."""
 
 RunStatus = Ending | Literal["running", "crashed"]
 
@@ -34,31 +28,6 @@ def new_id() -> str:
 def newest_first(moment: datetime) -> str:
     """A key that sorts later moments earlier, since S3 lists in one direction only."""
     return f"{10**17 - int(moment.timestamp() * 1e6):017d}"
-
-
-def this_process() -> Process:
-    process, host = psutil.Process(), socket.gethostname()
-    try:
-        user = process.username()
-    except KeyError:
-        user = str(os.getuid())
-    return Process(user=user, host=host, pid=process.pid, born=process.create_time())
-
-
-def user_at_host() -> str:
-    process = this_process()
-    return f"{process.user}@{process.host}"
-
-
-def is_gone(process: Process) -> bool:
-    """Whether the process has certainly exited, which is known only on its own machine."""
-    if process.host != socket.gethostname():
-        return False
-    try:
-        found = psutil.Process(process.pid)
-        return abs(found.create_time() - process.born) > 2 or found.status() == "zombie"
-    except psutil.NoSuchProcess:
-        return True
 
 
 def start_markers(first: Start) -> list[str]:
@@ -83,6 +52,11 @@ def ended_attempt(marker_key: str) -> int:
 
 def listed_run(marker_key: str) -> str:
     return marker_key.rpartition("-")[2]
+
+
+def segment_prefix(attempt: int, task_id: str = "") -> str:
+    """The common start of the segment names of an attempt, or of one worker's task in it."""
+    return f"{attempt:04d}-{task_id}"
 
 
 def last_attempt(record_keys: Iterable[str]) -> int:
@@ -127,10 +101,15 @@ class RunFolder:
     def segments(self, start: str = "") -> list[ListEntry]:
         return list(self.store.backend.list(f"{self.prefix}recording/{start}"))
 
-    def has_heartbeat(self, since: datetime, journal: str = "") -> bool:
-        """Whether the run, or one of its journals, wrote within the heartbeat timeout."""
-        heard = max([since, *(each.modified for each in self.segments(journal))])
-        return now() - heard <= HEARTBEAT_TIMEOUT
+    def has_heartbeat(self, attempt: int) -> bool:
+        """Whether the attempt wrote within the heartbeat timeout, by the store's clock."""
+        since = self.store.backend.now() - liveness.HEARTBEAT_TIMEOUT
+        written = (f"start-{attempt}.json", f"recording/{segment_prefix(attempt)}")
+        listed = (each for name in written for each in self.store.backend.list(self.prefix + name))
+        return any(each.modified >= since for each in listed)
+
+    def undo_begun(self) -> bool:
+        return self.store.backend.size(self.undone_key) is not None
 
     def add_segment(self, stem: str, data: bytes) -> None:
         key = f"{self.prefix}recording/{stem}-{hashes.sha256(data)}.jsonl.gz"
@@ -181,13 +160,9 @@ class Run:
     def status(self) -> RunStatus:
         if self.end:
             return self.end.status
-        if is_gone(self.start.started_by):
+        if liveness.probe(self.start.started_by) == "gone":
             return "crashed"
-        return "running" if self.folder.has_heartbeat(self.start.started_at) else "crashed"
-
-    @property
-    def undo_begun(self) -> bool:
-        return self.folder.store.backend.size(self.folder.undone_key) is not None
+        return "running" if self.folder.has_heartbeat(self.start.attempt) else "crashed"
 
     def check_flow(self, name: str | None) -> None:
         if name not in (None, self.plan.flow):
@@ -197,7 +172,7 @@ class Run:
         if self.status == "running":
             raise UsageError(
                 f"run {self.id} is still running on {self.start.started_by.host}; it counts as "
-                f"crashed after {HEARTBEAT_TIMEOUT.seconds} seconds without a heartbeat"
+                f"crashed after {liveness.HEARTBEAT_TIMEOUT.seconds} seconds without a heartbeat"
             )
 
     def check_has_input(self) -> None:

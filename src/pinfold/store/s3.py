@@ -3,6 +3,8 @@
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -144,6 +146,11 @@ class S3Backend:
     def delete(self, key: str) -> None:
         with self._wrap_errors():
             self._s3.delete_object(**self._object(key))
+
+    def now(self) -> datetime:
+        with self._wrap_errors():
+            found = self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+            return parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])
 
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         where: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix + prefix}

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
 
@@ -52,7 +53,7 @@ class _Worker:
             start = folder.start(attempt)
         except Missing:
             raise ServiceError(
-                f"a worker on {runs.this_process().host} finds no run {reference.run_id} in "
+                f"a worker on {socket.gethostname()} finds no run {reference.run_id} in "
                 f"{store.backend.url}; give it the flow's store, as PINFOLD_STORE"
             ) from None
         atexit.register((until_exit := ExitStack()).close)
@@ -73,7 +74,7 @@ class _Worker:
         try:
             self._run.agents.load(step.agent)
         except UsageError as error:
-            raise UsageError(f"on the worker at {runs.this_process().host}, {error}") from None
+            raise UsageError(f"on the worker at {socket.gethostname()}, {error}") from None
         self._spending.workers = step.workers
         self._sync_spending()
         run = self._run.with_journal(
