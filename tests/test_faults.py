@@ -3,6 +3,7 @@
 import pytest
 
 from harness.faults import FaultRun
+from harness.races import RaceRun
 
 
 def rounds(faults):
@@ -22,3 +23,13 @@ def test_nothing_is_lost_or_done_twice_under_faults(project, endpoint, minio_buc
         faults.play(rounds(faults))
     assert any(name.startswith("S3") for name in faults.injected)
     assert faults.seen["runs resumed"] >= 1
+
+
+@pytest.mark.slow
+def test_no_effect_is_doubled_or_differs_from_its_result_in_a_race(
+    project, endpoint, minio_bucket, tmp_path
+):
+    race = RaceRun(project, endpoint, minio_bucket, tmp_path, seed=1)
+    race.play([("resume", "SIGSTOP"), ("undo and resume", "SIGSTOP"), ("same orders", "SIGKILL")])
+    assert race.injected["a PID namespace"]
+    assert race.seen["effects compared with results"] >= 40

@@ -8,8 +8,10 @@ import socket
 import sqlite3
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -26,8 +28,9 @@ from pinfold.items import Item
 from pinfold.recording.journal import Journal
 from pinfold.recording.reader import Recording
 from pinfold.recording.tape import CallFailed
-from pinfold.records.recording import Call
-from pinfold.store import Address, Store, liveness, runs
+from pinfold.records.encoding import now
+from pinfold.records.recording import Call, Outcome
+from pinfold.store import Address, Store, liveness, objects, runs
 
 FORKS = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -357,3 +360,51 @@ def test_an_action_says_how_it_is_undone_and_cannot_be_called(world):
         pinfold.action(key=str)(lambda item: None)
     with pytest.raises(UsageError, match=r"use route_ticket\.map"):
         world.queue.route_ticket(Item("T-1", {}))
+
+
+def test_on_a_slow_store_undos_keep_their_order_and_an_interruption_leaves_no_more_in_doubt(
+    world, monkeypatch
+):
+    keys, seen = [f"T-{n}" for n in range(9)], []
+
+    def withdraw(ticket):
+        if seen.append(ticket.id) or seen == keys[:4:-1]:
+            raise KeyboardInterrupt
+        world.queue.withdraw(ticket)
+
+    world.declare(undo=withdraw)
+    world.route(*keys)
+    create = world.store.backend.create
+    monkeypatch.setattr(world.store.backend, "create", lambda *a: time.sleep(0.1) or create(*a))
+    with pytest.raises(KeyboardInterrupt):
+        world.undo()
+    assert world.undo() == [("T-5", "in doubt"), *((key, "undone") for key in keys[4::-1])]
+    assert (seen, world.queued) == (keys[::-1], ["T-5"])
+
+
+def test_undo_goes_newest_first_though_the_clock_was_set_back(world, monkeypatch):
+    world.route("T-1")
+    earlier = now() - timedelta(hours=1)
+    for module in ledger, objects:
+        monkeypatch.setattr(module, "now", lambda: earlier)
+    world.route("T-2")
+    world.store = Store(world.store.address)
+    world.route("T-3")
+    assert [key for key, _ in world.undo()] == ["T-3", "T-2", "T-1"]
+
+
+def test_an_outcome_that_a_superseded_attempt_sent_late_yields_to_the_next_ones_answer(world):
+    folder, place = runs.RunFolder(world.store, "a"), {"step": "reply", "item": "T-1"}
+    said = place | {"kind": "model", "name": "default", "request": None, "key": "1", "seconds": 0}
+    late, acted_on = (Call(**said, id=text, occurrence=0, response=text) for text in "AB")
+    outcome = Outcome(**place, status="accepted", output="A", calls=["A"])
+    for attempt, lines in (1, [late, outcome]), (2, [acted_on]):
+        with closing(Journal(folder, attempt)) as journal:
+            for line in lines:
+                journal.append(line)
+    assert Recording.so_far(folder).reusable("reply", "T-1") == ([late, acted_on], None)
+
+
+def test_context_is_for_actions_alone():
+    with pytest.raises(UsageError, match="works only in an action"):
+        pinfold.context()

@@ -7,7 +7,6 @@ does not fix.
 import itertools
 import os
 import random
-import re
 import resource
 import signal
 import threading
@@ -72,7 +71,7 @@ class FaultRun(ExitStack):
         self._settle_on(self._workers().address if on_dask else None)
         before = set(self._runs())
         command = ["run", "--channel", "production", "--input", self.shop.orders(orders)]
-        status = self._under(fault, command, requests=190 if on_dask else 145).status
+        status = self._under(fault, command, requests=240 if on_dask else 195).status
         self._settle_on(None)
         if not set(self._runs()) - before:
             assert status, "a run that succeeded is not in the store"
@@ -205,19 +204,7 @@ class FaultRun(ExitStack):
         return do
 
     def _until_done(self, *command):
-        """As the person on call would: look at the world for what is in doubt, and go on."""
-        for _ in range(10):
-            done = self.project.pinfold(*command, "--json", status=None)
-            if not done.status:
-                return
-            doubts = set(re.findall(r"pinfold settle (\w+) (\w+)", done.stdout))
-            assert doubts, f"it does not go on: {done.stdout}\n{done.stderr}"
-            for action, key in doubts:
-                assert action == "refund", "an action that can be checked is in doubt"
-                word = "--in-effect" if (action, key) in self.shop.effects() else "--not-in-effect"
-                self.project.pinfold("settle", action, key, word)
-                self.seen["keys in doubt"] += 1
-        raise AssertionError("it never came to an end")
+        self.seen["keys in doubt"] += self.shop.until_done(*command)
 
     def _check(self):
         assert self.shop.effects() == self.in_force

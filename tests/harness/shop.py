@@ -1,6 +1,7 @@
 """The minimal project with two actions, in a world that shows an effect that happened twice."""
 
 import random
+import re
 from collections import Counter
 
 from harness.endpoint import Say
@@ -17,9 +18,10 @@ import pinfold
 WORLD = Path({world!r})
 
 
-def happen(action, key):
-    time.sleep(0.01)
-    (WORLD / f"{{action}}.{{key}}.{{secrets.token_hex()}}").touch()
+def happen(action, key, label=""):
+    time.sleep(0.02)
+    run = pinfold.context().run_id
+    (WORLD / f"{{action}}.{{key}}.{{run}}.{{label}}.{{secrets.token_hex()}}").touch()
     time.sleep(0.01)
 
 
@@ -33,7 +35,7 @@ def effects(action, key):
     check=lambda item: bool(effects("ship", item.id)),
 )
 def ship(item: pinfold.Item) -> None:
-    happen("ship", item.id)
+    happen("ship", item.id, item.output["label"])
 
 
 @pinfold.action(key=lambda order: order, undo=lambda order: effects("refund", order)[0].unlink())
@@ -95,3 +97,24 @@ class Shop:
         found = Counter(tuple(path.name.split(".")[:2]) for path in self.world.iterdir())
         assert not [each for each, times in found.items() if times > 1], "it took effect twice"
         return set(found)
+
+    def shipments(self):
+        """By order: the run that shipped it, and with which label."""
+        parts = (path.name.split(".") for path in self.world.glob("ship.*"))
+        return {key: (run_id, label) for _, key, run_id, label, _ in parts}
+
+    def until_done(self, *command):
+        """As the person on call would: look up what is in doubt, and go on. Returns how many."""
+        settled = 0
+        for _ in range(10):
+            done = self.project.pinfold(*command, "--json", status=None)
+            if not done.status:
+                return settled
+            doubts = set(re.findall(r"pinfold settle (\w+) (\w+)", done.stdout))
+            assert doubts, f"it does not go on: {done.stdout}\n{done.stderr}"
+            for action, key in doubts:
+                assert action == "refund", "an action that can be checked is in doubt"
+                word = "--in-effect" if (action, key) in self.effects() else "--not-in-effect"
+                self.project.pinfold("settle", action, key, word)
+            settled += len(doubts)
+        raise AssertionError("it never came to an end")

@@ -37,6 +37,7 @@ def _become(module, arguments, cwd, variables, places, received):
         preloaded.refresh(packages=bool(added))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [module, *arguments]
+    importlib.import_module("container").enter()
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=False)
         status = 0
