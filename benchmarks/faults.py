@@ -15,7 +15,7 @@ from harness import services
 from harness.endpoint import Endpoint
 from harness.faults import OF_A_RUN, TO_A_PROCESS, FaultRun
 from harness.projects import Project
-from harness.races import RIVALS, RaceRun
+from harness.races import RIVALS, RaceRun, short_heartbeat
 
 SECONDS = 400
 LANES = 4
@@ -64,7 +64,7 @@ def races(rig, endpoint, seed):
     for number in range(LANES):
         project, bucket, folder = set_up(rig, f"races-{number}")
         lanes.append(RaceRun(project, endpoint, bucket, folder, seed * LANES + number))
-    with ThreadPoolExecutor(LANES) as pool:
+    with short_heartbeat(), ThreadPoolExecutor(LANES) as pool:
         return list(pool.map(play, lanes))
 
 

@@ -13,13 +13,15 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from datetime import timedelta
+from unittest import mock
 
 import psutil
 
 from harness import services, shop
 from harness.proxy import Proxy
 from pinfold.actions.ledger import KeyHistory
-from pinfold.store import runs
+from pinfold.store import liveness, runs
 
 HEARTBEAT_SECONDS = 6
 """In place of 90, so that a round takes seconds."""
@@ -27,6 +29,11 @@ RIVALS = ["resume", "same orders", "undo", "undo and resume"]
 ORDERS = 20
 _REQUESTS = {"run": 170, "undo": 70}
 """About as many as each command makes of S3."""
+
+
+def short_heartbeat():
+    """For this process, which watches the runs too."""
+    return mock.patch.object(liveness, "HEARTBEAT_TIMEOUT", timedelta(seconds=HEARTBEAT_SECONDS))
 
 
 class Racer:
