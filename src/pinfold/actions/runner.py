@@ -26,7 +26,7 @@ from pinfold.recording.journal import Journal
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
 from pinfold.records.ledger import ActionRequest, LedgerEntry, requests_prefix
-from pinfold.records.recording import Effect, Failure
+from pinfold.records.recording import ActionResult, Failure
 from pinfold.secrets import Secrets
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
@@ -105,7 +105,7 @@ class ActionRunner:
         def perform() -> JsonValue:
             with self._context.entered():
                 key = action.key(arguments, self._context.channel)
-                off = Effect(key=key, effect="off")
+                off = ActionResult(key=key, effect="off")
                 effect = self.once(action, key, arguments, tape.item, cap) if self._fence else off
             return effect.model_dump()
 
@@ -123,7 +123,7 @@ class ActionRunner:
 
     def once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
-    ) -> Effect:
+    ) -> ActionResult:
         with _key_lock(action.name, key):
             try:
                 return self._once(action, key, arguments, item, cap)
@@ -132,7 +132,7 @@ class ActionRunner:
 
     def _once(
         self, action: Action, key: str, arguments: Mapping[str, Any], item: str, cap: int
-    ) -> Effect:
+    ) -> ActionResult:
         history = KeyHistory.of(self._store, action.name, key, self._owner)
         deadline = time.monotonic() + ledger.BUSY_TIMEOUT_SECONDS
         while True:
@@ -155,7 +155,7 @@ class ActionRunner:
                 withdraw = partial(history.append, "released", request)
                 if history.append("intended", request) and self._may_begin(history, withdraw):
                     self._perform(history, action, arguments)
-                    return Effect(key=key, effect="done")
+                    return ActionResult(key=key, effect="done")
 
     def _may_begin(self, history: KeyHistory, withdraw: Callable[[], object]) -> bool:
         """Between the entry and the effect. An entry whose effect will not follow is withdrawn."""
@@ -167,15 +167,15 @@ class ActionRunner:
                 withdraw()
             raise
 
-    def _found_done(self, key: str, entry: LedgerEntry, item: str) -> Effect:
+    def _found_done(self, key: str, entry: LedgerEntry, item: str) -> ActionResult:
         if entry.run_id != self._owner.run_id:
             other = self._context_of(entry.run_id)
             elsewhere = other and other.channel != self._context.channel
             channel = (other.channel or "") if other and elsewhere else None
-            return Effect(key=key, effect="done before", channel=channel)
+            return ActionResult(key=key, effect="done before", channel=channel)
         # By an earlier attempt for this item, or else for another item that has the same key.
         own = self._store.read(entry.request, ActionRequest).item == item
-        return Effect(key=key, effect="done" if own else "done before")
+        return ActionResult(key=key, effect="done" if own else "done before")
 
     def _read_context(self, run_id: str) -> ActionContext | None:
         try:

@@ -17,7 +17,7 @@ from pinfold.items import Item, ItemFile, ItemState
 from pinfold.recording import scope
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
-from pinfold.records.recording import TIMED_OUT, Effect, Outcome, Usage
+from pinfold.records.recording import TIMED_OUT, ActionResult, Outcome, Usage
 
 Predicate = Callable[[Item], bool]
 
@@ -125,7 +125,9 @@ class Step(ABC):
 
 def _with_effects(outcome: Outcome, tape: Tape) -> Outcome:
     calls = (call for call in tape.calls if call.kind == "action" and not call.failure)
-    effects = dict.fromkeys((call.name, Effect.model_validate(call.response)) for call in calls)
+    effects = dict.fromkeys(
+        (call.name, ActionResult.model_validate(call.response)) for call in calls
+    )
     return outcome.model_copy(update={"effects": list(effects)}) if effects else outcome
 
 

@@ -86,7 +86,7 @@ class Call(Part):
     """What this request asks the model to repair. A crash may leave no outcome to say so."""
 
 
-class Effect(Part):
+class ActionResult(Part):
     """The response to an action's call."""
 
     key: str
@@ -246,7 +246,9 @@ class Outcome(Part):
     usage: Usage = Usage()
     answered_by: list[str] = []
     fallbacks: Annotated[list[str], Field(exclude_if=lambda names: not names)] = []
-    effects: Annotated[list[tuple[str, Effect]], Field(exclude_if=lambda pairs: not pairs)] = []
+    effects: Annotated[
+        list[tuple[str, ActionResult]], Field(exclude_if=lambda pairs: not pairs)
+    ] = []
     """Each action that it asked for, by name, once for each key."""
 
     @property

@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue
 
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
-from pinfold.records.recording import Effect, Status, Usage
+from pinfold.records.recording import ActionResult, Status, Usage
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
@@ -106,7 +106,7 @@ class ActionCounts(Part):
     """Accepted items that were passed over, since no agent had given them an output."""
 
     @classmethod
-    def of(cls, effect: Effect) -> "ActionCounts":
+    def of(cls, effect: ActionResult) -> "ActionCounts":
         return cls(
             taken=int(effect.effect == "done"),
             done_before=int(effect.effect == "done before"),
