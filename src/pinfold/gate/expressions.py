@@ -1,27 +1,32 @@
 """Conditions written in CEL, compiled and checked for unknown names before a run starts."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import cel
-from cel.stdlib import STDLIB_FUNCTIONS
 
 from pinfold.artifacts.variables import Shape
 from pinfold.errors import UsageError, suggest
+from pinfold.gate.cel_functions import ADDED, REPLACED
 
-_BUILT_IN = {
-    *("bytes", "contains", "double", "duration", "dyn", "endsWith", "int", "matches", "size"),
-    *("startsWith", "string", "timestamp", "type", "uint", "getDate", "getDayOfMonth"),
-    *("getDayOfWeek", "getDayOfYear", "getFullYear", "getHours", "getMinutes", "getMonth"),
-    *("getSeconds", "getMilliseconds"),
-}
+_BUILT_IN = {"bytes", "contains", "double", "dyn", "endsWith", "startsWith", "type", "uint"}
 _TYPES = {"bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"}
-_EXTENSIONS = {name.rpartition(".")[2] for name in STDLIB_FUNCTIONS}
-_NAMESPACES = {name.partition(".")[0] for name in STDLIB_FUNCTIONS if "." in name}
-_TEXT = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1""", re.DOTALL)
+_KNOWN = {*_BUILT_IN, *REPLACED, *(name.rpartition(".")[2] for name in ADDED)}
+_NAMESPACES = {name.partition(".")[0] for name in ADDED if "." in name}
+_QUOTE = "'''|\"\"\"|'|\""
+# A comment, a raw string or a string.
+_TEXT = re.compile(
+    rf"//[^\n]*|\b[bB]?[rR]({_QUOTE}).*?\1|(?:\b[bB])?({_QUOTE})(?:\\.|[^\\])*?\2", re.DOTALL
+)
+_TEXT_OR_CALL = re.compile(rf"{_TEXT.pattern}|\b\w+(?=(?:\s|//[^\n]*\n)*\()", re.DOTALL)
+_ALIASES = {name: f"standard_{name}" for name in REPLACED}
 _LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)")
 _PATH = re.compile(r"(?<![\w.])(?<!has\()[A-Za-z_]\w*(?:\.[A-Za-z_]\w*\b(?!\s*\())+")
+
+# It logs each failure of a Python function, even one that `||` absorbs. `holds` reports the rest.
+logging.getLogger("cel").addHandler(logging.NullHandler())
 
 
 class ConditionError(Exception):
@@ -32,19 +37,23 @@ class Condition:
     def __init__(self, source: str, where: str) -> None:
         self.source, self._where = source, where
         try:
-            self._program = cel.compile(source)
+            written = cel.compile(source)
         except ValueError as error:
             found = re.search(r"<input>:\d+:(\d+): (.*?)(?: expecting .*)?$", str(error), re.M)
             detail = f"column {found[1]}: {found[2]}" if found else str(error)
             raise UsageError(f"{where}: this is not valid CEL ({detail})") from None
-        self.variables = set(self._program.variables())
-        called = set(self._program.functions())
-        used = (name for name in STDLIB_FUNCTIONS if name.rpartition(".")[2] in called)
-        self._functions: dict[str, Any] = {name: STDLIB_FUNCTIONS[name] for name in used}
-        known = _BUILT_IN | _EXTENSIONS
-        for name in called - known:
+        self.variables = set(written.variables())
+        called = set(written.functions())
+        for name in called - _KNOWN:
             if name[0].isalpha():
-                raise UsageError(f'{where}: CEL has no function "{name}"; {suggest(name, known)}')
+                raise UsageError(f'{where}: CEL has no function "{name}"; {suggest(name, _KNOWN)}')
+        self._functions = {
+            _ALIASES.get(name, name): function
+            for name, function in (ADDED | REPLACED).items()
+            if name.rpartition(".")[2] in called
+        }
+        aliased = _TEXT_OR_CALL.sub(lambda found: _ALIASES.get(found[0], found[0]), source)
+        self._program = cel.compile(aliased)
 
     def check_names(self, scope: Mapping[str, Shape]) -> None:
         code = _TEXT.sub('""', self.source)
