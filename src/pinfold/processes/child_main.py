@@ -1,6 +1,7 @@
 """The program of a child process: it calls the functions that `children.Child` sends it."""
 
 import logging
+import pickle
 import signal
 import sys
 import threading
@@ -25,7 +26,7 @@ def _serve(connection: Connection) -> None:
     def answer(number: int, function: Callable[..., object], *arguments: Any) -> None:
         value, error = None, None
         try:
-            value = function(*arguments)
+            value = pickle.dumps(function(*arguments))
         except BaseException as raised:
             error = PinfoldError(Secrets.from_env().clean(code.describe_error(raised)))
             error.exit_status = getattr(raised, "exit_status", error.exit_status)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -78,6 +79,7 @@ class Child:
     def submit(self, function: Callable[..., T], *arguments: object) -> Future[T]:
         """`function` must be importable, and its arguments and result picklable."""
         future = Future[T]()
+        future.set_running_or_notify_cancel()  # A reply to a cancelled one would end the listener.
         with self._lock:
             if self._death:
                 future.set_exception(self._death)
@@ -96,7 +98,7 @@ class Child:
                 if error:
                     future.set_exception(error)
                 else:
-                    future.set_result(value)
+                    _deliver(value, future)
         death = ChildDied(f"the bundle's process died with status {self._child.wait()}")
         with self._lock:
             self._death = death
@@ -111,6 +113,15 @@ class Child:
             self._child.wait(SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
             self._child.kill()
+
+
+def _deliver(reply: bytes, future: Future[Any]) -> None:
+    """A reply is pickled apart from its number, so that an unreadable one fails only its call."""
+    try:
+        future.set_result(pickle.loads(reply))
+    except BaseException as error:  # Unpickling imports modules, which may raise anything.
+        cause = f"{type(error).__name__}: {error}"
+        future.set_exception(PinfoldError(f"cannot read the bundle's process's reply ({cause})"))
 
 
 class ChildPool:
