@@ -4,7 +4,7 @@ import pytest
 
 from pinfold import tables
 from pinfold.errors import UsageError
-from pinfold.tables import limits
+from pinfold.tables import json_rows, limits
 
 ITEMS = [{"id": 7, "text": "é\u2028😀", "Tags": [1.5, None]}, {"id": "007", "text": ""}]
 LINES = "".join(json.dumps(item, ensure_ascii=False) + "\n" for item in ITEMS)
@@ -75,7 +75,11 @@ def test_a_fault_is_named_by_its_line(read, name, second, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"rows": [{"a": 1}]}', ":1: this is one object, not a list"),
+        ('{"a": 1, "tags": ["x"]}', ":1: this is one object, not a list"),
+        ('{"train": [{"a": 1}], "test": [{"a": 2}]}', ':1: .* under "train" or "test"'),
+        ('{"rows": [{"a": 1}],\n"rows": []}', ':2: the key "rows" is given twice'),
+        ('{"rows": [{"a": 1},\n2]}', ":2: a row must be an object"),
+        ('{"rows": [{"a": 1}]\n', ':2: not valid JSON; add the missing "," or "}"'),
         ('[{"a": 1},\n{"a": 2}', ':2: not valid JSON; add the missing "," or "]"'),
         ('[{"a": 1}]\n[{"a": 2}]', ":2: more follows the end of the list"),
     ],
@@ -83,6 +87,38 @@ def test_a_fault_is_named_by_its_line(read, name, second, message):
 def test_json_that_is_not_one_whole_list_is_refused(read, content, message):
     with pytest.raises(UsageError, match=message):
         read("t.json", content)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "key"),
+    [
+        ({"version": 1, "examples": ITEMS}, "examples"),
+        ({"errors": [], "data": {"rows": ITEMS, "labels": ["a"]}, "next": None}, "data.rows"),
+        ({"authors": [{"name": "Ann"}], "examples": ITEMS}, "examples"),
+    ],
+)
+def test_rows_are_found_under_the_one_key_that_holds_them(read, capsys, wrapper, key):
+    rows = read("t.json", json.dumps(wrapper), ["text"], "utf-16")
+    assert [row.fields for row in rows] == ITEMS
+    assert capsys.readouterr().err == f't.json: reading the rows under "{key}"\n'
+
+
+def test_an_empty_list_under_a_key_has_no_rows(read):
+    assert read("t.json", '{"version": 1, "examples": []}', ["text"]) == []
+
+
+def test_one_row_is_not_mistaken_for_the_list_inside_it(read):
+    with pytest.raises(UsageError, match="this is one object"):
+        read("t.json", '{"text": "Hi", "replies": [{"text": "Hello"}]}', ["text"])
+
+
+@pytest.mark.parametrize("chunk", range(1, 12))
+def test_rows_under_a_key_are_streamed_and_keep_their_lines(read, monkeypatch, chunk):
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    monkeypatch.setattr(limits, "MAX_ROW", 100)
+    items = [{"n": number} for number in range(50)]
+    rows = read("t.json", json.dumps({"v": 1.25e-30, "rows": items, "of": 123456}, indent=1))
+    assert [(row.fields, row.line) for row in rows] == [(i, 4 + 3 * i["n"]) for i in items]
 
 
 def test_a_huge_object_is_refused(read, monkeypatch):

@@ -6,7 +6,7 @@ from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from pinfold.errors import UsageError
-from pinfold.tables import limits
+from pinfold.tables import footers, limits
 from pinfold.tables.rows import RawRow, column_name, missing_column
 
 
@@ -28,6 +28,12 @@ def read_rows(
     lines: Iterator[GridRow], name: str, needs: Collection[str], *, sparse: bool = False
 ) -> Iterator[RawRow]:
     """The rows below the header. In a `sparse` grid a row may stop at its last filled cell."""
+    return footers.without_totals(_below_header(lines, name, needs, sparse), name, needs)
+
+
+def _below_header(
+    lines: Iterator[GridRow], name: str, needs: Collection[str], sparse: bool
+) -> Iterator[RawRow]:
     top = list(islice(lines, limits.HEADER_ROWS))
     if not top:
         return

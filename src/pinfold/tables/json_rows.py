@@ -1,27 +1,41 @@
-"""Reading JSON Lines, or a JSON list of objects, one object at a time."""
+"""Reading JSON Lines, or a JSON list of objects, bare or under a key, one object at a time."""
 
 import json
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import TextIO
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple, TextIO
 
 from pydantic import JsonValue
 
 from pinfold.errors import UsageError
+from pinfold.log import logger
 from pinfold.tables import limits
 from pinfold.tables.decoding import lines
-from pinfold.tables.rows import RawRow
+from pinfold.tables.rows import RawRow, column_name
 from pinfold.tables.values import json_fields
 
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"\s*")
 
 
+class _Member(NamedTuple):
+    """A value that is no object, in an object or in the objects nested in it."""
+
+    path: str
+    offset: int
+    """The characters before it in the file."""
+    columns: Collection[str] | None
+    """For a list that begins with an object, that object's keys."""
+    empty: bool
+    """Whether it is an empty list."""
+
+
 def read_jsonl(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRow]:
     cursor = _JsonCursor(text, name)
-    if cursor.take("["):
-        yield from _elements(cursor)
+    if cursor.peek() == "[":
+        yield from _whole_list(cursor)
         return
     for number, line in enumerate(lines(text, name), 1):
         if line.strip():
@@ -30,19 +44,72 @@ def read_jsonl(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawR
 
 def read_json(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRow]:
     cursor = _JsonCursor(text, name)
-    if cursor.take("["):
-        yield from _elements(cursor)
-    elif cursor.peek():
-        # Spark, BigQuery and mongoexport all call their JSON Lines ".json".
-        first = cursor.record()
-        if not cursor.peek():
-            raise UsageError(
-                f"{name}:{first[0]}: this is one object, not a list of rows; "
-                'save the rows alone, as [{"text": "…"}, …]'
-            )
-        yield first
-        while cursor.peek():
-            yield cursor.record()
+    if cursor.peek() == "[":
+        yield from _whole_list(cursor)
+        return
+    if cursor.peek() == "{":
+        where, members = cursor.where, list(_members(cursor, ()))
+        alone = not cursor.peek()
+        cursor = _JsonCursor(text, name)
+        if alone:
+            rows = _choose_rows(members, where, needs)
+            logger.info(f'{name}: reading the rows under "{rows.path}"')
+            cursor.skip_to(rows.offset)
+            yield from (cursor.record() for _ in cursor.entries("[]"))
+            return
+    # Spark, BigQuery and mongoexport all call their JSON Lines ".json".
+    while cursor.peek():
+        yield cursor.record()
+
+
+def _members(cursor: "_JsonCursor", keys: tuple[str, ...]) -> Iterator[_Member]:
+    """Pass over an object, holding no more than one element of a list at a time."""
+    if len(keys) > limits.MAX_DEPTH:
+        raise _too_deep(cursor.where)
+    seen: set[str] = set()
+    for _ in cursor.entries("{}"):
+        if cursor.peek() != '"':
+            raise UsageError(f'{cursor.where}: not valid JSON; put a key in "quotes" here')
+        if (key := str(cursor.value())) in seen:
+            raise UsageError(f"{cursor.where}: the key {json.dumps(key)} is given twice; keep one")
+        seen.add(key)
+        if not cursor.take(":"):
+            raise UsageError(f'{cursor.where}: not valid JSON; add the missing ":"')
+        opening, path, offset = cursor.peek(), ".".join((*keys, key)), cursor.offset
+        if opening == "{":
+            yield from _members(cursor, (*keys, key))
+        elif opening == "[":
+            elements = (cursor.value() for _ in cursor.entries("[]"))
+            first = list(islice(elements, 1))
+            deque(elements, maxlen=0)
+            columns = list(first[0]) if first and isinstance(first[0], dict) else None
+            yield _Member(path, offset, columns, empty=not first)
+        else:
+            cursor.value()
+            yield _Member(path, offset, None, empty=False)
+
+
+def _choose_rows(members: list[_Member], where: str, needs: Collection[str]) -> _Member:
+    """The one list of rows in a file that is a single object."""
+
+    def has_needs(columns: Iterable[str]) -> bool:
+        return set(map(column_name, needs)) <= set(map(column_name, columns))
+
+    lists = [each for each in members if each.columns is not None]
+    fitting = [each for each in lists if has_needs(each.columns or ())]
+    found = fitting or lists or [each for each in members if each.empty]
+    # With the needed columns of its own, the object may itself be a row that has a list in it.
+    if not found or (needs and has_needs(each.path.partition(".")[0] for each in members)):
+        raise UsageError(
+            f"{where}: this is one object, not a list of rows; "
+            'save the rows alone, as [{"text": "…"}, …]'
+        )
+    if len(found) > 1:
+        raise UsageError(
+            f'{where}: the rows could be under "{found[0].path}" or "{found[1].path}"; '
+            "save the list that is meant in a file of its own"
+        )
+    return found[0]
 
 
 def _parse_line(line: str, where: str) -> dict[str, JsonValue]:
@@ -56,11 +123,8 @@ def _parse_line(line: str, where: str) -> dict[str, JsonValue]:
     return json_fields(value, where)
 
 
-def _elements(cursor: "_JsonCursor") -> Iterator[RawRow]:
-    while not cursor.take("]"):
-        yield cursor.record()
-        if not cursor.take(",") and cursor.peek() != "]":
-            raise UsageError(f'{cursor.where}: not valid JSON; add the missing "," or "]"')
+def _whole_list(cursor: "_JsonCursor") -> Iterator[RawRow]:
+    yield from (cursor.record() for _ in cursor.entries("[]"))
     if cursor.peek():
         raise UsageError(f"{cursor.where}: more follows the end of the list; remove it")
 
@@ -69,15 +133,25 @@ class _JsonCursor:
     """A streaming position in JSON text. Parsers such as ijson do not report line numbers."""
 
     def __init__(self, text: TextIO, name: str) -> None:
+        text.seek(0)
         self._text = text
         self._name = name
         self._buffer = ""
         self._at = 0
         self._line = 1
+        self._dropped = 0
 
     @property
     def where(self) -> str:
         return f"{self._name}:{self._line}"
+
+    @property
+    def offset(self) -> int:
+        return self._dropped + self._at
+
+    def skip_to(self, offset: int) -> None:
+        while self.offset < offset and self._fill():
+            self._move(min(len(self._buffer), offset - self._dropped))
 
     def peek(self) -> str:
         """The next character that is not white space, or nothing at the end."""
@@ -92,7 +166,23 @@ class _JsonCursor:
             self._at += 1
         return found
 
+    def entries(self, brackets: str) -> Iterator[None]:
+        """Stop before each entry of the list or object that begins here, for the caller to read."""
+        opening, closing = brackets[0], brackets[1]
+        self.take(opening)
+        while not self.take(closing):
+            yield
+            if not self.take(",") and self.peek() != closing:
+                raise UsageError(
+                    f'{self.where}: not valid JSON; add the missing "," or "{closing}"'
+                )
+
     def record(self) -> RawRow:
+        self.peek()
+        line, where = self._line, self.where
+        return line, json_fields(self.value(), where)
+
+    def value(self) -> object:
         self.peek()
         while True:
             try:
@@ -109,9 +199,11 @@ class _JsonCursor:
                 if not self._fill():
                     raise _syntax_error(error, where, "fix or export it again") from None
             else:
-                record = self._line, json_fields(value, self.where)
-                self._move(end)
-                return record
+                # A number that the buffer cuts short, as far as "1e-", reads as another number.
+                length = end - self._at
+                if len(self._buffer) - end > len("e-") or not self._fill():
+                    self._move(self._at + length)
+                    return value
 
     def _move(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)
@@ -120,6 +212,7 @@ class _JsonCursor:
     def _fill(self) -> bool:
         rest = self._buffer[self._at :]
         more = self._text.read(min(max(_CHUNK, len(rest)), limits.MAX_ROW + 1 - len(rest)))
+        self._dropped += self._at
         self._buffer, self._at = rest + more, 0
         return bool(more)
 
@@ -142,11 +235,13 @@ def _decode(text: str, start: int, where: str) -> tuple[object, int]:
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
     except RecursionError:
-        raise UsageError(
-            f"{where}: the row is nested over {limits.MAX_DEPTH} levels deep; flatten it"
-        ) from None
+        raise _too_deep(where) from None
     except ValueError:
         raise UsageError(f"{where}: a number has too many digits; put it in quotes") from None
+
+
+def _too_deep(where: str) -> UsageError:
+    return UsageError(f"{where}: the row is nested over {limits.MAX_DEPTH} levels deep; flatten it")
 
 
 def _syntax_error(error: json.JSONDecodeError, where: str, fix: str) -> UsageError:
