@@ -57,6 +57,7 @@ def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
     found = {each.name: each.how for each in factors.discover(_bundle(tmp_path), "f")}
     assert found == {
         **{f"prompt:first#{slug}": "removed" for slug in ("tone", "tone-2", "évian-still")},
+        "prompt:first": "removed",
         "prompt:shared#safety": "removed",
         "prompt:second#task": "removed",
         "tool:find": "disabled",
@@ -69,6 +70,25 @@ def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
         "param:default.temperature": "set to 1",
         "param:polite": "set to false",
     }
+
+
+def test_a_prompt_with_no_heading_is_one_factor(tmp_path):
+    base = _bundle(tmp_path / "base", FILES | {"artifacts/prompts/second.md": "Do it.\nNow.\n"})
+    [factor] = factors.select(factors.discover(base, "f"), Factors(), ["prompt:sec*"])
+    assert factor.name == "prompt:second"
+    changed = _varied(base, tmp_path / "set", factor.set_to("Be brief."))
+    assert changed.catalog.prompts["second"].strip() == "Be brief."
+    assert _varied(base, tmp_path / "removed", factor).catalog.prompts["second"] == ""
+
+
+def test_the_text_above_the_first_heading_is_a_factor_where_it_is_named(tmp_path):
+    found = factors.discover(base := _bundle(tmp_path / "base"), "f")
+    assert "prompt:first" not in [f.name for f in factors.select(found, Factors(), ["prompt:*"])]
+    [opening] = factors.select(found, Factors(), ["prompt:first"])
+    changed = _varied(base, tmp_path / "set", opening.set_to("Hello"))
+    assert changed.catalog.prompts["first"] == base.catalog.prompts["first"].replace(
+        "Opening", "Hello\n"
+    )
 
 
 def test_perturbations_made_together_each_do_their_own_part(tmp_path):

@@ -40,6 +40,8 @@ class Factor:
     put: Callable[[Any, Variant], None] | None = None
     """Sets it to a value that the user gives."""
     tokens: int | None = None
+    by_name_only: bool = False
+    """No pattern selects it, since leaving it out would tell nothing."""
 
     @property
     def loosens_gate(self) -> bool:
@@ -103,7 +105,9 @@ def select(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ())
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
     skip = () if only else declared.skip
-    return [f for name, f in by_name.items() if matches(name, wanted) and not matches(name, skip)]
+    named = {*wanted, *declared.alternatives}
+    offered = (f for name, f in by_name.items() if name in named or not f.by_name_only)
+    return [f for f in offered if matches(f.name, wanted) and not matches(f.name, skip)]
 
 
 def find(found: Sequence[Factor], name: str) -> Factor:
@@ -146,18 +150,21 @@ def _prompt_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[
 
     def rewrite(prompt: str, slug: str, body: str | None, variant: Variant) -> None:
         path, original = variant.path("prompt", prompt), split_sections(prompts[prompt])
-        heading = original[slug].partition("\n")[0]
+        heading = "" if slug == OPENING else original[slug].partition("\n")[0] + "\n\n"
         # By the original's slugs, since taking one section out may renumber another.
         edits = variant.notes.setdefault(path, {})
-        edits[slug] = "" if body is None else f"{heading}\n\n{str(body).strip()}\n\n"
+        edits[slug] = "" if body is None else f"{heading}{str(body).strip()}\n\n"
         variant.put(path, join_sections(original | edits))
 
     for prompt, agents in _agents_using(specs, reached).items():
-        for slug, text in split_sections(prompts.get(prompt, "")).items():
-            if slug != OPENING:
+        sections = split_sections(prompts.get(prompt, ""))
+        for slug, text in sections.items():
+            if text.strip():
                 edit, tokens = partial(rewrite, prompt, slug), -(-len(text) // _CHARS_PER_TOKEN)
-                name, remove = f"prompt:{prompt}#{slug}", partial(edit, None)
-                yield _removable(name, "removed", remove, agents, put=edit, tokens=tokens)
+                name, remove = f"prompt:{prompt}#{slug}".removesuffix("#"), partial(edit, None)
+                factor = _removable(name, "removed", remove, agents, put=edit, tokens=tokens)
+                # The text above a prompt's sections states the task itself.
+                yield replace(factor, by_name_only=slug == OPENING and len(sections) > 1)
 
 
 def _tool_factors(specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
