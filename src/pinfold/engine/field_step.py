@@ -13,8 +13,8 @@ from pinfold.engine.step import Step
 from pinfold.engine.tally import StepTally
 from pinfold.items import Item, ItemState
 from pinfold.recording.divergence import Diverged
+from pinfold.recording.json_values import to_json
 from pinfold.recording.tape import CallFailed, Tape
-from pinfold.recording.tools import as_json
 from pinfold.records.recording import Failure, Outcome
 from pinfold.specs import Policy
 
@@ -31,7 +31,7 @@ class FieldStep(Step):
 
     async def work(self, item: Item, tape: Tape) -> Outcome:
         place: dict[str, Any] = {"step": self.label, "item": item.id}
-        call = threads.in_thread(lambda: as_json(self._function(item)))
+        call = threads.in_thread(lambda: to_json(self._function(item)))
         with suppress(TimeoutError):
             async with tape.time_limit.enforced(grace=True):
                 await threads.finished(call)

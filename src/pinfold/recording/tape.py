@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import JsonValue
-from pydantic_core import to_jsonable_python
 
 from pinfold import hashes
 from pinfold.artifacts import code
@@ -18,6 +17,7 @@ from pinfold.models.errors import ProviderUnavailable
 from pinfold.recording import scope
 from pinfold.recording.deltas import DeltaEncoder
 from pinfold.recording.divergence import Diverged, Divergence, difference
+from pinfold.recording.json_values import to_json
 from pinfold.recording.time_limit import TimeLimit
 from pinfold.recording.wording import RecordedWording
 from pinfold.records.recording import (
@@ -223,7 +223,7 @@ class Tape:
         try:
             with scope.enter(tape=None):
                 yield live
-            fields["response"] = clean(to_jsonable_python(live.response, inf_nan_mode="null"))
+            fields["response"] = clean(to_json(live.response))
         except (Exception, SystemExit) as error:
             fields["failure"] = clean(self._failure(call, error).model_dump())
         fields["id"] = hashes.digest([self.step, self.item, call.key, call.occurrence, fields])

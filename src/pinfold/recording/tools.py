@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from pinfold import threads
 from pinfold.errors import UsageError
 from pinfold.recording import scope
+from pinfold.recording.json_values import ResultParser, check_depth, to_json
 from pinfold.recording.tape import Tape
 
 P = ParamSpec("P")
@@ -87,7 +88,7 @@ class Tool(JsonFunction):
                 return await self.function(**arguments)
             return await threads.to_thread(lambda: self.function(**arguments))
 
-        return await tape.acall("tool", self.name, as_json(arguments), produce)
+        return await tape.acall("tool", self.name, to_json(arguments), produce)
 
     def arguments_by_name(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bound = self.signature.bind(*args, **kwargs)
@@ -95,15 +96,18 @@ class Tool(JsonFunction):
         return bound.arguments
 
     def parse_result(self, result: JsonValue) -> Any:
-        return self._returns.validate_python(result)
+        return self._returns.parse(result)
 
     @functools.cached_property
-    def _returns(self) -> TypeAdapter[Any]:
-        return TypeAdapter(self.hints.get("return", Any))
+    def _returns(self) -> ResultParser:
+        return ResultParser(self.hints.get("return", Any))
 
 
 def as_json(value: object) -> Any:
-    return to_jsonable_python(value, inf_nan_mode="null")
+    """For a value that must be read back as it was, as an action's arguments are by its undo."""
+    converted = to_jsonable_python(value, inf_nan_mode="null")
+    check_depth(converted)
+    return converted
 
 
 def tool(function: Callable[P, T]) -> Callable[P, T]:
@@ -119,7 +123,7 @@ def tool(function: Callable[P, T]) -> Callable[P, T]:
     def recorded(*args: P.args, **kwargs: P.kwargs) -> Any:
         if (tape := current_tape()) is None:
             return function(*args, **kwargs)
-        request = as_json(described.arguments_by_name(*args, **kwargs))
+        request = to_json(described.arguments_by_name(*args, **kwargs))
         entry = _admitted(described.name, request)
         produce = functools.partial(function, *args, **kwargs)
         entry["result"] = tape.call("tool", described.name, request, produce)
@@ -130,7 +134,7 @@ def tool(function: Callable[P, T]) -> Callable[P, T]:
         if (tape := current_tape()) is None:
             return await function(*args, **kwargs)  # type: ignore[misc]
         arguments = described.arguments_by_name(*args, **kwargs)
-        entry = _admitted(described.name, as_json(arguments))
+        entry = _admitted(described.name, to_json(arguments))
         entry["result"] = await described.invoke(tape, arguments)
         return described.parse_result(copy.deepcopy(entry["result"]))
 
