@@ -1,10 +1,12 @@
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pinfold import tables
+from harness.documents import SCAN, write_docx, write_pdf, write_png
+from pinfold import hashes, tables
 from pinfold.errors import UsageError
 from pinfold.retrieval import Index, fingerprint
 from pinfold.specs import Chunking, IndexSpec
@@ -26,6 +28,52 @@ def test_a_folder_gives_a_titled_document_for_each_visible_text_file(index_of: I
         {"id": "old", "text": files["help/old.MD"], "title": "Underlined"},
         {"id": "z", "text": files["help/z.md"], "title": "Using C#"},
     ]
+
+
+def test_pdf_html_and_word_files_are_searched_and_each_skipped_file_is_named(
+    index_of: IndexOf, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    write_pdf(tmp_path / "d/terms.pdf", "Terms", "Refunds take a week")
+    write_docx(tmp_path / "d/terms.docx", "Parcels are insured")
+    write_pdf(tmp_path / "d/scan.pdf", SCAN)
+    write_pdf(tmp_path / "d/locked.pdf", "Secret", password="x")
+    write_png(tmp_path / "d/logo.png")
+    (tmp_path / "d/more").symlink_to(tmp_path)
+    files = {"d/terms.md": "Old", "d/faq.HTM": "<title>Questions</title><p>Vouchers expire"}
+    index = index_of(files, source="d")
+
+    hits = [index.search(word, 1)[0] for word in ("refunds", "parcels", "vouchers", "old")]
+    assert [(hit["id"], hit["title"]) for hit in hits] == [
+        ("terms.pdf", "terms"),
+        ("terms.docx", "terms"),
+        ("faq.HTM", "Questions"),
+        ("terms", "terms"),
+    ]
+    assert [line.partition(";")[0] for line in capsys.readouterr().err.splitlines()] == [
+        "warning: the index skips d/logo.png: its ending is none of "
+        ".md, .txt, .pdf, .html, .htm, .docx",
+        "warning: the index skips d/more: is a link to a folder",
+        "warning: the index skips d/locked.pdf: is encrypted",
+        "warning: the index skips d/scan.pdf: has no text on any page",
+    ]
+    assert index.fingerprint == fingerprint(IndexSpec(source="d"), tmp_path)
+    write_pdf(tmp_path / "d/terms.pdf", "Terms", "Refunds take a month")
+    assert index.fingerprint != fingerprint(IndexSpec(source="d"), tmp_path)
+
+
+def test_without_the_extra_a_build_fails_and_skips_nothing(
+    index_of: IndexOf, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    write_pdf(tmp_path / "d/terms.pdf", "Terms")
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    with pytest.raises(UsageError, match=r'd/terms\.pdf needs Pinfold\'s "documents" extra'):
+        index_of({}, source="d")
+
+
+def test_a_folder_of_text_files_gives_the_bytes_of_an_earlier_version(index_of: IndexOf) -> None:
+    files = {"d/a.md": "# A\r\nrefund ", "d/empty.txt": "", "d/blank.md": " \n", "d/x.png": "x"}
+    released = "3b54a13e371eb3008ca0a5fc16cec98152645881f20a7b9d3e1d2e0c6a4f44f5"
+    assert hashes.sha256(index_of(files, source="d").path.read_bytes()) == released
 
 
 def test_a_column_with_a_name_that_hits_need_is_kept_under_another(index_of: IndexOf) -> None:
