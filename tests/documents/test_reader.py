@@ -61,6 +61,16 @@ def test_a_pdf_with_a_damaged_page_is_refused_and_not_read_short(tmp_path):
     assert "is damaged" in refusal(written(tmp_path / "a.pdf", content))
 
 
+def test_a_pdf_that_has_lost_a_page_is_refused(tmp_path):
+    content = write_pdf(tmp_path / "a.pdf", "One", "Two").read_bytes()
+    lost = content.replace(b"/Type /Page\n", b"/Type /Pxge\n", 1)
+    assert "is damaged" in refusal(written(tmp_path / "a.pdf", lost))
+
+
+def test_a_page_that_has_lost_its_font_has_no_text(tmp_path):
+    assert read(write_pdf(tmp_path / "a.pdf", "One", b"BT /F9 9 Tf (Two) Tj ET")).pages[1] == ""
+
+
 def test_a_word_file_keeps_its_tables_in_place(tmp_path):
     table = [["Item", "Note", "Price"], ["Tea\nfor two", "", "5"]]
     path = write_docx(tmp_path / "a.docx", "Before\tit", table, "After", header="Acme")

@@ -22,7 +22,8 @@ def measure(depth: int):
 
 
 def measured(items):
-    return items.with_field("deep", lambda item: measure({MAX_DEPTH} if item["text"] == "a" else 210))
+    depths = {{"a": {MAX_DEPTH}, "too deep": 210}}
+    return items.with_field("deep", lambda item: measure(depths[item["text"]]))
 """
 
 
@@ -51,7 +52,7 @@ def test_a_run_names_the_files_that_its_index_skips(project):
     write_pdf(project.root / "data/help/terms.pdf", "Refunds take a week")
     write_png(project.root / "data/help/logo.png")
     project.write("artifacts/indexes/help.yaml", "source: data/help\n")
-    stage = "  index:\n    cmd: pinfold build index\n    deps: [artifacts/indexes, data/help]\n"
+    stage = "  index:\n    cmd: pinfold build indexes\n    deps: [artifacts/indexes, data/help]\n"
     project.edit("dvc.yaml", "stages:\n", f"stages:\n{stage}    outs: [build/indexes]\n")
     project.edit("dvc.yaml", "      - artifacts\n", "      - artifacts\n      - build/indexes\n")
 

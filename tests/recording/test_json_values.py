@@ -87,6 +87,10 @@ def test_with_no_annotation_the_caller_gets_the_json():
     assert call_and_replay(value) == (expected, expected)
 
 
+def test_a_generator_is_read_once():
+    assert call_and_replay(iter([1, BINARY, 2]))[0] == [1, {"base64": "iVBOR/8="}, 2]
+
+
 def test_the_deepest_result_that_is_accepted_can_be_read_back():
     assert call_and_replay(nested(MAX_DEPTH))[0] == nested(MAX_DEPTH)
 

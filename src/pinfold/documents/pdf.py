@@ -18,7 +18,10 @@ def read_pages(file: BinaryIO, name: str) -> list[str]:
     with parser_errors(name, "a PDF"), no_salvage:
         try:
             # It tries the empty password, which opens a file that only restricts printing.
-            pages = pypdf.PdfReader(file).pages
+            reader = pypdf.PdfReader(file)
+            pages = reader.pages
+            if len(pages) < (_entry(reader.root_object["/Pages"], "/Count") or 0):
+                raise pypdf.errors.PdfReadError("pypdf has passed over a damaged page")
             limits.check(len(pages), limits.MAX_PAGES, "pages", name)
             _check_content_size(pages, name)
             texts = _extract(pages, name)
@@ -74,7 +77,9 @@ def _extract(pages: Sequence[Any], name: str) -> list[str]:
     # Counted afterwards, since pypdf swallows what is raised inside a form.
     texts = (page.extract_text(visitor_operand_after=count) for page in pages)
     # A font's own table can yield half a surrogate pair, which UTF-8 cannot hold.
-    return [text.encode(errors="replace").decode().strip() for text in texts]
+    texts = (text.encode(errors="replace").decode().strip() for text in texts)
+    # Without its font, a page comes out as replacement characters.
+    return [text if text.replace("\ufffd", "").strip() else "" for text in texts]
 
 
 def _report_pages_without_text(texts: Sequence[str], name: str) -> None:

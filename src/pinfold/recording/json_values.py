@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
@@ -31,12 +32,12 @@ def to_json(value: object, depth: int = 0) -> JsonValue:
                 return {_BASE64: base64.b64encode(value).decode()}
         case dict():
             return {_key(key): to_json(each, depth + 1) for key, each in value.items()}
-        case list() | tuple() | set() | frozenset():
+        case list() | tuple() | set() | frozenset() | Iterator():
             return [to_json(each, depth + 1) for each in value]
     try:
         plain = to_jsonable_python(value, fallback=_from_numpy)
     except (UnicodeDecodeError, PydanticSerializationError):
-        # Pydantic has no JSON for binary data in a model or an array, but can hand it over as it is.
+        # Pydantic has no JSON for binary data in a model or an array, but can hand it over.
         plain = TypeAdapter(Any).dump_python(value, by_alias=True, fallback=_from_numpy)
         if type(plain) is type(value):
             raise
@@ -65,16 +66,16 @@ def _key(key: object) -> str:
     return str(text)
 
 
-def _from_numpy(value: object) -> object:
+def _from_numpy(value: Any) -> object:
     if not hasattr(value, "tolist"):  # NumPy's arrays and numbers, without importing NumPy
         raise TypeError(
             f"a value of type {type(value).__name__} has no JSON form; "
             "turn it into text, a list or a dict"
         )
-    # A fine `datetime64` would become a bare count of nanoseconds.
-    if getattr(getattr(value, "dtype", None), "kind", None) == "M":
-        value = value.astype("datetime64[us]")  # type: ignore[attr-defined]
-    return value.tolist()  # type: ignore[attr-defined]
+    # A finer time or duration would become a bare count of nanoseconds.
+    if (kind := getattr(getattr(value, "dtype", None), "kind", None)) in ("M", "m"):
+        value = value.astype(f"{kind}8[us]")
+    return value.tolist()
 
 
 class ResultParser:

@@ -15,7 +15,7 @@ _WORD = re.compile(r"[^\W\d]{4}")  # Longer than a currency's code or a unit.
 
 
 def without_totals(rows: Iterable[RawRow], name: str, needs: Collection[str]) -> Iterator[RawRow]:
-    """Pass over totals that lack a needed value, and warn of a last row that looks like a footer."""
+    """Pass over totals that lack a needed value, and warn of a last row like a footer."""
     needed = [column_name(need) for need in needs]
     doubt = None
     for line, fields in rows:
