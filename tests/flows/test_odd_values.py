@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.documents import write_pdf, write_png
-from pinfold.recording.json_values import MAX_DEPTH
+from pinfold.records.nesting import MAX_DEPTH
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,6 @@
 """What a tool returns is recorded, read back from its stored line, and given to the caller."""
 
+import json
 import math
 from dataclasses import dataclass
 from datetime import date
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 import pinfold
+from pinfold.gate.parsing import SchemaError, json_object
 from pinfold.recording import scope
-from pinfold.recording.json_values import MAX_DEPTH
 from pinfold.recording.tape import Recorder, Tape
 from pinfold.records.encoding import encode
+from pinfold.records.nesting import MAX_DEPTH
 from pinfold.records.recording import Call
 from pinfold.secrets import Secrets
 
@@ -89,6 +91,12 @@ def test_with_no_annotation_the_caller_gets_the_json():
 
 def test_a_generator_is_read_once():
     assert call_and_replay(iter([1, BINARY, 2]))[0] == [1, {"base64": "iVBOR/8="}, 2]
+
+
+def test_an_answer_too_deep_to_read_back_is_refused():
+    assert json_object(json.dumps({"x": nested(MAX_DEPTH - 1)}))
+    with pytest.raises(SchemaError, match="nested over 190 levels"):
+        json_object(json.dumps({"x": nested(199)}))
 
 
 def test_the_deepest_result_that_is_accepted_can_be_read_back():

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from pinfold import hashes
+from pinfold.records.nesting import MAX_DEPTH, too_deep
 from pinfold.records.recording import Violation, coded
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)\n\s*```\s*", re.DOTALL)
@@ -33,6 +34,8 @@ def json_object(text: str) -> dict[str, Any]:
         raise SchemaError(coded("invalid_json", "the answer is not valid JSON")) from None
     if not isinstance(value, dict):
         raise SchemaError(coded("not_an_object", "the answer is not a JSON object"))
+    if too_deep(value):
+        raise SchemaError(coded("too_deep", f"the answer is nested over {MAX_DEPTH} levels deep"))
     return value
 
 

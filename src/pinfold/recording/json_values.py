@@ -8,16 +8,24 @@ from typing import Any
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
-MAX_DEPTH = 190
-"""Pydantic parses 200 levels of JSON, and a record takes a few of them."""
+from pinfold.records.nesting import MAX_DEPTH
 
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
 _BASE64 = "base64"
 
 
+class NestingError(ValueError):
+    def __str__(self) -> str:
+        return (
+            f"the value is nested over {MAX_DEPTH} levels deep, or contains itself, "
+            "so it cannot be recorded; flatten it"
+        )
+
+
 def to_json(value: object, depth: int = 0) -> JsonValue:
     """NaN becomes null, infinity text, NumPy's values Python's, and binary data base64."""
-    _check(depth)
+    if depth > MAX_DEPTH:
+        raise NestingError
     if value is None or type(value) in (str, int, bool):
         return value  # type: ignore[return-value]
     match value:
@@ -42,21 +50,6 @@ def to_json(value: object, depth: int = 0) -> JsonValue:
         if type(plain) is type(value):
             raise
     return to_json(plain, depth)
-
-
-def check_depth(value: object, depth: int = 0) -> None:
-    _check(depth)
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            check_depth(each, depth + 1)
-
-
-def _check(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(
-            f"the value is nested over {MAX_DEPTH} levels deep, or contains itself, "
-            "so it cannot be recorded; flatten it"
-        )
 
 
 def _key(key: object) -> str:

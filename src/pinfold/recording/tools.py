@@ -15,8 +15,9 @@ from pydantic_core import to_jsonable_python
 from pinfold import threads
 from pinfold.errors import UsageError
 from pinfold.recording import scope
-from pinfold.recording.json_values import ResultParser, check_depth, to_json
+from pinfold.recording.json_values import NestingError, ResultParser, to_json
 from pinfold.recording.tape import Tape
+from pinfold.records.nesting import too_deep
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -106,7 +107,8 @@ class Tool(JsonFunction):
 def as_json(value: object) -> Any:
     """For a value that must be read back as it was, as an action's arguments are by its undo."""
     converted = to_jsonable_python(value, inf_nan_mode="null")
-    check_depth(converted)
+    if too_deep(converted):
+        raise NestingError
     return converted
 
 
