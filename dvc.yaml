@@ -23,11 +23,14 @@ stages:
     outs:
       - build/bundle
 
+  # For an input outside data/, add it to the deps. For a function, set `always_changed: true`.
   run:
     cmd: pinfold run triage --reuse --out build/results.jsonl --metrics build/metrics.json
     deps:
       - build/bundle
-      - ${triage.run.input}
+      - data
+    params:
+      - triage.run.input
     outs:
       - build/results.jsonl
     metrics:

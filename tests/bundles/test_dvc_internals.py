@@ -15,17 +15,18 @@ from pinfold.bundles import dvc_internals, dvc_pipeline
 IMPORTED = [
     "dvc.config:Config",
     "dvc.config:ConfigError",
+    "dvc.config:_pack_named",
     "dvc.exceptions:DvcException",
     "dvc.repo:Repo",
 ]
 ATTRIBUTES = {
-    "config": ["edit"],
-    "repo": ["__enter__", "dvcignore", "fs", "index"],
-    "dvcignore": ["find"],
+    "config": ["_save_config", "edit", "files"],
+    "repo": ["__enter__", "cache", "dvcignore", "fs", "index"],
+    "dvcignore": ["find", "is_ignored_dir"],
     "index": ["graph", "stages"],
     "graph": ["__getitem__", "predecessors"],
-    "stage": ["cmd", "deps", "name", "outs", "params", "path"],
-    "dep": ["fs_path", "is_in_repo"],
+    "stage": ["always_changed", "cmd", "deps", "name", "outs", "params", "path"],
+    "dep": ["def_path", "fs_path", "is_in_repo"],
     "params_dep": ["fs_path", "params"],
     "out": ["fs_path", "get_obj", "hash_info", "is_dir_checksum"],
     "hash_info": ["name", "value"],

@@ -40,6 +40,7 @@ def build(project):
     with (
         chdir(project.root),
         mock.patch.object(sys, "path", list(sys.path)),
+        mock.patch.object(sys, "meta_path", list(sys.meta_path)),
         mock.patch.object(sys, "dont_write_bytecode", sys.dont_write_bytecode),
         mock.patch.object(code, "_root", code.active_root()),
     ):
@@ -53,7 +54,8 @@ def build(project):
 
 
 def _forget_project_modules():
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("flows", "tasks")]:
+    packages = ("evals", "flows", "shop", "tasks")
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]
 
 

@@ -137,6 +137,10 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_GET(self):
+        self.server.requests.append(Request(self.path, {}, {}))
+        self._send(200, json.dumps({"path": self.path}), {})
+
     def do_POST(self):
         length = int(self.headers["Content-Length"])
         if len(data := self.rfile.read(length)) < length:

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import sys
 from contextlib import chdir
 from datetime import datetime
 from functools import cache
@@ -136,7 +137,8 @@ class Deployments:
         """The job that the pull step leaves for a flow run, as a worker would call it."""
         folder.mkdir(exist_ok=True)
         variables = {"PREFECT__FLOW_RUN_ID": flow_run, "PINFOLD_PROJECT": str(self.project.root)}
-        with mock.patch.dict(os.environ, variables), chdir(folder):
+        own_path = mock.patch.object(sys, "path", list(sys.path))
+        with mock.patch.dict(os.environ, variables), own_path, chdir(folder):
             pulled = pinfold.pull(self.project.store.address.public_url)
             job = pull_step.read_job(Path(os.environ[pull_step.JOB_VARIABLE]))
         assert pulled["directory"] == str(job.bundle.root)

@@ -54,7 +54,10 @@ def test_code_that_the_bundle_does_not_hold_cannot_be_imported(project, monkeypa
     monkeypatch.setattr(sys, "path", [str(project.root), *sys.path])
     project.write("beside.py", "")
     project.edit(FLOW, "import pinfold", "import pinfold, beside")
-    assert refusal(project).endswith("add its folder to the deps of the bundle stage in dvc.yaml")
+    assert refusal(project) == (
+        f'{FLOW}:1: the module "beside" is not in the bundle, and would come from the working tree '
+        "(beside.py); add it or its folder to the deps of the bundle stage in dvc.yaml"
+    )
 
 
 def test_a_moving_alias_is_warned_of(project, capsys):

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from pinfold.artifacts import code
+from pinfold.artifacts import code, import_guard
 from pinfold.artifacts.variables import Shape
 from pinfold.errors import ServiceError, UsageError, require, suggest
 from pinfold.gate.parsing import SchemaError
@@ -45,10 +45,11 @@ class _Connection:
         self._secrets = Secrets(given)
         # `python` is then the one with the project's packages, and leaves the bundle as it is.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        roots = os.pathsep.join(import_guard.import_roots(folder))
         parameters = mcp.StdioServerParameters(
             command=spec.command[0],
             args=spec.command[1:],
-            env=given | {"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"},
+            env={"PYTHONPATH": roots} | given | {"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"},
             cwd=folder,
         )
         self._stack = ExitStack()

@@ -1,10 +1,12 @@
-"""The prompts, indexes and models that a function agent names, found without importing it."""
+"""What a project's code imports, and the prompts, indexes and models that it names, unimported."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from pinfold.artifacts.import_guard import SRC
 
 _KINDS = {"pinfold.prompt": "prompt", "pinfold.index": "index", "pinfold.model": "model"}
 
@@ -18,25 +20,56 @@ class Use(NamedTuple):
     where: str
 
 
+class SourceModule(NamedTuple):
+    name: str
+    file: Path
+    tree: ast.Module
+    imports: list[tuple[str, str]]
+    """Each name that an import binds, with the dotted name that it stands for."""
+
+    def dotted(self, node: ast.expr) -> str:
+        """An expression such as `pf.agent`, with its first name as it was imported."""
+        head, dot, rest = ast.unparse(node).partition(".")
+        return dict(self.imports).get(head, head) + dot + rest
+
+
+def source_folders(root: Path) -> list[Path]:
+    return [root, root / SRC]
+
+
 def find_uses(root: Path, reference: str) -> Iterator[Use]:
     """The uses in the function's module, and in the project's modules that it imports."""
-    modules = [reference.partition(":")[0]]
-    for module in modules:
-        for path, tree in _parsed(root, module):
-            imported = list(_imports(tree, ".".join(path.parts[:-1])))
-            modules += dict.fromkeys(each for _, each in imported if each not in modules)
-            yield from _calls(tree, dict(imported), path)
+    for module in imported_modules(source_folders(root), [reference.partition(":")[0]]):
+        yield from _calls(module, module.file.relative_to(root))
 
 
-def _parsed(root: Path, module: str) -> Iterator[tuple[Path, ast.Module]]:
-    stem = module.replace(".", "/")
-    for path in Path(f"{stem}.py"), Path(stem, "__init__.py"):
-        with suppress(OSError, SyntaxError):
-            yield path, ast.parse((root / path).read_bytes())
+def imported_modules(
+    folders: Sequence[Path], names: Sequence[str], *, packages: bool = False
+) -> Iterator[SourceModule]:
+    """The named modules, and all in `folders` that they import, at any depth or in a function.
+
+    `packages` adds the `__init__.py` files that Python runs on the way.
+    """
+    names = list(dict.fromkeys(names))
+    for name in names:
+        found = [name.rpartition(".")[0]] if packages else []
+        for module in _parsed(folders, name):
+            found += [dotted for _, dotted in module.imports]
+            yield module
+        names += dict.fromkeys(each for each in found if each and each not in names)
+
+
+def _parsed(folders: Sequence[Path], name: str) -> Iterator[SourceModule]:
+    stem = name.replace(".", "/")
+    for folder in folders:
+        for path in Path(f"{stem}.py"), Path(stem, "__init__.py"):
+            with suppress(OSError, SyntaxError):
+                tree = ast.parse((folder / path).read_bytes())
+                imports = list(_imports(tree, ".".join(path.parts[:-1])))
+                yield SourceModule(name, folder / path, tree, imports)
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[tuple[str, str]]:
-    """Each name that an import binds, with the dotted name that it stands for."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((each.asname or each.name, each.name) for each in node.names)
@@ -47,10 +80,9 @@ def _imports(tree: ast.Module, package: str) -> Iterator[tuple[str, str]]:
             yield from ((each.asname or each.name, f"{module}.{each.name}") for each in node.names)
 
 
-def _calls(tree: ast.Module, names: dict[str, str], path: Path) -> Iterator[Use]:
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        head, dot, rest = ast.unparse(call.func).partition(".")
-        if kind := _KINDS.get(names.get(head, head) + dot + rest):
+def _calls(module: SourceModule, path: Path) -> Iterator[Use]:
+    for call in (node for node in ast.walk(module.tree) if isinstance(node, ast.Call)):
+        if kind := _KINDS.get(module.dotted(call.func)):
             first = call.args[0] if call.args else None
             name = str(first.value) if isinstance(first, ast.Constant) and first.value else None
             keywords = [each.arg for each in call.keywords if each.arg]

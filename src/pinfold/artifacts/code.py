@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pinfold.artifacts import import_guard
 from pinfold.errors import PinfoldError, UsageError, suggest
 
 _root: Path | None = None
@@ -22,11 +23,16 @@ def activate(root: Path, *, permanent: bool = False) -> None:
     global _root, _permanent
     if _permanent:
         return
-    working_tree = {os.getcwd(), os.environ.get("PINFOLD_PROJECT"), "", "."}  # noqa: PTH109
-    sys.path[:] = [str(root), *(entry for entry in sys.path if entry not in working_tree)]
+    import_guard.ImportGuard(root).install()
     sys.dont_write_bytecode = True
     os.chdir(root)
     _root, _permanent = root, permanent
+
+
+def release() -> None:
+    """Let a working tree's modules be imported again, as an eval's judges are."""
+    if not _permanent:
+        import_guard.uninstall()
 
 
 def active_root() -> Path | None:
@@ -53,6 +59,9 @@ def describe_error(error: BaseException) -> str:
 def import_module(name: str, where: str) -> ModuleType:
     try:
         return importlib.import_module(name)
+    except import_guard.UnpinnedModule as error:
+        described = describe_error(error)
+        raise UsageError(f"{where}: {error}" if described == str(error) else described) from None
     except ModuleNotFoundError as error:
         advice = "install it, or add its folder to the deps of the bundle stage in dvc.yaml"
         if f"{name}.".startswith(f"{error.name}."):

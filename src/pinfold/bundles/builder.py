@@ -11,7 +11,7 @@ from pydantic import JsonValue
 
 from pinfold import hashes
 from pinfold.artifacts.catalog import Catalog, identify, index_specs
-from pinfold.bundles import dvc_pipeline
+from pinfold.bundles import dvc_pipeline, placeholders
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
 from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
@@ -39,6 +39,7 @@ Inspect = Callable[[Path, Mapping[str, JsonValue]], Inspection]
 
 def freeze(project: Project, inspect: Inspect) -> Manifest:
     graph = dvc_pipeline.read_graph(project)
+    placeholders.refuse_placeholders(project.root, graph)
     _check_graph(project, graph)
     params = dvc_pipeline.bundled_params(project, graph.params)
     folder = project.root / BUNDLE_FOLDER

@@ -51,10 +51,13 @@ class Bundle:
 
 @contextmanager
 def activated(bundle: Bundle) -> Iterator[None]:
-    """Within the block, the bundle's folder is the working directory and is on the import path."""
+    """Within the block, the bundle's folder is the working directory and the only project code."""
     with chdir(Path.cwd()):  # Returns to this folder afterwards.
         code.activate(bundle.root)
-        yield
+        try:
+            yield
+        finally:
+            code.release()
 
 
 def code_digest(manifest: Manifest) -> str:

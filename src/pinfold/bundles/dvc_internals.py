@@ -14,6 +14,7 @@ class DvcStage(NamedTuple):
     """A stage of dvc.yaml, or a .dvc file. Paths are relative to the project."""
 
     name: str
+    """As DVC's commands take it in the project's folder, such as `other/dvc.yaml:prepare`."""
     file: str
     has_command: bool
     deps: list[str]
@@ -21,6 +22,7 @@ class DvcStage(NamedTuple):
     """For each params file, its listed keys. Another file than params.yaml counts as a dep."""
     outs: list[str]
     added_md5: dict[str, str]
+    """By file, or for a folder whose listing is not in the cache, that listing's."""
 
 
 def read_config(dvc_folder: Path) -> dict[str, Any]:
@@ -34,10 +36,18 @@ def read_config(dvc_folder: Path) -> dict[str, Any]:
 
 @contextmanager
 def edit_config(dvc_folder: Path, level: str | None = None) -> Iterator[dict[str, Any]]:
-    from dvc.config import Config
+    from configobj import ConfigObj
+    from dvc.config import Config, _pack_named
 
-    with Config(str(dvc_folder)).edit(level) as config:
-        yield config
+    def save(level: str, values: dict[str, Any]) -> None:
+        """DVC reads any text, but writes only ASCII, which a path need not be."""
+        with Path(config.files[level]).open("wb") as file:
+            ConfigObj(_pack_named(values), encoding="utf-8").write(file)
+
+    config = Config(str(dvc_folder))
+    config._save_config = save
+    with config.edit(level) as values:
+        yield values
 
 
 @contextmanager
@@ -77,6 +87,35 @@ class DvcRepo:
             return list(map(self._relative, self._repo.dvcignore.find(self._repo.fs, str(start))))
         return [path] if start.exists() else []
 
+    def skipped(self, path: str) -> Iterator[str]:
+        """The folders in a dep that DVC does not enter: links, and other DVC repositories."""
+        ignore, start = self._repo.dvcignore, self._root / path
+        for folder, folders, _ in os.walk(start):
+            folders[:] = [
+                name
+                for name in folders
+                if not ignore.is_ignored_dir(str(Path(folder, name)), ignore_subrepos=False)
+            ]
+            for each in (Path(folder, name) for name in folders):
+                if each.is_symlink() or (each / ".dvc").is_dir():
+                    yield self._relative(str(each))
+
+    def is_cached(self, md5: str) -> bool:
+        return bool(self._repo.cache.local.exists(md5))
+
+    def notices(self, name: str, place: str) -> bool:
+        """Whether the project's stage of this name runs again when a path or URL changes."""
+        for stage in self._repo.index.stages:
+            if self._address(stage) == name.rpartition(":")[2] and not stage.always_changed:
+                deps = (dep.fs_path if dep.is_in_repo else dep.def_path for dep in stage.deps)
+                paths = (place, os.path.normpath(self._root / place))
+                return any(f"{path}/".startswith(f"{dep}/") for dep in deps for path in paths)
+        return True
+
+    def _address(self, stage: Any) -> str:
+        name, file = getattr(stage, "name", ""), self._relative(stage.path)
+        return f"{file}:{name}" if name and file != "dvc.yaml" else name
+
     def _producers(self, output: str) -> list[Any]:
         path = str(self._root / output)
         return [s for s in self._repo.index.stages if any(out.fs_path == path for out in s.outs)]
@@ -87,7 +126,7 @@ class DvcRepo:
 
         deps = [d for d in stage.deps if d.is_in_repo and not (d in stage.params and keys(d))]
         return DvcStage(
-            name=getattr(stage, "name", ""),
+            name=self._address(stage),
             file=self._relative(stage.path),
             has_command=bool(stage.cmd),
             deps=[self._relative(dep.fs_path) for dep in deps],
@@ -98,8 +137,8 @@ class DvcRepo:
 
     def _md5s(self, stage: Any) -> Iterator[tuple[str, str]]:
         for out in (each for each in stage.outs if each.hash_info and each.hash_info.name == "md5"):
-            if out.is_dir_checksum:
-                for parts, _, hash_info in out.get_obj() or ():
+            if out.is_dir_checksum and (listing := out.get_obj()) is not None:
+                for parts, _, hash_info in listing:
                     yield "/".join([self._relative(out.fs_path), *parts]), hash_info.value
             else:
                 yield self._relative(out.fs_path), out.hash_info.value

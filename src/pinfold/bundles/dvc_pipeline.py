@@ -16,6 +16,7 @@ from pinfold import yaml_reader
 from pinfold.bundles import dvc_internals, git
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.log import logger
 from pinfold.records.bundles import BUNDLE_FOLDER
 
 _ERROR_PREFIX = "error: "
@@ -44,6 +45,8 @@ class Graph(BaseModel):
     sources: list[str]
     """The deps of this and earlier stages that no stage makes, and the files that define them."""
     source_files: list[str]
+    skipped: list[str]
+    """The folders under `sources` that DVC does not enter."""
     added: dict[str, str]
     """For each path kept with `dvc add`, its .dvc file."""
     added_md5: dict[str, str]
@@ -86,11 +89,29 @@ def read_graph(project: Project) -> Graph:
             earlier_params=[key for stage in earlier for keys in stage.params for key in keys],
             sources=sources,
             source_files=files(sources),
+            skipped=sorted({each for path in sources for each in repo.skipped(path)}),
             added={out: each.file for each in stages if not each.has_command for out in each.outs},
             added_md5={path: md5 for stage in stages for path, md5 in stage.added_md5.items()},
             made=made,
             users=repo.consumers(BUNDLE_FOLDER),
         )
+
+
+def warn_of_untracked_input(project: Project, source: str) -> None:
+    """Inside a stage: DVC would skip it next time, though its input had changed."""
+    stage = os.environ["DVC_STAGE"]
+    with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
+        if repo.notices(stage, source):
+            return
+    fix = (
+        "add it to the deps of"
+        if (project.root / source).exists()
+        else "set always_changed: true in"
+    )
+    logger.warning(
+        f"dvc repro will not notice a change to the input {source}; {fix} the stage {stage} in "
+        "dvc.yaml"
+    )
 
 
 def containing_path(path: str, folders: Iterable[str]) -> str | None:
@@ -128,6 +149,7 @@ def locked_md5(project: Project, output: Path) -> str | None:
 
 def run_dvc(root: Path, *arguments: str, failure: type[PinfoldError] = UsageError) -> None:
     """Run a DVC command, showing only what Pinfold's own stages have to say."""
+    git.expand_index(root)
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     # DVC runs stages in $SHELL, whose start-up files could put another Pinfold first.
     ours = {"PATH": search_path, "SHELL": "/bin/sh", "DVC_NO_ANALYTICS": "1"}

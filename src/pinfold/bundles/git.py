@@ -2,14 +2,28 @@
 
 import os
 import subprocess
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pinfold.errors import UsageError
 
 _DEFAULT_IDENTITY = {"user.name": "Pinfold", "user.email": "pinfold@localhost"}
 _LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _BATCH_SIZE = 500
+_PLAIN_INDEX = ("-c", "index.sparse=false", "-c", "core.splitIndex=false")
+_WHOLE_TREE = (*_PLAIN_INDEX, "-c", "core.sparseCheckout=false", "-c", "core.symlinks=true")
+
+LINK, SUBMODULE = "120000", "160000"
+"""The modes of an entry that is no file."""
+
+
+class GitEntry(NamedTuple):
+    path: str
+    mode: str
+    id: str
+    sparse: bool = False
+    """A sparse checkout leaves it out of the working tree."""
 
 
 def _execute(folder: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[bytes]:
@@ -55,11 +69,51 @@ def is_ignored(folder: Path) -> bool:
     return try_run(folder, "--no-literal-pathspecs", "check-ignore", "-q", ".") is not None
 
 
+def index_entries(folder: Path) -> Iterator[GitEntry]:
+    for (tag, mode, blob, _), path in _listing(folder, "ls-files", "-z", "--stage", "-t"):
+        yield GitEntry(path, mode, blob, sparse=tag == "S")
+
+
+def tree_entries(folder: Path, commit: str, paths: Collection[str] = ()) -> Iterator[GitEntry]:
+    for (mode, _, blob), path in _listing(folder, "ls-tree", "-r", "-z", commit, "--", *paths):
+        yield GitEntry(path, mode, blob)
+
+
+def _listing(folder: Path, *arguments: str) -> Iterator[tuple[list[str], str]]:
+    for entry in filter(None, (try_run(folder, *arguments) or "").split("\0")):
+        about, _, path = entry.partition("\t")
+        yield about.split(), path
+
+
+def holds(file: Path, blob: str) -> bool:
+    return file.is_file() and blob == try_run(
+        file.parent, "hash-object", "--no-filters", "--", file.name
+    )
+
+
+def expand_index(folder: Path) -> None:
+    """DVC cannot read a sparse or split index. Git compacts it again when it next writes it."""
+    settings = try_run(folder, "config", "--bool", "--get-regexp", r"index\.sparse|\.splitindex")
+    if "true" in (settings or "").split():
+        run(folder, *_PLAIN_INDEX, "update-index", "--force-write-index")
+
+
 def blobs_at(folder: Path, commit: str, paths: Collection[str]) -> dict[str, str]:
-    """The id of each file that the commit has under `paths`."""
-    listing = try_run(folder, "ls-tree", "-r", "-z", commit, "--", *paths) or ""
-    entries = (entry.partition("\t") for entry in listing.split("\0") if entry)
-    return {path: about.split()[2] for about, _, path in entries}
+    """The id of each file that the commit has under `paths`, or that its submodules have."""
+    entries = {entry.path: entry for entry in tree_entries(folder, commit, paths)}
+    blobs = {path: entry.id for path, entry in entries.items() if entry.mode != SUBMODULE}
+    checked_out = {inner for path in paths if (inner := _submodule_of(folder, path))}
+    for inner in checked_out | {path for path in entries if (folder / path / ".git").exists()}:
+        within = [path.removeprefix(f"{inner}/") for path in paths if path.startswith(f"{inner}/")]
+        if pinned := try_run(folder, "rev-parse", "-q", "--verify", f"{commit}:./{inner}"):
+            found = blobs_at(folder / inner, pinned, within or ["."])
+            blobs |= {f"{inner}/{path}": blob for path, blob in found.items()}
+    return blobs
+
+
+def _submodule_of(folder: Path, path: str) -> str | None:
+    inside = (each for each in reversed(Path(path).parents) if each.name not in ("", ".."))
+    return next((each.as_posix() for each in inside if (folder / each / ".git").exists()), None)
 
 
 def matches_commit(folder: Path, commit: str, paths: Sequence[str]) -> bool:
@@ -80,8 +134,11 @@ def matches_commit(folder: Path, commit: str, paths: Sequence[str]) -> bool:
 def _matches_checkout(folder: Path, commit: str, path: str) -> bool:
     """The slow check, which follows links and applies filters."""
     file = (folder / path).resolve()
-    name = f"{commit}:./{os.path.relpath(file, folder.resolve())}"
-    done = _execute(folder, "cat-file", "--filters", name)
+    path = os.path.relpath(file, folder.resolve())
+    if inner := _submodule_of(folder, path):
+        pinned = try_run(folder, "rev-parse", "-q", "--verify", f"{commit}:./{inner}") or ""
+        return bool(pinned) and _matches_checkout(folder / inner, pinned, str(file))
+    done = _execute(folder, "cat-file", "--filters", f"{commit}:./{path}")
     return not done.returncode and done.stdout == file.read_bytes()
 
 
@@ -97,13 +154,30 @@ def text_at(folder: Path, commit: str, path: str) -> str | None:
 def export(folder: Path, commit: str, target: Path) -> Path:
     """Write the commit's whole tree to a new repository, and return where `folder` is in it."""
     target.mkdir(parents=True)
-    # An index of its own keeps this apart from the user's, and ignores `export-ignore`.
-    index = {"GIT_INDEX_FILE": str(target.with_suffix(".index"))}
-    start = repository_root(folder) or folder
-    run(start, "read-tree", commit, **index)
-    run(start, "checkout-index", "--all", f"--prefix={target}/", **index)
+    index = target.with_suffix(".index")
+    absent = list(_write_tree(repository_root(folder) or folder, commit, target, index))
     run(target, "init", "-q")
+    # As in a fresh clone, so that the build refuses those that it needs, and only those.
+    for submodule, pinned in absent:
+        path = submodule.relative_to(target).as_posix()
+        run(target, "update-index", "--add", "--cacheinfo", SUBMODULE, pinned, path)
     return target / run(folder, "rev-parse", "--show-prefix")
+
+
+def _write_tree(top: Path, commit: str, target: Path, index: Path) -> Iterator[tuple[Path, str]]:
+    """Write a commit with its submodules. Yields the place and commit of each that is not here."""
+    # An index of its own keeps this apart from the user's, and ignores `export-ignore`.
+    own = {"GIT_INDEX_FILE": str(index)}
+    index.unlink(missing_ok=True)
+    run(top, *_WHOLE_TREE, "read-tree", commit, **own)
+    run(top, *_WHOLE_TREE, "checkout-index", "--all", f"--prefix={target}/", **own)
+    for path, mode, pinned, _ in tree_entries(top, commit):
+        if mode != SUBMODULE:
+            continue
+        if (top / path / ".git").exists() and commit_of(top / path, pinned):
+            yield from _write_tree(top / path, pinned, target / path, index)
+        else:
+            yield target / path, pinned
 
 
 def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:

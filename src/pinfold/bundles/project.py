@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold import yaml_reader
-from pinfold.bundles import dvc_internals
+from pinfold.bundles import dvc_internals, git
 from pinfold.errors import UsageError
 from pinfold.specs import FlowSection
 from pinfold.store import Address
@@ -59,6 +59,16 @@ class Project:
         options = dict(remotes[name])
         return Address(str(options.pop("url")).rstrip("/"), options)
 
+    @property
+    def workspace(self) -> "Project":
+        """Itself, or the project that `dvc exp run --temp` or `--queue` made it a copy of."""
+        for exps in self.root.parents:
+            if exps.match(".dvc/tmp/exps"):
+                copy, top = git.repository_root(self.root), git.repository_root(exps.parents[2])
+                if copy and top:
+                    return Project(top / self.root.relative_to(copy))
+        return self
+
     def section(self, flow: str) -> FlowSection:
         if not (self.root / PARAMS).exists():
             return FlowSection()
@@ -73,7 +83,7 @@ def store_address(project: Project | None) -> Address:
         remote = project.remote if project else None
         options = remote.options if remote and remote.url.startswith("s3://") else {}
         return Address.parse(url, options)
-    project = project or Project.find()
+    project = (project or Project.find()).workspace  # DVC deletes an experiment's copy.
     if remote := project.remote:
         return Address(f"{remote.url}/pinfold", remote.options)
     return Address(str(project.root / ".pinfold" / "store"))

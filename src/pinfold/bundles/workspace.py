@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from pinfold import files, hashes, retrieval, yaml_reader
 from pinfold.artifacts.catalog import INDEXES, index_specs, path_of
-from pinfold.bundles import dvc_internals, dvc_pipeline, git
+from pinfold.bundles import dvc_internals, dvc_pipeline, git, placeholders, tracked_data
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.dvc_pipeline import Graph
 from pinfold.bundles.project import PARAMS, Project
@@ -75,6 +75,8 @@ def export(project: Project, revision: str, folder: Path) -> tuple[Project, str]
             dvc_pipeline.run_dvc(
                 past.root, "pull" if project.remote else "checkout", "--allow-missing"
             )
+    if any(each.mode == git.LINK for each in git.tree_entries(project.root, commit)):
+        placeholders.refuse_outside_links(past.root, dvc_pipeline.read_graph(past), folder)
     return past, commit
 
 
@@ -111,9 +113,9 @@ def _pin_inside_stage(project: Project, target: Path) -> tuple[Bundle, Origin]:
 
 def _build(project: Project, target: Path) -> tuple[_Stamp, Bundle]:
     logger.info("Building the bundle")
-    graph = dvc_pipeline.read_graph(project)
-    if absent := [file for path, file in graph.added.items() if not (project.root / path).exists()]:
-        dvc_pipeline.run_dvc(project.root, "pull" if project.remote else "checkout", *absent)
+    graph = tracked_data.refresh(project, dvc_pipeline.read_graph(project))
+    # Before DVC runs a stage on one, or finds an earlier build up to date.
+    placeholders.refuse_placeholders(project.root, graph)
     last = graph.made[BUNDLE_FOLDER]
     command = ["repro", last]
     for _ in range(_MAX_BUILDS):
@@ -173,6 +175,8 @@ def _fingerprint(project: Project, graph: Graph) -> str:
         for file in start.rglob("*") if start.is_dir() else [start]:
             if file.is_file() and "__pycache__" not in file.parts:
                 marks[os.path.relpath(file, project.root)] = mark(file)
+            elif file.is_symlink():
+                marks[os.path.relpath(file, project.root)] = str(file.readlink())
     return hashes.digest(marks)
 
 

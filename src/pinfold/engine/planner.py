@@ -94,6 +94,8 @@ def new_job(
     base = project.root if project and not overrides.get("input") else Path.cwd()
     if pinned.exported and not overrides.get("input") and not (base / settings.input).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
+    if project and dvc_pipeline.inside_stage() and not overrides.get("input"):
+        dvc_pipeline.warn_of_untracked_input(project, settings.input)
     spec = inputs.InputSpec(settings.input, moment := at or now(), settings.encoding)
     taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
     # The configured file is for the flow's real and present work, unless it is asked for by name.

@@ -49,7 +49,8 @@ class TrialBudget:
             if self.usd and (unknown := prices.missing_price(catalog.pointers[name])):
                 path = path_of("model", name)
                 raise UsageError(f'--budget-usd needs a "{unknown.missing}" in {path}')
-        limits = [catalog.policy_of(each).limits for each in bundle.manifest.flows[flow].agents]
+        agents = bundle.manifest.flows[flow].agents or catalog.agents
+        limits = [catalog.policy_of(each).limits for each in agents]
         most = [f"{self.trials * sum(each.model_calls for each in limits):,} model calls"]
         if limits and all(each.tokens for each in limits):
             most.append(f"{self.trials * sum(each.tokens or 0 for each in limits):,} tokens")

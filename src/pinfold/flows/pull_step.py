@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import closing
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from prefect.client.schemas import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 
 from pinfold import hashes, log
+from pinfold.artifacts.import_guard import ImportGuard
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
@@ -66,6 +68,8 @@ def pull(store: str | None = None) -> dict[str, str]:
     file = scratch / "job.json"
     file.write_text(_JobFile(plan=job.plan, settings=job.settings).model_dump_json())
     os.environ[JOB_VARIABLE] = str(file)
+    # Prefect hands this on to that program, which imports the flow before Pinfold has a say.
+    sys.path[:] = ImportGuard(job.bundle.root).search_path()
     return {"directory": str(job.bundle.root)}
 
 

@@ -136,6 +136,13 @@ class Tape:
                         live.response = await produce()
         return self._response(call)
 
+    @property
+    def borrowed(self) -> bool:
+        return bool(self._recorder and self._recorder.borrowed)
+
+    def has(self, kind: CallKind, name: str, request: JsonValue) -> bool:
+        return (self._key(kind, name, request), 0) in self._recorded
+
     def record_refusal(self, text: str, violations: list[Violation]) -> list[Violation]:
         """The gate has refused `text`. Returns the violations in their recorded wording."""
         refusal = Refusal(text=text[:_REFUSED_CHARACTERS], violations=violations)
@@ -171,9 +178,12 @@ class Tape:
             raise self._diverge("the outcome differs", recorded.result, outcome.result)
         return outcome
 
+    def _key(self, kind: CallKind, name: str, request: JsonValue) -> str:
+        return hashes.digest([kind, name, request, self._caller()])
+
     def _look_up(self, kind: CallKind, name: str, request: JsonValue) -> Call:
         """The recorded call, or else a new one that has no id yet."""
-        key = hashes.digest([kind, name, request, self._caller()])
+        key = self._key(kind, name, request)
         refusals: list[Refusal] = []
         with self._lock:
             occurrence = self._occurrences[key]
@@ -183,7 +193,7 @@ class Tape:
                 refusals, self._unrepaired = self._unrepaired, []
         if call := self._recorded.get((key, occurrence)):
             self.calls.append(call)
-            if self._recorder and self._recorder.borrowed:
+            if self.borrowed:
                 self._write(call)
             return call
         call = Call.model_construct(

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from pinfold import progress, retrieval
 from pinfold.agents import validation
 from pinfold.agents.agent import Agent
-from pinfold.artifacts import code, variables
+from pinfold.artifacts import code, comments, variables
 from pinfold.artifacts.catalog import INDEXES, Catalog, index_specs, path_of
 from pinfold.bundles import builder
 from pinfold.bundles.project import Project
@@ -19,7 +19,7 @@ from pinfold.models import pointers
 from pinfold.progress import counted
 from pinfold.records.bundles import Manifest
 from pinfold.specs import IndexSpec
-from pinfold.stages.flow_discovery import find_flows
+from pinfold.stages.flow_discovery import FoundFlow, find_flows
 
 
 def build_bundle(project: Project) -> Manifest:
@@ -28,7 +28,10 @@ def build_bundle(project: Project) -> Manifest:
 
 def _inspect(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
     code.activate(root)
-    findings, by_name = inspect_code(root, params), Catalog.read(root).pointers
+    catalog = Catalog.read(root)
+    for warning in comments.accidental(catalog):
+        logger.warning(warning)
+    findings, by_name = inspect_code(root, params), catalog.pointers
     for name, pointer in by_name.items():
         if warning := pointers.drift_warning(pointer):
             logger.warning(f"{by_name.documents[name].where('name')}: {warning}")
@@ -42,11 +45,21 @@ def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspect
     agents = {name: Agent(root, catalog, name, {}, schemas=schemas) for name in catalog.agents}
     flows = find_flows(root, catalog, params)
     for name, agent in agents.items():
-        users = [flow for flow, found in flows.items() if name in found.agents]
-        shapes = [variables.shape_of(params.get(f"{flow}.params", {})) for flow in users]
-        for shape in shapes or [None]:
+        for shape in _param_shapes(name, flows, params):
             validation.check(agent, agents, catalog, shape)
-    return builder.Inspection(flows, schemas)
+    return builder.Inspection({name: found.flow for name, found in flows.items()}, schemas)
+
+
+def _param_shapes(
+    agent: str, flows: Mapping[str, FoundFlow], params: Mapping[str, JsonValue]
+) -> list[variables.Shape]:
+    """The params that an agent's templates and rules must fit."""
+    shapes = {flow: variables.shape_of(params.get(f"{flow}.params", {})) for flow in flows}
+    if known := [shapes[flow] for flow, found in flows.items() if agent in found.named]:
+        return known
+    # Of several flows that may use it, it need fit only one.
+    possible = [shapes[flow] for flow, found in flows.items() if agent in found.flow.agents]
+    return possible if len(possible) == 1 else [None]
 
 
 def build_indexes(project: Project) -> dict[str, retrieval.IndexStats]:

@@ -1,9 +1,9 @@
 """Finding a project's flows, and the agents and input columns that each needs."""
 
-import ast
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
@@ -13,14 +13,23 @@ from pinfold.artifacts.catalog import Catalog
 from pinfold.bundles.project import PARAMS
 from pinfold.errors import UsageError
 from pinfold.records.bundles import Flow
+from pinfold.stages.flow_scan import StepName, find_steps
 
 FLOWS = "flows"
 
 
-def find_flows(root: Path, catalog: Catalog, params: Mapping[str, JsonValue]) -> dict[str, Flow]:
+class FoundFlow(NamedTuple):
+    flow: Flow
+    named: list[str]
+    """The agents that it is known to use. Where it computes a name, `flow` has all the others."""
+
+
+def find_flows(
+    root: Path, catalog: Catalog, params: Mapping[str, JsonValue]
+) -> dict[str, FoundFlow]:
     from pinfold.engine.loader import function_of  # It imports Prefect.
 
-    flows: dict[str, Flow] = {}
+    flows: dict[str, FoundFlow] = {}
     for file in sorted((root / FLOWS).rglob("*.py")):
         path = file.relative_to(root).as_posix()
         source = yaml_reader.read_text(file, path)
@@ -34,30 +43,34 @@ def find_flows(root: Path, catalog: Catalog, params: Mapping[str, JsonValue]) ->
             name, where = function.__name__, f"{path}:{function.__code__.co_firstlineno}"
             if name in flows:
                 raise UsageError(
-                    f'{where}: {flows[name].entrypoint} is also named "{name}"; rename one'
+                    f'{where}: {flows[name].flow.entrypoint} is also named "{name}"; rename one'
                 )
             _check_parameters(function, params.get(f"{name}.params"), where)
-            named = list(_calls_with_literals(ast.parse(source), name))
-            agents = [text for call, text, _ in named if call == "agent"]
-            for _, text, line in (each for each in named if each[0] == "agent"):
-                catalog.agents.need(text, f"{path}:{line}")
-            made = {
-                "id",
-                *catalog.agents,
-                *(text for call, text, _ in named if call == "with_field"),
-            }
-            sees = [field for agent in agents for field in catalog.agents[agent].sees]
-            flows[name] = Flow(
-                entrypoint=f"{module.__name__}:{attribute}",
-                agents=list(dict.fromkeys(agents)),
-                needs=[field for field in dict.fromkeys(sees) if field not in made],
-            )
+            entrypoint = f"{module.__name__}:{attribute}"
+            own = params.get(f"{name}.params")
+            steps = find_steps(root, module.__name__, name, own if isinstance(own, dict) else {})
+            flows[name] = _describe(entrypoint, list(steps), catalog)
     if not flows:
         raise UsageError(
             f"the bundle has no flow; write a @pinfold.flow in {FLOWS}/, and list that folder in "
             "the deps of the bundle stage in dvc.yaml"
         )
     return flows
+
+
+def _describe(entrypoint: str, steps: list[StepName], catalog: Catalog) -> FoundFlow:
+    calls = [step for step in steps if step.call == "agent"]
+    for step in calls:
+        if step.name is not None:
+            catalog.agents.need(step.name, step.where)
+    named = list(dict.fromkeys(step.name for step in calls if step.name))
+    computed = any(step.name is None for step in calls)
+    agents = list(dict.fromkeys([*named, *catalog.agents])) if computed else named
+    made = {"id", *catalog.agents, *(step.name for step in steps if step.call == "with_field")}
+    # A field whose name is computed could be any that an agent sees.
+    sees = [] if None in made else [f for agent in named for f in catalog.agents[agent].sees]
+    needs = [field for field in dict.fromkeys(sees) if field not in made]
+    return FoundFlow(Flow(entrypoint=entrypoint, agents=agents, needs=needs), named)
 
 
 def _check_parameters(function: object, params: JsonValue, where: str) -> None:
@@ -71,23 +84,3 @@ def _check_parameters(function: object, params: JsonValue, where: str) -> None:
             f"{where}: the flow {name} is called with its items, and then with {name}.params from "
             f"{PARAMS}, and these do not fit: {error}"
         ) from None
-
-
-def _calls_with_literals(module: ast.Module, function: str) -> Iterator[tuple[str, str, int]]:
-    """Each `call("text", …)` in a function, and in the module's other names that it leads to."""
-    defined: dict[str, ast.stmt] = {}
-    for statement in module.body:
-        match statement:
-            case ast.FunctionDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
-                defined[name] = statement
-    reached = [defined.pop(function)] if function in defined else []
-    for statement in reached:
-        for node in ast.walk(statement):
-            match node:
-                case ast.Name(id=name) if name in defined:
-                    reached.append(defined.pop(name))
-                case ast.Call(
-                    func=ast.Attribute(attr=call) | ast.Name(id=call),
-                    args=[ast.Constant(value=str(text)), *_],
-                ):
-                    yield call, text, node.lineno

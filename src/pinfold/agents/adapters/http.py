@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,13 @@ from pinfold.recording.tape import CallFailed
 from pinfold.records.recording import Reply
 
 _FATAL = (CallFailed, PinfoldError, Rejected)
+_CREDENTIAL = re.compile(
+    r"(?i).*(api|access|auth|subscription)[-_]?(key|token)|.*(secret|password|signature)|sig"
+    r"|x-(amz|goog)-.*"
+)
+_MAYBE_CREDENTIAL = re.compile(r"(?i)(key|token|code)=(none|.{20,})")
+"""Under these names a short value is data. "none" is a replay's stand-in for a key."""
+_API_SELECTORS = {"api-version", "beta", "alt"}
 
 
 def http_client() -> httpx2.Client:
@@ -75,9 +83,29 @@ def _ask(request: httpx2.Request) -> Future[Reply]:
     body, agent = _body(request), adapter.agent
     known = [agent.pointers[name] for name in [*adapter.pointer_names, *agent.pointers]]
     pointer = http_relay.pointer_for(request, body, known)
-    asked = {"method": request.method, "path": request.url.path, "body": body}
     live = http_relay.live_request(pointer, request, body, agent.output_schema)
-    return adapter.call_model(asked, live)
+    return adapter.call_model(_as_recorded(request, body, adapter), live)
+
+
+def _as_recorded(request: httpx2.Request, body: Any, adapter: functions.FunctionAgent) -> Any:
+    query = _query(request.url)
+    older = {"method": request.method, "path": request.url.path, "body": body}
+    asked = older | {"query": query}
+    # Earlier versions recorded no query. A run is still served its own such calls, and a fork
+    # only those that the body decides.
+    tape, model = adapter.invocation.tape, adapter.agent.spec.model
+    usable = not tape.borrowed or (body is not None and query.keys() <= _API_SELECTORS)
+    is_older = usable and tape.has("model", model, older) and not tape.has("model", model, asked)
+    return older if is_older else asked
+
+
+def _query(url: httpx2.URL) -> dict[str, list[str]]:
+    """Without credentials, which are never stored, and which a replay does not have."""
+    return {
+        name: url.params.get_list(name)
+        for name, value in sorted(url.params.items())
+        if not (_CREDENTIAL.fullmatch(name) or _MAYBE_CREDENTIAL.fullmatch(f"{name}={value}"))
+    }
 
 
 def _body(request: httpx2.Request) -> Any:

@@ -18,6 +18,7 @@ from pinfold.bundles.project import Project
 from pinfold.engine import inputs
 from pinfold.engine.outputs import failure_reason
 from pinfold.errors import UsageError, suggest
+from pinfold.experiments.evals import judge_sources
 from pinfold.gate.expressions import Condition, ConditionError
 from pinfold.items import Item
 from pinfold.secrets import Secrets
@@ -123,7 +124,7 @@ def load(
     }
     full_cases = {row.id: {"id": row.id, **row.fields} for row in rows}
     judging = spec.model_dump(exclude={"cases", "factors", "margin"})
-    digest = hashes.digest([judging, full_cases, _code_hashes(spec)])
+    digest = hashes.digest([judging, full_cases, _code_hashes(project, spec)])
     cases = [
         tables.Row(row.id, {k: v for k, v in row.fields.items() if not withheld(k)}, row.line)
         for row in rows
@@ -164,7 +165,11 @@ def _python_expectation(project: Project, reference: str, where: str) -> Expect:
     return holds
 
 
-def _code_hashes(spec: Suite) -> list[str]:
+def _code_hashes(project: Project, spec: Suite) -> list[str]:
+    """Of the judges' modules, and then of all else in the project that they import or name."""
     references = [each.python for each in spec.expect.values() if not isinstance(each, str)]
-    files = [sys.modules[each.partition(":")[0]].__file__ for each in references]
-    return [hashes.hash_file(Path(file)).sha256 for file in files if file]
+    names = [each.partition(":")[0] for each in references]
+    own = [Path(file) for name in names if (file := sys.modules[name].__file__)]
+    others = sorted(judge_sources.used_by(names, project.root, project.root / FOLDER) - set(own))
+    files = [*own, *(file for file in others if file.stat().st_size)]
+    return [hashes.hash_file(file).sha256 for file in files]

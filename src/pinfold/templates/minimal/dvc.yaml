@@ -12,11 +12,14 @@ stages:
     outs:
       - build/bundle
 
+  # For an input outside data/, add it to the deps. For a function, set `always_changed: true`.
   run:
     cmd: pinfold run classify --reuse --out build/results.jsonl --metrics build/metrics.json
     deps:
       - build/bundle
-      - ${classify.run.input}
+      - data
+    params:
+      - classify.run.input
     outs:
       - build/results.jsonl
     metrics:

@@ -1,0 +1,137 @@
+"""The agents and computed fields that a flow's code names, in its own module or another."""
+
+import ast
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pinfold.agents import source_scan
+from pinfold.agents.source_scan import SourceModule
+
+_AGENT = "pinfold.agent"
+
+
+class StepName(NamedTuple):
+    call: str
+    """`agent` or `with_field`."""
+    name: str | None
+    """None where only running the flow would tell."""
+    where: str
+
+
+def find_steps(
+    root: Path, module: str, flow: str, params: Mapping[str, object]
+) -> Iterator[StepName]:
+    """The steps in the flow's function, and in every definition that it leads to."""
+    modules = list(source_scan.imported_modules(source_scan.source_folders(root), [module]))
+    pending = _definitions(modules)
+    reached = pending.pop(f"{module}.{flow}", [])
+    for source, statement in reached:
+        is_flow = source.name == module and getattr(statement, "name", None) == flow
+        scope = _Scope(source, statement, params if is_flow else {})
+        path = source.file.relative_to(root).as_posix()
+        called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name | ast.Attribute):
+                if source.dotted(node) != _AGENT:
+                    reached += [
+                        each for name in _meanings(source, node) for each in pending.pop(name, [])
+                    ]
+                elif node not in called:  # As in map(pinfold.agent, NAMES).
+                    yield StepName("agent", None, f"{path}:{node.lineno}")
+            elif isinstance(node, ast.Call) and (call := _step_call(source, node)):
+                given = [*node.args, *(each.value for each in node.keywords if each.arg == "name")]
+                names = scope.values(given[0]) if given else None
+                for name in [None] if names is None else names:
+                    text = name if isinstance(name, str) else None
+                    yield StepName(call, text, f"{path}:{node.lineno}")
+
+
+def _meanings(source: SourceModule, node: ast.expr) -> list[str]:
+    """The dotted names of the definitions that a name may refer to."""
+    written = ast.unparse(node)
+    starred = [each.replace("*", written) for bound, each in source.imports if bound == "*"]
+    return [f"{source.name}.{written}", source.dotted(node), *starred]
+
+
+def _step_call(source: SourceModule, call: ast.Call) -> str | None:
+    dotted = source.dotted(call.func)
+    last = dotted.rpartition(".")[2]
+    if dotted == _AGENT or last == "with_field":
+        return last
+    # It may be Pinfold's, passed on by another module. Only a name in quotes makes that likely.
+    match call.args:
+        case [ast.Constant(value=str()), *_] if last == "agent":
+            return last
+    return None
+
+
+def _definitions(modules: list[SourceModule]) -> dict[str, list[tuple[SourceModule, ast.AST]]]:
+    """For each dotted name, the top-level statements that bind, import or fill it."""
+    found: dict[str, list[tuple[SourceModule, ast.AST]]] = {}
+    for module in modules:
+        bound: list[tuple[str, ast.AST]] = [
+            (name, ast.Name(name, ast.Load(), lineno=1)) for name, _ in module.imports if name
+        ]
+        for statement in module.tree.body:
+            bound += [(name, statement) for name in dict.fromkeys(_changed_names(statement))]
+        for name, node in bound:
+            found.setdefault(f"{module.name}.{name}", []).append((module, node))
+    return found
+
+
+def _changed_names(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            yield node.name
+            return
+        case (
+            ast.Name(id=name, ctx=ast.Store())
+            | ast.Subscript(value=ast.Name(id=name), ctx=ast.Store())
+            | ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name))))
+        ):
+            yield name
+    for child in ast.iter_child_nodes(node):
+        yield from _changed_names(child)
+
+
+class _Scope(NamedTuple):
+    """Works out an expression in one statement, from literals, globals and the flow's params."""
+
+    module: SourceModule
+    statement: ast.AST
+    params: Mapping[str, object]
+
+    def values(self, node: ast.expr, seen: tuple[str, ...] = ()) -> list[object] | None:
+        """All that it can be, or None where that cannot be told."""
+        if not isinstance(node, ast.Name):
+            with suppress(ValueError, TypeError):
+                return [ast.literal_eval(node)]
+            return None
+        name, nodes = node.id, list(ast.walk(self.statement))
+        parts = ast.iter_child_nodes(self.statement)
+        changes = [each for part in parts for each in _changed_names(part) if each == name]
+        is_argument = any(isinstance(each, ast.arg) and each.arg == name for each in nodes)
+        if not changes:
+            known = self.params if is_argument else self._globals()
+            return [known[name]] if name in known else None
+        if len(changes) > 1 or is_argument or name in seen:
+            return None
+        for each in nodes:
+            match each:
+                case ast.Assign(targets=[ast.Name(id=target)]) if target == name:
+                    return self.values(each.value, (*seen, name))
+                case (
+                    ast.For(target=ast.Name(id=target))
+                    | ast.comprehension(target=ast.Name(id=target))
+                ) if target == name:
+                    match self.values(each.iter, (*seen, name)):
+                        case [list() | tuple() | dict() as elements]:
+                            return list(elements)
+        return None
+
+    def _globals(self) -> Mapping[str, object]:
+        imported = sys.modules.get(self.module.name)
+        return vars(imported) if imported else {}
