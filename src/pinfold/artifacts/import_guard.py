@@ -72,11 +72,10 @@ class ImportGuard:
         """`sys.path` with the bundle first, and its folders in place of a working tree's."""
         here = {str(Path.cwd()), os.environ.get("PINFOLD_PROJECT"), "", "."}
         entries = import_roots(self._root)
-        for entry in sys.path:
-            folder = Path(entry)
+        for entry in (each for each in sys.path if each not in here):
             if entry in self._hidden:
                 entries += self._in_bundle([entry])
-            elif entry not in here and not self._of_another_bundle(folder):
+            elif not self._of_another_bundle(Path(entry)):
                 entries.append(entry)
         return list(dict.fromkeys(entries))
 
@@ -141,7 +140,7 @@ class ImportGuard:
     def _forget_earlier_imports(self) -> None:
         """Their next import then passes the guard."""
         folders = {name: _folders(module) for name, module in sys.modules.copy().items()}
-        del folders["__main__"]
+        folders.pop("__main__", None)
         unpinned = [name for name, its in folders.items() if any(map(self._trees.around, its))]
         if not unpinned:
             return
