@@ -63,6 +63,21 @@ def test_a_recording_with_no_queries_replays_and_lends_no_reply_to_a_fork(bench)
     assert fork(bench) == ["/v1/search?q=a", "/v1/search?q=c"]
 
 
+def ask_model(item):
+    HTTP.post(f"{pinfold.model().base_url}/chat/completions?{QUERIES[0]}", json={"messages": []})
+    return GOOD
+
+
+def test_such_a_recording_still_lends_a_reply_that_the_body_decides(tmp_path, endpoint):
+    QUERIES[:] = ["api-version=1"]
+    bench = Bench(tmp_path, endpoint, function=ask_model, instructions=None)
+    with mock.patch.object(http, "_as_recorded", as_released):
+        bench.ask()
+    assert fork(bench) == []
+    QUERIES[:] = ["api-version=1&mode=other"]
+    assert len(fork(bench)) == 1
+
+
 def test_a_key_in_the_query_is_not_stored_and_a_replay_needs_none(bench):
     QUERIES[:] = [f"key={'k' * 30}&api_key=short&page_token=2"]
     outcome = bench.ask()

@@ -29,8 +29,8 @@ def build_bundle(project: Project) -> Manifest:
 def _inspect(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
     code.activate(root)
     catalog = Catalog.read(root)
-    for warning in comments.accidental(catalog):
-        logger.warning(warning)
+    for comment in comments.accidental(catalog):
+        logger.warning(comment)
     findings, by_name = inspect_code(root, params), catalog.pointers
     for name, pointer in by_name.items():
         if warning := pointers.drift_warning(pointer):

@@ -90,7 +90,7 @@ def _ask(request: httpx2.Request) -> Future[Reply]:
 def _as_recorded(request: httpx2.Request, body: Any, adapter: functions.FunctionAgent) -> Any:
     query = _query(request.url)
     older = {"method": request.method, "path": request.url.path, "body": body}
-    asked = older | {"query": query}
+    asked: Any = older | {"query": query}
     # Earlier versions recorded no query. A run is still served its own such calls, and a fork
     # only those that the body decides.
     tape, model = adapter.invocation.tape, adapter.agent.spec.model
