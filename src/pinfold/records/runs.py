@@ -15,6 +15,9 @@ Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
 Ending = Literal["succeeded", "failed", "interrupted"]
 
+OMITTED_IF_NONE = Field(exclude_if=lambda value: value is None)
+"""An older record must encode to its own bytes again, since other records hold their hash."""
+
 
 class Distribution(Part):
     version: str
@@ -62,9 +65,9 @@ class Process(Part):
     host: str
     pid: int
     born: float
-    namespace: str | None = None
+    namespace: Annotated[str | None, OMITTED_IF_NONE] = None
     """Stands for the machine, its boot and the PID namespace. Only there does `pid` name it."""
-    start_ticks: int | None = None
+    start_ticks: Annotated[int | None, OMITTED_IF_NONE] = None
     """Its start by a clock that cannot be set. This tells it from a later one with its pid."""
 
 
