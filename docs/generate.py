@@ -21,6 +21,7 @@ SCHEMAS = {
     "model": specs.Pointer,
     "params": dict[str, specs.FlowSection],
     "policy": specs.Policy,
+    "secrets": specs.SecretVariables,
     "suite": specs.Suite,
 }
 SHORTHANDS = ("Rule", "Check")

@@ -11,11 +11,15 @@ from pathlib import Path
 
 import platformdirs
 
+from pinfold.permissions import private_folder
+
+_FOLDERS = {"embeddings", "environments", "gguf", "journals", "locks", "objects", "scratch"}
+
 
 def folder(*names: str) -> Path:
-    """A folder in the cache, made on first use. `PINFOLD_CACHE` moves the whole cache."""
+    """A private folder in the cache, made on first use. `PINFOLD_CACHE` moves the whole cache."""
     root = Path(os.environ.get("PINFOLD_CACHE") or platformdirs.user_cache_dir("pinfold"))
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_folder(root, names[0] if names else "", _FOLDERS)
     path = root.absolute().joinpath(*names)
     path.mkdir(parents=True, exist_ok=True)
     return path

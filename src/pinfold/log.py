@@ -4,9 +4,11 @@ import logging
 import sys
 from collections.abc import Callable
 
+from pinfold import credentials
+
 logger = logging.getLogger("pinfold")
-scrub: Callable[[str], str] = str
-"""Takes secrets out of each line that is shown. A run sets it."""
+scrub: Callable[[str], str] = credentials.redact
+"""Takes secrets out of each line that is shown. A run adds those of its variables."""
 
 
 class StderrHandler(logging.Handler):

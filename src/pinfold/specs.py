@@ -268,6 +268,13 @@ class AgentSpec(Spec):
         return self
 
 
+class SecretVariables(Spec):
+    """artifacts/secrets.yaml: further environment variables whose values are secret."""
+
+    variables: list[EnvVarName] = []
+    """Their names. The values are redacted from all that is stored or shown."""
+
+
 class Limits(Spec):
     """The most that one agent may use on one item."""
 

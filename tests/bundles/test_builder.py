@@ -71,18 +71,22 @@ def test_the_id_is_the_hash_of_a_manifest_that_lists_every_file(project):
     [
         ("tasks/.env", "A=1", "tasks/.env would be stored in the bundle; list it in .dvcignore"),
         ("tasks/.aws/credentials", "", "tasks/.aws/credentials would be stored"),
-        ("tasks/client.py", f'KEY = "{KEY}"', "tasks/client.py holds the value of ACME_LOGIN"),
-        ("tasks/big.txt", "x" * (hashes.CHUNK - 5) + KEY, "tasks/big.txt holds the value of"),
+        ("tasks/client.py", f'KEY = "{KEY}"', "tasks/client.py:1 holds the value of ACME"),
+        (
+            "tasks/big.txt",
+            "x\n" * (hashes.CHUNK // 2 - 2) + KEY,
+            f"tasks/big.txt:{hashes.CHUNK // 2 - 1} holds",
+        ),
         ("data/examples.csv", f"id,text\n1,{KEY}\n", "build/indexes/examples.zip holds the value"),
         (
             "params.yaml",
             f"classify:\n  params: {{key: {KEY}}}\n  run: {{input: data/items.csv}}",
-            "params.yaml holds the value of",
+            "params.yaml:2 holds the value of",
         ),
         (
             "tasks/account.json",
             '{"key": "-----BEGIN ' + "PRIVATE KEY-----\\n" + "A" * 64 + '"}',
-            "tasks/account.json holds a private key",
+            "tasks/account.json:1 holds a private key",
         ),
         (
             "tasks/schemas.py",
@@ -102,6 +106,26 @@ def test_a_secret_cannot_enter_a_bundle(project, endpoint, monkeypatch, path, te
     assert said.startswith(message)
     assert KEY not in said
     assert not (project.root / "build/bundle").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("requirements.lock", "a==1\nb @ git+https://me:{}@git.example/b\n"),
+        ("uv.lock", '[[package]]\nsource = {{ git = "https://{}@git.example/b" }}\n'),
+        ("tasks/db.py", '# The database.\nDSN = "host=db password={}"\n'),
+        ("params.yaml", "classify:\n  params: {{db: 'pg://app:{}@db'}}\n  run: {{input: a.csv}}\n"),
+    ],
+)
+def test_a_credential_is_refused_by_its_line_and_a_placeholder_is_not(project, path, text):
+    if path == "uv.lock":
+        project.edit("dvc.yaml", "- requirements.lock", "- uv.lock")
+    project.write(path, text.format("t0ken0123456789abc"))
+    said = refusal(project)
+    assert said.startswith(f"{path}:2 holds a credential")
+    assert "t0ken" not in said
+    project.write(path, text.format("${TOKEN}"))
+    build(project)
 
 
 def test_a_secret_file_that_dvc_ignores_stays_out(project):

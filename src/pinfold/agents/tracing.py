@@ -9,6 +9,7 @@ from typing import Any
 
 from opentelemetry import trace
 
+from pinfold import log
 from pinfold.log import logger
 from pinfold.recording.tape import LiveCall, Tape
 from pinfold.records.recording import Outcome, Reply
@@ -99,7 +100,7 @@ class Tracer:
     def _span(
         self, operation: str, subject: str, of: Tape | LiveCall, known: Mapping[str, str]
     ) -> Iterator[trace.Span]:
-        place = {"pinfold.step": of.step, "pinfold.item.id": of.item}
+        place = {"pinfold.step": of.step, "pinfold.item.id": log.scrub(of.item)}
         # An exception's text may quote a message, so only its type is kept.
         with self._tracer.start_as_current_span(
             f"{operation} {subject}",

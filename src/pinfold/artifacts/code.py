@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pinfold import secrets
 from pinfold.artifacts import import_guard
 from pinfold.errors import PinfoldError, UsageError, suggest
 
@@ -24,6 +25,7 @@ def activate(root: Path, *, permanent: bool = False) -> None:
     if _permanent:
         return
     import_guard.ImportGuard(root).install()
+    secrets.declare(root)
     sys.dont_write_bytecode = True
     os.chdir(root)
     _root, _permanent = root, permanent

@@ -11,19 +11,12 @@ from pydantic import JsonValue
 
 from pinfold import hashes
 from pinfold.artifacts.catalog import Catalog, identify, index_specs
-from pinfold.bundles import dvc_pipeline, placeholders
+from pinfold.bundles import dvc_pipeline, placeholders, secret_scan
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
 from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
 from pinfold.records.encoding import dumps, encode
-from pinfold.secrets import Secrets
-
-_KEY_FILE = re.compile(
-    r"(.*/)?(\.env(\.(?!example|sample|template).+)?|\.envrc|\.netrc|\.pgpass|\.pypirc"
-    r"|\.git-credentials|\.aws/credentials|id_(rsa|ecdsa|ed25519)|[^/]+\.(p12|pfx))"
-)
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[rn])+[A-Za-z0-9+/]{40}")
-_LONGEST_SECRET_BYTES = 16 << 10
+from pinfold.secrets import Secrets, declare
 
 
 class Inspection(NamedTuple):
@@ -48,14 +41,16 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
         folder.mkdir(parents=True)
         for path in graph.files:
             hashes.save(hashes.chunks(project.root / path), folder / path)
+        declare(folder)
         secrets = Secrets.from_env(Catalog.read(folder).pointers.values())
-        _refuse_secret_files(secrets, folder, graph.files)
-        _refuse_secret_text(secrets, PARAMS, [dumps(params).encode()])
+        secret_scan.check_files(secrets, folder, graph.files)
+        secret_scan.check_derived(secrets, PARAMS, dumps(params), project.root / PARAMS)
         inspection = inspect(folder, params)
         _check_flow_params(project, inspection.flows, params)
         for path, content in inspection.schemas.items():
             # A default such as `key: str = os.environ[…]` puts a key in a schema.
-            _refuse_secret_text(secrets, "the {} schema of {}".format(*identify(path)), [content])
+            name = "the {} schema of {}".format(*identify(path))
+            secret_scan.check_derived(secrets, name, content.decode())
             hashes.save([content], folder / path)
         files = [describe(folder, path) for path in sorted([*graph.files, *inspection.schemas])]
         manifest = Manifest(flows=inspection.flows, params=params, files=files)
@@ -103,27 +98,3 @@ def _check_flow_params(project: Project, flows: Iterable[str], bundled: Containe
                 f'{PARAMS}: the params of {flow} would not be pinned; add "{flow}.params" to the '
                 "params of the bundle stage in dvc.yaml"
             )
-
-
-def _refuse_secret_files(secrets: Secrets, root: Path, paths: Iterable[str]) -> None:
-    for path in paths:
-        if _KEY_FILE.fullmatch(path):
-            raise UsageError(f"{path} would be stored in the bundle; list it in .dvcignore")
-        _refuse_secret_text(secrets, path, hashes.chunks(root / path))
-
-
-def _refuse_secret_text(secrets: Secrets, name: str, parts: Iterable[bytes]) -> None:
-    tail = b""
-    for part in parts:
-        text = (tail + part).decode(errors="replace")
-        if _PRIVATE_KEY.search(text):
-            raise UsageError(
-                f"{name} holds a private key, and would be stored in the bundle; move the key "
-                "out, or list the file in .dvcignore"
-            )
-        if variable := secrets.found_in(text):
-            raise UsageError(
-                f"{name} holds the value of {variable}, and would be stored in the bundle; "
-                "read it from the environment instead"
-            )
-        tail = part[-_LONGEST_SECRET_BYTES:]

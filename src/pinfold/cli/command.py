@@ -16,6 +16,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from pinfold import credentials
 from pinfold.cli import terminal
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 
@@ -116,9 +117,12 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
                 os.execve(to.python, words, to.variables)
             if as_json:
                 from pinfold.history.serialization import to_json
+                from pinfold.secrets import map_strings
 
                 keys = output.value if isinstance(output.value, dict) else to_json(output.value)
-                print(json.dumps(keys | output.extra, indent=2, default=to_json))
+                document = json.loads(json.dumps(keys | output.extra, default=to_json))
+                # An earlier Pinfold stored credentials as they came.
+                print(json.dumps(map_strings(document, credentials.redact), indent=2))
             else:
                 output.render()
             raise typer.Exit(output.exit_status)

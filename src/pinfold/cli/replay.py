@@ -48,6 +48,8 @@ def replay(
         item = f"item {divergence.item}, " if divergence.item else ""
         at = f" at {item}step {divergence.step}" if divergence.step else ""
         terminal.line(title, "diverged", f"{at}: {divergence.reason}")
+        if divergence.refused_connection:
+            return
         terminal.diff(divergence.difference)
         terminal.line(
             "The packages differ from the run's; try: --env recorded"

@@ -158,7 +158,9 @@ def finish_run(
             steps.append((f"pinfold show {short} {flag}", "one item, step by step"))
         if end.counts.errored or not end.results:
             steps.append((f"pinfold run --resume {short}", "try again what did not finish"))
-        terminal.next_steps(*steps, (f"pinfold replay {short}", "the same results, with no model"))
+        if not end.unrecorded_connections:
+            steps.append((f"pinfold replay {short}", "the same results, with no model"))
+        terminal.next_steps(*steps)
 
     this_attempt = {"live_calls": end.live_calls, "reused": bool(job.replay)}
     return Output(details, render, end.exit_status, this_attempt | extra)

@@ -7,6 +7,7 @@ from typer import Option
 from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.terminal import compact_json, local_time, one_line
+from pinfold.progress import counted
 from pinfold.report.formatting import step_notes, usage_cost
 
 if TYPE_CHECKING:
@@ -72,6 +73,9 @@ def format_origin(run: "RunSummary") -> str:
 def print_status(run: "RunSummary") -> None:
     terminal.line(f"Run {run.run_id} ", run.status, f": {run.counts}" if run.has_results else "")
     terminal.indented(run.reason or "")
+    if run.unrecorded_connections:
+        made = counted(run.unrecorded_connections, "unrecorded connection")
+        terminal.indented(f"{made}, which a replay will refuse")
 
 
 def _print_details(run: "RunDetails") -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from pinfold import credentials
 from pinfold.progress import counted
 from pinfold.report.formatting import (
     result_fields,
@@ -29,7 +30,7 @@ _STYLES = {
 
 
 def escape(text: str) -> str:
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], credentials.redact(text))
 
 
 def _styled(value: object) -> tuple[str, str]:

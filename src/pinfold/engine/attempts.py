@@ -26,6 +26,7 @@ from pinfold.prefect_api import task_identity
 from pinfold.recording import journal, scope
 from pinfold.recording.divergence import Diverged, Divergence
 from pinfold.recording.reader import segment_names
+from pinfold.recording.seal import Seal
 from pinfold.recording.tape import CallFailed
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import now
@@ -50,21 +51,24 @@ class AttemptRunner:
 
     def __init__(self, job: Job, workers: WorkerFactory | None) -> None:
         self.job, self._workers, self._agents = job, workers, loader.AgentLoader(job)
-        self.flow = None if job.startup_error else loader.load_flow(job.bundle, job.plan.flow)
+        self._seal = Seal(replay=bool(job.replay))
+        with self._seal.applied():
+            self.flow = None if job.startup_error else loader.load_flow(job.bundle, job.plan.flow)
         self.result: AttemptResult | None = None
         """Of the latest attempt."""
         self.superseded: Superseded | None = None
         # A missing key or model is found now, while that is a message and not yet a failed run.
         if job.preflight and not job.replay:
             for name in job.bundle.manifest.flows[job.plan.flow].agents:
-                self._agents.load(name)
+                with self._seal.applied():
+                    self._agents.load(name)
 
     def attempt(self) -> AttemptResult:
         """Every ending but a crash is recorded. An interruption is then raised again."""
         job = self.job
         if self.superseded:  # A retry would take the run back from whoever has it now.
             raise self.superseded
-        run = RunContext(job, job.replay or begin(job), self._agents)
+        run = RunContext(job, job.replay or begin(job), self._agents, seal=self._seal)
         run = run if job.replay else run.with_journal()
         run.live_calls = self.result.end.live_calls if self.result else 0
         try:
@@ -76,7 +80,8 @@ class AttemptRunner:
 
     def _run_to_end(self, run: RunContext) -> AttemptResult:
         try:
-            results = self._call_flow(run)
+            with run.seal.applied():
+                results = self._call_flow(run)
         except Diverged as diverged:
             run.cancel()
             end = _end(run, "failed", RunFailure(str(diverged), diverged.exit_status))
@@ -206,6 +211,7 @@ def _end(
         counts=counts,
         steps=[tally.summary for tally in run.tallies],
         live_calls=run.live_calls,
+        unrecorded_connections=run.seal.unrecorded_connections,
         results=file,
         **(failure._asdict() if failure else {"reason": None, "exit_status": 0}) | stored,
     )

@@ -21,9 +21,11 @@ from pinfold.engine.loader import AgentLoader
 from pinfold.engine.tally import StepTally
 from pinfold.errors import ServiceError, UsageError
 from pinfold.models.client import ModelClient, connections_for
+from pinfold.prefect_api import internals
 from pinfold.processes import children
 from pinfold.recording import journal, scope, stand_ins
 from pinfold.recording.reader import Recording
+from pinfold.recording.seal import Seal
 from pinfold.recording.tape import Hook, Recorder, Tape
 from pinfold.records.recording import Outcome
 from pinfold.secrets import Secrets
@@ -35,13 +37,19 @@ class RunContext:
     """A replay uses it as it is. A live attempt uses the copy that `with_journal` gives."""
 
     def __init__(
-        self, job: Job, attempt: int, agents: AgentLoader, spending: Spending | None = None
+        self,
+        job: Job,
+        attempt: int,
+        agents: AgentLoader,
+        spending: Spending | None = None,
+        seal: Seal | None = None,
     ) -> None:
         store, run_id, catalog = job.store, job.plan.run_id, job.bundle.catalog
         self.job, self.attempt, self.agents = job, attempt, agents
         self.folder, self.variation = runs.RunFolder(store, run_id), agents.variation
         self.secrets = Secrets.from_env(catalog.pointers.values())
         self.spending = spending or Spending()
+        self.seal = seal or Seal(replay=bool(job.replay))
         self.models: ModelClient | None = None
         if not job.replay:
             self.models = ModelClient(job.settings, job.fallbacks, connections_for(job.settings))
@@ -65,6 +73,7 @@ class RunContext:
                 self.spending.carry_over(self.recordings[0].replies())
         self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
         log.scrub = self.secrets.scrub
+        internals.redact_outgoing()
         self.tallies: list[StepTally] = []
         self.live_calls = 0
         self._step_uses, self._file_numbers = Counter[str](), itertools.count(1)

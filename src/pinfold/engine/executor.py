@@ -16,6 +16,7 @@ from prefect.cache_policies import NO_CACHE
 from pinfold import threads
 from pinfold.items import Item, ItemFile
 from pinfold.recording.divergence import Diverged
+from pinfold.recording.seal import Unrecorded
 from pinfold.records.recording import Outcome
 
 T = TypeVar("T")
@@ -31,6 +32,8 @@ class ItemResult:
     id: str
     outcome: Outcome | Diverged
     live_calls: int = 0
+    unrecorded: tuple[Unrecorded, ...] = ()
+    """What a worker's seal has seen since its last result."""
 
 
 class ExecutableStep(Protocol):

@@ -88,7 +88,7 @@ class Step(ABC):
             outcome = tape.finish(_with_effects(outcome, tape), self.run.secrets)
         except Diverged as diverged:
             return ItemResult(item.id, diverged)
-        return ItemResult(item.id, outcome, tape.live_model_calls)
+        return ItemResult(item.id, outcome, tape.live_model_calls, self.run.seal.take_unsent())
 
     def _status(self, spent: Usage) -> list[str]:
         if self.run.models is None:
@@ -117,6 +117,7 @@ class Step(ABC):
         if self.run.fence:
             self.run.fence.poll()
         self.run.record(outcome, result.live_calls)
+        self.run.seal.count(result.unrecorded)
         tally.add(outcome)
         if outcome.status == "accepted":
             return self.apply(state, outcome.output)

@@ -13,8 +13,10 @@ from pinfold.errors import DamageError, PinfoldError, UsageError
 from pinfold.flows import launcher
 from pinfold.log import logger
 from pinfold.processes import commands
-from pinfold.recording.divergence import Divergence, difference
+from pinfold.recording import seal
+from pinfold.recording.divergence import Diverged, Divergence, difference
 from pinfold.records.runs import End
+from pinfold.secrets import Secrets
 from pinfold.store import runs
 
 
@@ -24,18 +26,23 @@ def replay(job: Job, wait_for_server: launcher.WaitForServer) -> AttemptResult:
     recorded = AttemptResult(run.end.model_copy(update={"live_calls": 0}), on_stored_wheel=True)
     try:
         result = launcher.launch(job, wait_for_server, f"Replaying run {run.id}")
+    except Diverged as refused:  # As the flow was imported.
+        return AttemptResult(recorded.end, refused.divergence)
     except UsageError as error:
         if _replays_on_its_own_wheel(run, job, str(error)):
             return recorded
         raise
     divergence = result.divergence or _compare_endings(run.end, result.end)
-    if divergence and _replays_on_its_own_wheel(run, job, divergence.reason):
-        return recorded
+    if divergence and not divergence.refused_connection:
+        if _replays_on_its_own_wheel(run, job, divergence.reason):
+            return recorded
+        divergence = seal.refusal_in(job.scratch) or divergence
     return AttemptResult(result.end, divergence)
 
 
 def _compare_endings(before: End, after: End) -> Divergence | None:
-    if after.reason != before.reason and not (before.results and after.results):
+    same_reason = Secrets.from_env().equivalent(before.reason, after.reason)
+    if not same_reason and not (before.results and after.results):
         changed = difference(before.reason, after.reason)
         return Divergence(reason="the flow ended differently", difference=changed)
     if before.results != after.results:
@@ -55,6 +62,7 @@ def _replays_on_its_own_wheel(run: runs.Run, job: Job, problem: str) -> bool:
     transfer.fetch(job.store, wheel, file := job.scratch / "recorded.whl")
     with zipfile.ZipFile(file) as archive:
         archive.extractall(folder := job.scratch / wheel.sha256)
+    seal.apply_to_wheel(folder, job.scratch)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     env, options = os.environ | {"PYTHONPATH": path}, {"concurrency": job.settings.concurrency}
     try:
@@ -72,6 +80,9 @@ def reuse_or_run(
     """Replay a run that has done this job already. Only where there is none is it done live."""
     if not (earlier := _find_reusable(job, results_md5)):
         logger.info("No run has this bundle and input yet, so this one is live")
+        return job, launcher.run_live(job, wait_for_server)
+    if earlier.end and earlier.end.unrecorded_connections:
+        logger.info(f"Run {earlier.id} made unrecorded connections, so this one is live")
         return job, launcher.run_live(job, wait_for_server)
     job = planner.replay_job(earlier, job.settings.model_dump(), job.scratch / "reused")
     if (result := replay(job, wait_for_server)).divergence:
@@ -91,9 +102,9 @@ def _find_reusable(job: Job, results_md5: str | None) -> runs.Run | None:
         if run.end is None:
             raise DamageError(f"the end record of run {run.id} is missing; see: pinfold verify")
     ranked = [
-        ((run.end.results.md5 != results_md5, run.end.ended_at), run)
+        ((bool(end.unrecorded_connections), end.results.md5 != results_md5, end.ended_at), run)
         for run in found
-        if run.status == "succeeded" and run.end and run.end.results
+        if run.status == "succeeded" and (end := run.end) and end.results
         # A run that took no action cannot stand in for one that is meant to.
         if run.plan.purpose == "run" and (run.plan.actions or not plan.actions)
     ]

@@ -25,6 +25,7 @@ class RunSummary(Plan):
     reason: str | None
     counts: Counts
     live_calls: int
+    unrecorded_connections: int
     usage: Usage | None
     started_at: IsoTime
     ended_at: IsoTime | None
@@ -106,6 +107,7 @@ def run_summary(run: Run) -> RunSummary:
         reason=end.reason if end else None,
         counts=end.counts if end else Counts(),
         live_calls=end.live_calls if end else 0,
+        unrecorded_connections=end.unrecorded_connections if end else 0,
         usage=end.usage if end and end.results else None,
         started_at=run.start.started_at,
         ended_at=end.ended_at if end else None,

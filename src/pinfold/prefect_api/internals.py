@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -83,6 +84,38 @@ def detach_console_logs() -> None:
         shown.addFilter(lambda record: not Path(record.pathname).is_relative_to(own))
         logger.addHandler(shown)
         logger.propagate = False
+
+
+@functools.cache
+def redact_outgoing() -> None:
+    """Take secrets out of Prefect's states, logs and spans, which quote a task's exception."""
+    from prefect.client.schemas.objects import State
+    from prefect.logging.handlers import APILogHandler, PrefectConsoleHandler
+    from prefect.telemetry.run_telemetry import RunTelemetry
+
+    make_state = State.__init__
+
+    def init(self: State[Any], /, **fields: Any) -> None:
+        if isinstance(message := fields.get("message"), str):
+            fields["message"] = log.scrub(message)
+        make_state(self, **fields)
+
+    def format_log(self: logging.Handler, record: logging.LogRecord) -> str:
+        return log.scrub(logging.Handler.format(self, record))
+
+    def record_exception(self: RunTelemetry, exc: BaseException) -> None:
+        if self.span:
+            stack = "".join(traceback.format_exception(exc))
+            said = {"exception.message": str(exc), "exception.stacktrace": stack}
+            self.span.record_exception(exc, {key: log.scrub(text) for key, text in said.items()})
+
+    for owner, name, method in [
+        (State, "__init__", init),
+        (APILogHandler, "format", format_log),
+        (PrefectConsoleHandler, "format", format_log),
+        (RunTelemetry, "record_exception", record_exception),
+    ]:
+        setattr(owner, name, method)
 
 
 def flush_events_and_logs(seconds: float) -> None:

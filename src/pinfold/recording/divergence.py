@@ -14,6 +14,7 @@ class Divergence(Part):
     item: str | None = None
     reason: str
     difference: str = ""
+    refused_connection: bool = False
 
 
 class Diverged(PinfoldError):

@@ -115,7 +115,7 @@ class Journal:
     def _write(self, line: bytes) -> None:
         try:
             if not self._written:
-                self._spool.mkdir(parents=True, exist_ok=True)
+                self._spool = cache.folder("journals")  # The cache is safe to delete.
             with self._page().open("ab") as file:
                 file.write(line)
         except OSError as error:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Scope:
     """The `FunctionAgent`, in an agent's own function."""
     action: object = None
     """The `ActionContext`, in an action and in its key, check and undo."""
+    seal: object = None
+    """The `Seal` that watches the project's connections."""
+    recorded: bool = False
+    """Inside a call that is being recorded, which a replay does not make."""
 
 
 OUTSIDE = Scope()
@@ -37,7 +42,7 @@ def is_stray_thread() -> bool:
 
 
 @contextmanager
-def enter(**fields: object) -> Iterator[None]:
+def enter(**fields: Any) -> Iterator[None]:
     """The current scope with these fields changed."""
     token = _current.set(replace(current(), **fields))
     if run := fields.get("run"):

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pydantic import JsonValue
 
-from pinfold import hashes
+from pinfold import credentials, hashes
 from pinfold.artifacts import code
 from pinfold.errors import ServiceError
+from pinfold.log import logger
 from pinfold.models.errors import ProviderUnavailable
 from pinfold.recording import scope
 from pinfold.recording.deltas import DeltaEncoder
@@ -30,7 +32,7 @@ from pinfold.records.recording import (
     Refusal,
     Violation,
 )
-from pinfold.secrets import Secrets
+from pinfold.secrets import Secrets, map_strings
 from pinfold.threads import in_thread
 
 _REFUSED_CHARACTERS = 20_000
@@ -147,7 +149,11 @@ class Tape:
         """The gate has refused `text`. Returns the violations in their recorded wording."""
         refusal = Refusal(text=text[:_REFUSED_CHARACTERS], violations=violations)
         with self._lock:
-            self.refusals.append(refusal := self._wording.restore_refusal(refusal))
+            if (restored := self._wording.restore_refusal(refusal)) is refusal:
+                # The messages reach the repair request, so they must be as a replay will read them.
+                redacted = map_strings(refusal.model_dump(), credentials.redact)
+                restored = self._wording.restore_refusal(Refusal.model_validate(redacted))
+            self.refusals.append(refusal := restored)
             self._unrepaired.append(refusal)
         return refusal.violations
 
@@ -168,14 +174,20 @@ class Tape:
         """The outcome as it is stored. In a replay, it must be the recorded one."""
         self.check()
         notes = {"calls": [call.id for call in self.calls], "refusals": self.refusals}
-        outcome = outcome.model_copy(update=notes)
-        outcome = Outcome.model_validate(secrets.clean(outcome.model_dump()))
+        given = outcome.model_copy(update=notes)
+        outcome = Outcome.model_validate(secrets.clean(given.model_dump()))
+        if self._recorder:
+            _note_redaction(f"the output of {self.step}", given.output, outcome.output)
         if recorded := self.recorded_outcome:
             outcome = self._wording.restore_outcome(outcome, recorded)
         if self._recorder is None and not recorded:
             raise self._diverge("the run had no such step", None, outcome.result)
         if self._recorder is None and recorded and recorded.result != outcome.result:
-            raise self._diverge("the outcome differs", recorded.result, outcome.result)
+            if not secrets.equivalent(recorded.result, outcome.result):
+                raise self._diverge("the outcome differs", recorded.result, outcome.result)
+            return outcome.model_copy(
+                update={key: getattr(recorded, key) for key in outcome.result}
+            )
         return outcome
 
     def _key(self, kind: CallKind, name: str, request: JsonValue) -> str:
@@ -231,9 +243,11 @@ class Tape:
         live = LiveCall(self.step, self.item, call.kind, call.name, call.request)
         fields: dict[str, Any] = {"response": None, "failure": None}
         try:
-            with scope.enter(tape=None):
+            with scope.enter(tape=None, recorded=True):
                 yield live
-            fields["response"] = clean(to_json(live.response))
+            response = to_json(live.response)
+            fields["response"] = clean(response)
+            _note_redaction(f"the result of the {_title(call)}", response, fields["response"])
         except (Exception, SystemExit) as error:
             fields["failure"] = clean(self._failure(call, error).model_dump())
         fields["id"] = hashes.digest([self.step, self.item, call.key, call.occurrence, fields])
@@ -292,6 +306,21 @@ class Tape:
         divergence = Divergence(step=self.step, item=self.item, reason=reason, difference=diff)
         self._error = self._error or Diverged(divergence)
         return self._error
+
+
+def _note_redaction(what: str, given: object, kept: object) -> None:
+    """The run goes on with what is recorded, as its replay will, so a signed URL stops working."""
+    mark = credentials.REDACTED
+    if given != kept and str(kept).count(mark) > str(given).count(mark):
+        _warn_once(what)
+
+
+@cache
+def _warn_once(what: str) -> None:
+    logger.warning(
+        f"{what} holds a credential in a URL or a connection string, and the run goes on with "
+        f"{credentials.REDACTED} in its place; to use one, get it inside the tool that needs it"
+    )
 
 
 def _title(call: Call) -> str:

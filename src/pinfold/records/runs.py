@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue
 
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
-from pinfold.records.recording import ActionResult, Status, Usage
+from pinfold.records.recording import ActionResult, OmittedIfZero, Status, Usage
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
@@ -168,6 +168,8 @@ class End(Record):
     counts: Counts
     steps: list[StepSummary]
     live_calls: int
+    unrecorded_connections: OmittedIfZero = 0
+    """Those that the project's code made outside any recorded call. A replay refuses them."""
     results: ResultsFile | None
     earlier: dict[str, Sha256]
     """Every start record so far, and the end records of earlier attempts, by name."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from pinfold import credentials
 from pinfold.progress import counted
 from pinfold.records.encoding import now
 from pinfold.records.releases import Release
@@ -55,6 +56,11 @@ def macro(template: str, name: str) -> Any:
     return getattr(_templates().get_template(template).module, name)
 
 
+def _redacted(value: object) -> object:
+    """A run's input, and all that an earlier Pinfold stored, has credentials as they came."""
+    return credentials.redact(value) if type(value) is str else value
+
+
 @cache
 def _asset(name: str) -> _Asset:
     text = (resources.files(__package__) / "assets" / name).read_text("utf-8")
@@ -67,6 +73,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pinfold.report"),
         autoescape=True,
+        finalize=_redacted,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -10,9 +10,12 @@ from pathlib import Path
 
 from pinfold import hashes
 from pinfold.errors import ServiceError
+from pinfold.permissions import private_folder
 from pinfold.store.backend import ListEntry, Missing
 
 _STAGING = ".drafts"
+_LAYOUT = {_STAGING, "store.json", "files", "bundles", "runs", "listings", "channels", "ledger"}
+_LAYOUT |= {"evals", "experiments", "claims", "sweeps", "erasing"}
 
 
 class LocalBackend:
@@ -85,7 +88,9 @@ class LocalBackend:
         draft, target = self._root / _STAGING / secrets.token_hex(8), self._root / key
         chunks = [content] if isinstance(content, bytes) else hashes.chunks(content)
         with self._wrap_errors():
-            draft.parent.mkdir(parents=True, exist_ok=True)
+            private_folder(self._root, _STAGING, _LAYOUT)
+            if "/" in key:
+                private_folder(self._root, key.partition("/")[0], _LAYOUT)
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with draft.open("wb") as file:

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from pinfold.engine.executor import ItemResult
 from pinfold.items import Item
 from pinfold.recording.divergence import Diverged, Divergence
+from pinfold.recording.seal import Unrecorded
 from pinfold.records.encoding import Part, Record
 from pinfold.records.recording import Outcome
 from pinfold.store.backend import Missing
@@ -55,6 +56,7 @@ class _Result(Part):
     outcome: Outcome | None
     divergence: Divergence | None
     live_calls: int
+    unrecorded: tuple[Unrecorded, ...] = ()
 
 
 class _Results(Record):
@@ -146,6 +148,7 @@ class WorkQueue:
                 outcome=each.outcome if isinstance(each.outcome, Outcome) else None,
                 divergence=each.outcome.divergence if isinstance(each.outcome, Diverged) else None,
                 live_calls=each.live_calls,
+                unrecorded=each.unrecorded,
             )
             for each in results
         ]
@@ -157,7 +160,7 @@ class WorkQueue:
         for each in self._store.read(self._key(number, "results"), _Results).results:
             outcome = Diverged(each.divergence) if each.divergence else each.outcome
             assert outcome
-            results.append(ItemResult(each.id, outcome, each.live_calls))
+            results.append(ItemResult(each.id, outcome, each.live_calls, each.unrecorded))
         # The items go first, or the chunk would look as if it were still to be done.
         for kind in "items", "claim", "results":
             self._store.backend.delete(self._key(number, kind))

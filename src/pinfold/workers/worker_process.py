@@ -18,6 +18,7 @@ from pinfold.engine.job import Job
 from pinfold.environments import lockfile
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.prefect_api import internals
+from pinfold.recording.seal import Seal
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
 from pinfold.workers.consumer import Consumer
@@ -25,13 +26,14 @@ from pinfold.workers.reference import TaskReference
 from pinfold.workers.work_queue import WorkQueue
 
 _worker: "_Worker | None" = None
+_seal = Seal(replay=False, forwards=True)
 
 
 def consume(reference: TaskReference, prefect_context: bytes) -> None:
     global _worker
     with loader.importing:
         _worker = _worker or _Worker(reference)
-    with internals.restored_context(prefect_context):
+    with internals.restored_context(prefect_context), _seal.applied():
         try:
             _worker.consume(reference)
         except CancelledError:
@@ -61,11 +63,12 @@ class _Worker:
         bundle = transfer.materialise(store, start.plan.bundle_id, scratch / "bundle")
         lockfile.check_worker_matches(start.environment, bundle.root)
         code.activate(bundle.root, permanent=True)
-        loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.
+        with _seal.applied():
+            loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.
         settings = planner.merge_settings(start.settings, {"task_runner": "threads"})
         job = Job(store, start.plan, bundle, settings, scratch)
         self._spending = SharedSpending(store, f"{folder.work}{attempt}/spent/")
-        self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending)
+        self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending, _seal)
 
     def consume(self, reference: TaskReference) -> None:
         queue = WorkQueue(self._run.folder, reference.attempt, reference.queue_id)
