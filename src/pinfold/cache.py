@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,17 @@ import platformdirs
 
 from pinfold.permissions import private_folder
 
-_FOLDERS = {"embeddings", "environments", "gguf", "journals", "locks", "objects", "scratch"}
+OVERLAYS = "overlays"
+_FOLDERS = {
+    OVERLAYS,
+    "embeddings",
+    "environments",
+    "gguf",
+    "journals",
+    "locks",
+    "objects",
+    "scratch",
+}
 
 
 def folder(*names: str) -> Path:
@@ -23,6 +34,12 @@ def folder(*names: str) -> Path:
     path = root.absolute().joinpath(*names)
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def active_overlay() -> Path | None:
+    """The folder of locked packages that this process has ahead of the installed ones, if any."""
+    pattern = f"{OVERLAYS}/*/site-packages"
+    return next((entry for entry in map(Path, sys.path) if entry.match(pattern)), None)
 
 
 @contextmanager

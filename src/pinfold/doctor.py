@@ -1,16 +1,16 @@
 """`pinfold doctor`: check each thing that a run depends on, and say how to fix what fails."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
-from pinfold import cache, errors, yaml_reader
+from pinfold import cache, errors
 from pinfold.artifacts.catalog import LOCK, Catalog
 from pinfold.bundles import dvc_pipeline, git, workspace
 from pinfold.bundles.project import Project, store_address
-from pinfold.environments import lockfile, snapshot
+from pinfold.environments import lockfile, mismatches, snapshot
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.models import pointers
 from pinfold.prefect_api import server
@@ -96,10 +96,22 @@ def _prefect() -> str:
 
 
 def _packages(project: Project) -> str:
-    lock = yaml_reader.read_text(project.root / LOCK, LOCK)
-    if mismatches := lockfile.mismatches(lock, absent_too=True):
-        raise _CheckWarning(f"{snapshot.summarise(mismatches)}; run: pip install -r {LOCK}")
-    return f"as in {LOCK}"
+    bundled: Container[str] = lockfile.NAMES
+    with suppress(UsageError):  # DVC's check reports it.
+        bundled = dvc_pipeline.read_graph(project).files
+    lock, installed = lockfile.read(project.root, bundled), snapshot.installed()
+    if lock.name not in bundled or not (project.root / lock.name).exists():
+        raise _CheckWarning(
+            f"no package is pinned; add {' or '.join(lockfile.NAMES)} to the deps of the bundle "
+            "stage in dvc.yaml"
+        )
+    if unusable := mismatches.overruled(lock):
+        found = mismatches.describe(unusable, installed)
+        raise _CheckWarning(f"Pinfold cannot run on {lock.name}: {found}; write the lock again")
+    if unmet := mismatches.unmet(lock, installed):
+        fix = f"pip install -r {LOCK}" if lock.name == LOCK else "uv sync"
+        raise _CheckWarning(f"{mismatches.describe(unmet, installed)}; run: {fix}")
+    return f"as in {lock.name}"
 
 
 def _cache() -> str:

@@ -12,6 +12,12 @@ SNAPSHOTS = {
     for path in sorted(Path(__file__).parent.glob("surface-*.json"))
 }
 
+CHANGED_ON_PURPOSE = {
+    # Without `--env`, a bundle now gets its lock's packages. `--env current` is as it was.
+    f'pinfold {command}: lost --env defaults to "current"'
+    for command in ("run", "replay", "rerun")
+}
+
 
 @pytest.mark.usefixtures("prefect_server")
 @pytest.mark.parametrize("section", sorted({name for each in SNAPSHOTS.values() for name in each}))
@@ -21,6 +27,7 @@ def test_all_that_a_release_made_public_is_still_there(section, tmp_path, endpoi
         f"{name}: {each}"
         for name, snapshot in SNAPSHOTS.items()
         for each in surface.breaks(snapshot.get(section, {}), current)
+        if each not in CHANGED_ON_PURPOSE
     ]
     assert not broken, "\n".join(broken)
 

@@ -82,11 +82,11 @@ def test_a_backfill_runs_each_time_once_and_a_source_is_given_that_time(
     assert (empty["status"], project.read("var/none.jsonl")) == ("succeeded", "")
 
 
-def test_a_lock_that_does_not_fit_stops_the_run_and_is_on_record(project, deployments, tmp_path):
-    project.write("requirements.lock", "pydantic==1.0\n")
+def test_a_lock_that_cannot_be_built_stops_the_run_and_is_on_record(project, deployments, tmp_path):
+    project.write("requirements.lock", "--no-index\nabsent==1.0\n")
     production.release(project)
     [deployment] = deployments.deploy(nightly={})
-    with pytest.raises(PinfoldError, match=r"does not fit this worker: pydantic is .*, not 1.0"):
+    with pytest.raises(PinfoldError, match=r"absent is not installed.*uv could not build"):
         deployments.pull(new_flow_run(deployment), tmp_path / "worker")
     failed = runs.find(project.store, "latest")
     assert (failed.status, failed.plan.input.read) == ("failed", False)

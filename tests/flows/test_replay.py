@@ -1,11 +1,10 @@
 import random
 import shutil
-import zipfile
 from collections import Counter
 
 import pytest
 
-from harness import busy
+from harness import busy, packages
 from harness.endpoint import Endpoint, Fail
 from harness.projects import REPOSITORY
 
@@ -131,7 +130,7 @@ def test_a_flow_that_depends_on_the_hash_seed_diverges(project):
 
 def test_the_note_on_the_environment_names_only_packages_that_the_run_had(project, tmp_path):
     without = project.json("run")["run_id"]
-    stamper = {"PYTHONPATH": _install(tmp_path, "1.0")}
+    stamper = {"PYTHONPATH": packages.install(tmp_path, "1.0")}
     project.pinfold("run", env=stamper)
 
     replay = project.pinfold("replay", without, "--json", env=stamper)
@@ -173,25 +172,8 @@ def test_a_rerun_is_live_on_the_old_bundle_and_says_how_far_it_agrees(project, e
     assert all(request.system.startswith("You label") for request in endpoint.requests)
 
 
-def _install(folder, version):
-    """A tiny package as a wheel in `folder`/wheels, and installed in `folder`/VERSION."""
-    info = f"stamper-{version}.dist-info"
-    files = {
-        "stamper.py": f"STAMP = 'v{version}'\n",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: stamper\nVersion: {version}\n",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/RECORD": "",
-    }
-    (folder / "wheels").mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / f"wheels/stamper-{version}-py3-none-any.whl", "w") as wheel:
-        for name, text in files.items():
-            wheel.writestr(name, text)
-        wheel.extractall(folder / version)
-    return folder / version
-
-
 def test_a_run_that_needed_an_older_package_replays_in_its_recorded_environment(project, tmp_path):
-    old, new = _install(tmp_path, "1.0"), _install(tmp_path, "2.0")
+    old, new = packages.install(tmp_path, "1.0"), packages.install(tmp_path, "2.0")
     (old / "homemade-0.3.dist-info").mkdir()
     (old / "homemade-0.3.dist-info/direct_url.json").write_text(
         '{"url": "file:///home/someone/homemade", "dir_info": {"editable": true}}'

@@ -14,7 +14,7 @@ from harness import busy
 from harness.cluster import Cluster
 from harness.endpoint import Say
 from harness.services import eventually, free_port
-from pinfold.environments import lockfile, snapshot
+from pinfold.environments import mismatches, snapshot
 from pinfold.errors import UsageError
 from pinfold.processes import children
 from pinfold.records.runs import Distribution
@@ -204,11 +204,11 @@ def test_a_worker_must_have_the_locked_packages_of_the_flows_process(tmp_path):
     flows = snapshot.current()
     theirs = flows.distributions | {"boto3": Distribution(version="0.1")}
     other = flows.model_copy(update={"distributions": theirs})
-    lockfile.check_worker_matches(other, tmp_path)
+    mismatches.check_worker_matches(other, tmp_path)
     (tmp_path / "requirements.lock").write_text("boto3==0.1\n")
-    lockfile.check_worker_matches(flows, tmp_path)
+    mismatches.check_worker_matches(flows, tmp_path)
     with pytest.raises(UsageError, match=r"boto3 was 0\.1 and is 1\."):
-        lockfile.check_worker_matches(other, tmp_path)
+        mismatches.check_worker_matches(other, tmp_path)
 
 
 def test_a_bundles_process_gets_a_workers_rights_and_none_of_the_releasers(monkeypatch):

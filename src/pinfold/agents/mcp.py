@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from pinfold import cache
 from pinfold.artifacts import code, import_guard
 from pinfold.artifacts.variables import Shape
 from pinfold.errors import ServiceError, UsageError, require, suggest
@@ -46,6 +47,8 @@ class _Connection:
         # `python` is then the one with the project's packages, and leaves the bundle as it is.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         roots = os.pathsep.join(import_guard.import_roots(folder))
+        if overlay := cache.active_overlay():
+            roots, path = f"{roots}{os.pathsep}{overlay}", f"{overlay}/bin{os.pathsep}{path}"
         parameters = mcp.StdioServerParameters(
             command=spec.command[0],
             args=spec.command[1:],

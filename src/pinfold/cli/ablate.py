@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import UNDECIDED, Output, command
 from pinfold.errors import ServiceError, UsageError
 from pinfold.progress import counted
@@ -49,6 +49,7 @@ def ablate(
     budget_usd: BudgetUsdOpt = None,
     seed: SeedOpt = None,
     concurrency: options.ConcurrencyOpt = None,
+    env: options.EnvOpt = None,
 ) -> Output:
     """Find which factors a pass rate or a run's outcome depends on."""
     from pinfold import cache
@@ -60,6 +61,7 @@ def ablate(
 
     if (rev or cases) if run else (item or fields):
         raise UsageError("--item and --field go with --run; --rev and --cases go without it")
+    environment.choose(env)
     store, overrides = options.open_store(), {"concurrency": concurrency}
     with cache.scratch() as scratch:
         if run:
@@ -91,6 +93,7 @@ def bisect(
     budget_usd: BudgetUsdOpt = None,
     seed: SeedOpt = None,
     concurrency: options.ConcurrencyOpt = None,
+    env: options.EnvOpt = None,
 ) -> Output:
     """Find the smallest set of changes that causes a regression."""
     from pinfold import cache
@@ -100,6 +103,7 @@ def bisect(
     from pinfold.experiments.evals import suites
     from pinfold.history import references
 
+    environment.choose(env)
     project, store = Project.find(), options.open_store()
     with cache.scratch() as scratch:
         a = references.resolve(good, store, project, flow, scratch / "good")
@@ -215,11 +219,13 @@ def shadow(
     fields: FieldOpt = None,
     budget: BudgetOpt = 100,
     budget_usd: BudgetUsdOpt = None,
+    env: options.EnvOpt = None,
 ) -> Output:
     """Retry a sample of a run's items, each with one factor perturbed."""
     from pinfold import cache
     from pinfold.experiments import cause_search, shadows
 
+    environment.choose(env)
     limit, found = cause_search.TrialBudget(budget, budget_usd), options.find_run(run)
     with cache.scratch() as scratch:
         record = shadows.shadow(found, share, limit, only or (), fields or (), scratch)

@@ -93,14 +93,14 @@ class Output:
 
 @dataclass
 class Reexec(BaseException):
-    """Raised to run the same command, with one more option, under another Python's Pinfold.
+    """Raised to run the same command again with other packages, and perhaps more options.
 
-    That may be any earlier version, so the two share nothing but the public command line.
+    Its Pinfold may be any earlier version, so the two share nothing but the public command line.
     """
 
     python: Path
     variables: dict[str, str]
-    option: str
+    options: tuple[str, ...] = ()
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
@@ -113,7 +113,7 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
                 with _stdout_to_stderr():
                     output = _call(function, context, arguments)
             except Reexec as to:
-                words = [str(to.python), "-P", "-m", "pinfold", *sys.argv[1:], to.option]
+                words = [str(to.python), "-P", "-m", "pinfold", *sys.argv[1:], *to.options]
                 os.execve(to.python, words, to.variables)
             if as_json:
                 from pinfold.history.serialization import to_json

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import UNDECIDED, Output, command
 from pinfold.errors import PinfoldError
 from pinfold.progress import counted
@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 
 
 @command()
-def diagnose(run: options.RunArg) -> Output:
+def diagnose(run: options.RunArg, env: options.EnvOpt = None) -> Output:
     """Retry a run's failed items, with no action, to find the cause."""
     from pinfold.experiments import diagnosis
     from pinfold.releases import lineage
     from pinfold.store import channels
 
+    environment.choose(env)
     failed = options.find_run(run)
     plan = failed.plan
     history = channels.history(failed.folder.store, plan.flow, plan.channel or channels.DEFAULT)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.errors import UsageError
 from pinfold.progress import counted
@@ -32,6 +32,7 @@ def evaluate(
     target: Annotated[float | None, Option(help="Override the suite's target.")] = None,
     seed: Annotated[int | None, Option(help="The default is random, and is recorded.")] = None,
     concurrency: options.ConcurrencyOpt = None,
+    env: options.EnvOpt = None,
 ) -> Output:
     """Judge a bundle on the flow's suite, until the evidence decides."""
     from pinfold import cache, files
@@ -45,6 +46,7 @@ def evaluate(
         raise UsageError("--against judges by the suite's margin; drop --threshold and --target")
     if junit:
         files.check_writable(junit)
+    environment.choose(env)
     project, store, release = Project.find(), options.open_store(), None
     with cache.scratch() as scratch:
         pinned = planner.pin(project, rev, scratch)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from pinfold.cli import terminal
+from pinfold.cli import environment, terminal
 from pinfold.cli.command import Output, command
 from pinfold.log import logger
 from pinfold.progress import counted
@@ -62,9 +62,11 @@ def build(
     from pinfold.bundles.project import Project
     from pinfold.stages import builds
 
+    project = Project.find()
+    environment.enter_stage(project.root)
     if what == "indexes":
-        return Output(builds.build_indexes(Project.find()))
-    manifest = builds.build_bundle(Project.find())
+        return Output(builds.build_indexes(project))
+    manifest = builds.build_bundle(project)
     return Output({"bundle_id": manifest.id}, lambda: terminal.line(f"Bundle {manifest.id}"))
 
 

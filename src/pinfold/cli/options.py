@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from pinfold.cli.command import Reexec
 from pinfold.errors import UsageError
-from pinfold.log import logger
 
 if TYPE_CHECKING:
     from pinfold.store import Store
@@ -22,8 +20,15 @@ CasesOpt = Annotated[str | None, Option(metavar="FILE", help="Use these cases, n
 ChannelOpt = Annotated[str, Option(metavar="NAME", help="The flow's release channel.")]
 ConcurrencyOpt = Annotated[int | None, Option(min=1, help="Items in progress at once.")]
 EnvOpt = Annotated[
-    Literal["current", "recorded"],
-    Option(help="`recorded` builds the packages that the run had, and runs with those."),
+    Literal["locked", "current"] | None,
+    Option(help="The packages: those of the bundle's lock, as by default, or the installed ones."),
+]
+RunEnvOpt = Annotated[
+    Literal["locked", "current", "recorded"] | None,
+    Option(
+        help="The packages: the bundle's lock, the installed ones, or all that the run had. "
+        "The default is the lock, except for the working tree and runs that did not have it."
+    ),
 ]
 OutOpt = Annotated[
     str | None, Option(metavar="FILE", help="Write the results: .jsonl, .csv or .parquet.")
@@ -56,21 +61,6 @@ def find_run(name: str) -> "Run":
     from pinfold.store import runs
 
     return runs.find(open_store(), name)
-
-
-def check_environment(found: "Run", env: str) -> list[str]:
-    """Apply `--env`: switch to the run's own packages, or list how the installed ones differ."""
-    from pinfold.environments import snapshot, virtualenvs
-
-    if env == "recorded":
-        python = virtualenvs.recorded_python(found.start.environment, found.folder.store)
-        raise Reexec(python, virtualenvs.variables(python), "--env=current")
-    if changes := snapshot.changes_since(found.start.environment):
-        logger.info(
-            f"The environment differs from the run's: {snapshot.summarise(changes)}. "
-            "For the run's own, add: --env recorded"
-        )
-    return changes
 
 
 def worker_settings(task_runner: str | None, scheduler: str | None) -> dict[str, Any]:

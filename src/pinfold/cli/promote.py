@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.diff import print_changes
 from pinfold.cli.eval import print_eval
@@ -30,6 +30,7 @@ def promote(
     force: Annotated[
         bool, Option("--force", help="Override any objection, and run no eval. Needs --reason.")
     ] = False,
+    env: options.EnvOpt = None,
 ) -> Output:
     """Release a bundle to a channel, once it has passed its eval."""
     from pinfold import cache
@@ -40,6 +41,7 @@ def promote(
 
     if force and not (reason or "").strip():
         raise UsageError('--force is recorded, and needs a reason: --reason "why"')
+    environment.choose(env)
     project, store = Project.find(), options.open_store()
     with cache.scratch() as scratch:
         pinned = planner.pin(project, rev, scratch)
@@ -99,6 +101,9 @@ def rollback(
     ] = None,
     channel: options.ChannelOpt = "production",
     reason: ReasonOpt = None,
+    force: Annotated[
+        bool, Option("--force", help="Do not first check that its packages can be built here.")
+    ] = False,
 ) -> Output:
     """Return a channel to its last known-good code and artifacts."""
     from pinfold.releases import moves, queries, rollback
@@ -107,7 +112,7 @@ def rollback(
     history = queries.channel_history(store, flow, channel)
     bad = history.releases[-1].bundle_id
     try:
-        release = rollback.roll_back(store, history.releases, to=to, reason=reason)
+        release = rollback.roll_back(store, history.releases, to=to, reason=reason, force=force)
     except moves.MoveRefused as refusal:
         return Output(_unmoved(history.flow, channel, bad, None)).failed(refusal)
     report = queries.rollback_report(store, release)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.diff import print_agreement
 from pinfold.cli.run import finish_run
@@ -23,7 +23,7 @@ def replay(
     run: options.RunArg,
     out: options.OutOpt = None,
     concurrency: options.ConcurrencyOpt = None,
-    env: options.EnvOpt = "current",
+    env: options.RunEnvOpt = None,
     sources: Annotated[
         Path | None, Option(metavar="DIR", help="Fail unless DIR has the files that ran.")
     ] = None,
@@ -32,7 +32,7 @@ def replay(
     from pinfold.history.replay import replay_run
 
     found = options.find_run(run)
-    changes = options.check_environment(found, env)
+    changes = environment.enter_run(found, env, or_installed=True)
     report = replay_run(found, out, concurrency, sources)
     end, divergence = report.end, report.divergence
 
@@ -69,13 +69,13 @@ def rerun(
     concurrency: options.ConcurrencyOpt = None,
     task_runner: options.TaskRunnerOpt = None,
     scheduler: options.SchedulerOpt = None,
-    env: options.EnvOpt = "current",
+    env: options.RunEnvOpt = None,
 ) -> Output:
     """Repeat a run against the live model, and compare the results."""
     from pinfold.engine import planner
 
     before = options.find_run(run)
-    options.check_environment(before, env)
+    environment.enter_run(before, env)
     overrides = {"concurrency": concurrency} | options.worker_settings(task_runner, scheduler)
 
     def plan(scratch: Path) -> "tuple[Job, str]":
@@ -93,6 +93,7 @@ def fork(
     ] = None,
     item: options.ItemOpt = None,
     out: options.OutOpt = None,
+    env: options.EnvOpt = None,
 ) -> Output:
     """Repeat a run with a change, and compare the results.
 
@@ -101,6 +102,7 @@ def fork(
     from pinfold.experiments import forks
 
     parent, values = options.find_run(run), [forks.parse_setting(each) for each in settings or ()]
+    environment.enter_run(parent, env)
     return _run_and_compare(parent, partial(forks.job, parent, values, without or (), item), out)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.show import format_origin, print_status
 from pinfold.errors import UsageError
@@ -49,7 +49,7 @@ def run(
     ] = None,
     task_runner: options.TaskRunnerOpt = None,
     scheduler: options.SchedulerOpt = None,
-    env: options.EnvOpt = "current",
+    env: options.RunEnvOpt = None,
 ) -> Output:
     """Build and push what is stale, run a flow, and record what ran."""
     from pinfold import cache, files
@@ -67,6 +67,7 @@ def run(
         raise UsageError("--rev and --channel each name a bundle; give one")
     if env == "recorded" and not resume:
         raise UsageError("--env recorded goes with --resume, since only a past run has a record")
+    on_lock = env or rev or channel  # The working tree runs on what is installed.
     moment = options.parse_at(at)
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
     overrides |= {"token_limit": token_limit, "patience": patience}
@@ -76,8 +77,10 @@ def run(
     project = Project.nearest() if resume or channel else Project.find()
     store = options.open_store()
     if resumed := runs.find(store, resume) if resume else None:
-        options.check_environment(resumed, env)
         resumed.check_flow(flow)
+        environment.enter_run(resumed, env)
+    elif on_lock:
+        environment.choose(env)
     with cache.scratch() as scratch:
         if out:
             outputs.check_writable(out, scratch)
@@ -93,6 +96,8 @@ def run(
                     pinned = references.from_channel(store, project, flow, channel, scratch)
                 else:
                     pinned = planner.pin(Project.find(), rev, scratch)
+                if on_lock:
+                    environment.enter_bundle(pinned.bundle.root)
                 job = planner.new_job(
                     store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
                 )

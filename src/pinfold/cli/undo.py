@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pinfold.cli import options, terminal
+from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command, confirm
 from pinfold.errors import UsageError
 from pinfold.progress import counted
@@ -17,11 +17,12 @@ _MOST_LISTED = 20
 
 
 @command()
-def undo(run: options.RunArg, yes: options.YesOpt = False) -> Output:
+def undo(run: options.RunArg, yes: options.YesOpt = False, env: options.EnvOpt = None) -> Output:
     """Reverse a run's actions, newest first. It is safe to repeat."""
     from pinfold.history.undo import undo_run
 
-    report = undo_run(options.find_run(run), partial(confirm, yes, _print_undo))
+    environment.enter_run(found := options.find_run(run), env)
+    report = undo_run(found, partial(confirm, yes, _print_undo))
     output = Output(report, lambda: _print_undo(report), 1 if report.remaining else 0)
     return output.unconfirmed() if report.planned and not report.applied else output
 

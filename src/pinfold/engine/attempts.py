@@ -160,7 +160,7 @@ def begin(job: Job) -> int:
                 started_by=liveness.this_process(),
                 prefect_run_id=runtime.flow_run.id,
                 settings=job.settings.model_dump() | no_output,
-                environment=snapshot.current(wheel),
+                environment=snapshot.current(wheel, job.startup_packages),
             )
         )
     return earlier + 1

@@ -10,7 +10,7 @@ from typing import Any
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import PinfoldError
 from pinfold.recording.divergence import Divergence
-from pinfold.records.runs import End, Plan
+from pinfold.records.runs import Distribution, End, Plan
 from pinfold.specs import Pointer, RunSettings
 from pinfold.store import Store
 
@@ -47,6 +47,8 @@ class Job:
     """Whether a missing key or model is an error before the run starts, not a failed run."""
     startup_error: PinfoldError | None = None
     """Why a scheduled run could not start. Its attempt only records that."""
+    startup_packages: dict[str, Distribution] | None = None
+    """The packages of the process in which it could not."""
 
     def __getstate__(self) -> dict[str, Any]:
         """For another process: the store's address, without this one's connections."""

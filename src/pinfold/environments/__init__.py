@@ -1,1 +1,1 @@
-"""The packages around a run: a snapshot, the lock file, Pinfold's wheel, virtual environments."""
+"""The packages around a run: a snapshot, the lock, the overlay that supplies it, and the wheel."""

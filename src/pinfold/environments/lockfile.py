@@ -1,77 +1,140 @@
-"""Reading a bundle's requirements.lock, and checking the installed packages against it."""
+"""Reading a bundle's lock: `requirements.lock` in pip's format, or else `uv.lock`."""
 
-import platform
-from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from pinfold import yaml_reader
 from pinfold.artifacts.catalog import LOCK
-from pinfold.environments.snapshot import changes_since, installed, summarise
-from pinfold.errors import UsageError
-from pinfold.log import logger
-from pinfold.records.runs import Environment
+from pinfold.environments import uv_lock
+from pinfold.records.runs import Distribution
+
+NAMES = (LOCK, uv_lock.NAME)
+"""Where a bundle has both, the first is its lock."""
+ARCHIVES = (".whl", ".tar.gz", ".zip")
+
+_SOURCE_OPTION = re.compile(
+    r"-[if]|--((extra-)?index-url|no-index|find-links|trusted-host|(no|only)-binary)\b"
+)
+_ARCHIVE_NAME = re.compile(r"(?P<name>.+?)-(?P<version>\d[^-]*)(-.+\.whl|\.tar\.gz|\.zip)")
 
 
-def requirements(lock: str) -> Iterator[Requirement]:
-    """The requirements of a lock file that apply on this machine."""
-    for line in lock.replace("\\\n", " ").splitlines():
-        try:
-            requirement = Requirement(line.partition(" #")[0].partition(" --")[0].strip())
-        except InvalidRequirement:
-            continue
-        if not requirement.marker or requirement.marker.evaluate():
-            yield requirement
+@dataclass(frozen=True)
+class Pin:
+    """One requirement of a lock."""
+
+    name: str
+    requirement: Requirement
+    line: str
+    """As uv is given it, with any hashes. It may hold a login, so it is never shown."""
+
+    @property
+    def version(self) -> str | None:
+        """The one version that it allows, if it names one."""
+        if archive := _archive_name(self.requirement.url or ""):
+            return archive["version"]
+        exact = (each for each in self.requirement.specifier if each.operator in ("==", "==="))
+        return next((each.version for each in exact if "*" not in each.version), None)
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether it names a repository, but no commit of it."""
+        url = urlsplit(self.requirement.url or "")
+        return "+" in url.scheme and not re.search(r"@[0-9a-f]{40}$", url.path)
+
+    @property
+    def wanted(self) -> str:
+        """What it asks for, in words that are safe to show."""
+        if self.requirement.url:
+            return self.version or PurePosixPath(urlsplit(self.requirement.url).path).name
+        return str(self.requirement.specifier).lstrip("=")
+
+    def accepts(self, have: Distribution) -> bool:
+        if not (url := self.requirement.url):
+            return self.requirement.specifier.contains(have.version, prereleases=True)
+        if self.version:
+            return have.version == self.version
+        path, origin = urlsplit(url).path, urlsplit(have.url or "").path
+        # For a repository, this compares the commit.
+        return (
+            PurePosixPath(origin).name.rpartition("@")[2]
+            == (PurePosixPath(path).name.rpartition("@")[2])
+        )
+
+
+@dataclass(frozen=True)
+class Lock:
+    """What a lock asks of this machine. Pinfold and local folders are not among its pins."""
+
+    name: str
+    pins: list[Pin]
+    options: list[str]
+    """The lines that say where packages are found."""
+    unread: list[str]
+    """The first word of each line that is neither, such as `-r`."""
+
+    @property
+    def names(self) -> set[str]:
+        return {pin.name for pin in self.pins}
+
+    def versions(self, installed: Mapping[str, Distribution]) -> dict[str, str]:
+        """The versions that its packages have among these."""
+        return {name: installed[name].version for name in sorted(self.names & installed.keys())}
 
 
 def name_of(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
 
 
-def mismatches(lock: str, *, absent_too: bool) -> list[str]:
-    """Each way in which the installed packages do not satisfy the lock."""
-    found = []
-    for wanted in requirements(lock):
-        name = name_of(wanted)
-        if (have := installed().get(name)) is None:
-            found += [f"{name} is not installed"] if absent_too else []
-        elif not wanted.specifier.contains(have.version, prereleases=True):
-            found.append(f"{name} is {have.version}, not {str(wanted.specifier).lstrip('=')}")
-    return found
+def read(root: Path, among: Container[str] = NAMES) -> Lock:
+    """The lock in a folder, which is empty if there is none. Only the files `among` count."""
+    for name in NAMES:
+        if name in among and (root / name).exists():
+            return parse(yaml_reader.read_text(root / name, name), name)
+    return parse("", LOCK)
 
 
-def read(root: Path) -> str:
-    return yaml_reader.read_text(root / LOCK, LOCK) if (root / LOCK).exists() else ""
+def parse(text: str, name: str) -> Lock:
+    lock = Lock(name, [], [], [])
+    listing = uv_lock.as_requirements(text) if name == uv_lock.NAME else text
+    for written in re.sub(r"\\\r?\n", " ", listing).splitlines():
+        line = " ".join(re.sub(r"(^|\s)#.*", "", written).split())
+        if _SOURCE_OPTION.match(line):
+            lock.options.append(line)
+        elif requirement := _requirement(line):
+            applies = not requirement.marker or requirement.marker.evaluate()
+            own = name_of(requirement) == "pinfold" or _is_folder(requirement.url or "")
+            if applies and not own:
+                lock.pins.append(Pin(name_of(requirement), requirement, line))
+        elif line and not _is_folder(line.removeprefix("-e ")):
+            lock.unread.append(re.split(r"[\s:]", line)[0])
+    return lock
+
+
+def _requirement(line: str) -> Requirement | None:
+    text = line.partition(" --")[0]
+    place = text.partition(" ")[0]
+    if archive := _archive_name(place):  # A bare path or URL, whose file names the package.
+        text = f"{archive['name']} @ {text}"
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        return None
+
+
+def _archive_name(place: str) -> re.Match[str] | None:
+    return _ARCHIVE_NAME.fullmatch(PurePosixPath(unquote(urlsplit(place).path)).name)
+
+
+def _is_folder(place: str) -> bool:
+    """A folder's code has no version to restore. The project's own comes from the bundle."""
+    return place.startswith(("file:", ".", "/")) and not urlsplit(place).path.endswith(ARCHIVES)
 
 
 def pins_in(root: Path) -> set[tuple[str, str]]:
-    return {(name_of(each), str(each)) for each in requirements(read(root))}
-
-
-def warn_of_mismatches(root: Path) -> None:
-    if found := mismatches(read(root), absent_too=False):
-        logger.warning(f"the packages differ from {LOCK}: {summarise(found)}")
-
-
-def check_satisfied(root: Path) -> None:
-    """An error, since nobody reads a scheduled run's warnings. Pinfold's extras may be absent."""
-    own = map(Requirement, metadata.requires("pinfold") or ())
-    optional = {f"{name_of(each)} is not installed" for each in own if each.marker}
-    if found := [each for each in mismatches(read(root), absent_too=True) if each not in optional]:
-        raise UsageError(
-            f"the bundle's {LOCK} does not fit this worker: {summarise(found)}; install that lock "
-            "here, or give the deployment a work pool that has it"
-        )
-
-
-def check_worker_matches(recorded: Environment, root: Path) -> None:
-    """A run records one environment, so its workers must have that one, where the lock cares."""
-    locked = {"pinfold", *map(name_of, requirements(read(root)))}
-    if found := changes_since(recorded, locked):
-        raise UsageError(
-            f"the worker on {platform.node()} differs from the flow's process: {summarise(found)}; "
-            "install the same packages on both"
-        )
+    return {(pin.name, str(pin.requirement)) for pin in read(root).pins}

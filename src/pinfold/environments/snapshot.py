@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -17,19 +17,25 @@ from pinfold.records.bundles import Blob
 from pinfold.records.runs import Distribution, Environment
 
 
-def current(wheel: Blob | None = None) -> Environment:
+def current(
+    wheel: Blob | None = None, packages: dict[str, Distribution] | None = None
+) -> Environment:
     return Environment(
         platform=platform.platform(),
         python=platform.python_version(),
-        distributions=installed(),
+        distributions=packages or installed(),
         pinfold=wheel,
     )
 
 
 @cache
 def installed() -> dict[str, Distribution]:
+    return installed_in(sys.path)
+
+
+def installed_in(folders: Iterable[str]) -> dict[str, Distribution]:
     found: dict[str, Distribution] = {}
-    for folder in sys.path:
+    for folder in folders:
         for info in Path(folder).glob("*.*-info") if folder else ():
             # The folder's name is far quicker to read than the metadata inside it.
             name, _, version = info.stem.partition("-")

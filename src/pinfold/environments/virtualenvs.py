@@ -1,8 +1,7 @@
-"""Building a recorded or locked set of packages with uv, once for each distinct set."""
+"""Building the packages that a run recorded with uv, once for each distinct set."""
 
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import filelock
 from pinfold import cache, hashes
 from pinfold.bundles import transfer
 from pinfold.environments import snapshot, wheels
+from pinfold.environments.installer import uv
 from pinfold.errors import ServiceError, UsageError
 from pinfold.log import logger
 from pinfold.progress import counted
@@ -77,33 +77,20 @@ def _build(wanted: Recipe, wheel: Path) -> Path:
             shutil.rmtree(folder, ignore_errors=True)
             _create(folder, wanted.python)
             (listing := folder / "requirements.txt").write_text("\n".join(wanted.requirements))
-            _uv("pip", "install", "--python", python, "--no-deps", "--requirements", listing, wheel)
+            uv("pip", "install", "--python", python, "--no-deps", "--requirements", listing, wheel)
             finished.touch()
     return python
 
 
 def _create(folder: Path, version: str) -> None:
     if version == snapshot.current().python:
-        return _uv("venv", "--python", sys.executable, folder)
+        return uv("venv", "--python", sys.executable, folder)
     try:
-        return _uv("venv", "--python", version, folder)
+        return uv("venv", "--python", version, folder)
     except ServiceError:
         series = version.rpartition(".")[0]
         logger.warning(f"Python {version} is not installed, so another {series} is used")
-        return _uv("venv", "--python", series, folder)
-
-
-def _uv(*arguments: str | Path) -> None:
-    import uv
-
-    done = subprocess.run(
-        [uv.find_uv_bin(), "--quiet", *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise ServiceError(f"uv could not build the environment: {done.stderr.strip()}")
+        return uv("venv", "--python", series, folder)
 
 
 def variables(python: Path) -> dict[str, str]:

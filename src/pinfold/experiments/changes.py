@@ -1,16 +1,17 @@
 """The difference between two bundles, split into changes that can each be applied alone."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pinfold import yaml_reader
-from pinfold.artifacts.catalog import path_of
+from pinfold.artifacts.catalog import LOCK, path_of
 from pinfold.bundles import diff, git
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import PARAMS, Project
+from pinfold.environments import lockfile, overlays
 from pinfold.errors import UsageError
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant, join_sections, split_sections
@@ -46,17 +47,24 @@ class Culprit:
 
 
 def base_variant(good: Bundle, bad: Bundle) -> Variant:
-    """The good bundle with the bad one's new files, which do nothing until a change names them."""
+    """The good bundle with the bad one's new files and packages, which nothing uses as yet."""
     variant, old = Variant(good), {file.path for file in good.manifest.files}
     for file in bad.manifest.files:
-        if file.path not in old and not (_is_checked(file) or file.is_frozen):
+        if file.path not in old and not (_is_checked(file) or _is_generated(file)):
             variant.take(bad, file)
+    before, after = (lockfile.read(each.root) for each in (good, bad))
+    if before != after:
+        variant.put(LOCK, _mix_locks(before, after, ()))
     return variant
 
 
 def _is_checked(file: File) -> bool:
     # A build checks every agent and flow, used or not, so adding or removing one is a change.
     return file.kind == "agent" or file.path.startswith("flows/")
+
+
+def _is_generated(file: File) -> bool:
+    return file.is_frozen or file.path in lockfile.NAMES
 
 
 def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
@@ -67,14 +75,14 @@ def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
         if (change := shown.get(file.path)) and change.change != "changed":
             found.append(_file_change(bad, file, change))
     for file in bad.manifest.files:
-        if old.get(file.path, file) == file or file.is_frozen:
+        if old.get(file.path, file) == file or _is_generated(file):
             continue
         if split_changes := {"prompt": _prompt_changes, "policy": _policy_changes}.get(file.kind):
             a, b = (yaml_reader.read_text(each.root / file.path, file.path) for each in (good, bad))
             found += split_changes(file, (a, b))
         elif file.kind != "index-spec":
             found.append(_file_change(bad, file, shown[file.path]))
-    return [*found, *_param_changes(good, bad, flow)]
+    return [*found, *_package_changes(good, bad), *_param_changes(good, bad, flow)]
 
 
 def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
@@ -86,9 +94,7 @@ def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
 
     name = f"{file.kind}:{file.name}"
     factor, paths, text = Factor(name, _FROM_BAD, take), [file.path], shown.diff
-    if file.kind == "lock":
-        factor = Factor(name, "all trials use the packages installed here", None)
-    elif shown.documents is not None:
+    if shown.documents is not None:
         paths = [bad.catalog.indexes[file.name].source, path_of("index-spec", file.name)]
         listed = [f"documents {how}: {', '.join(ids[:20])}" for how, ids in shown.documents if ids]
         text = "\n".join(listed)
@@ -152,6 +158,37 @@ def _policy_changes(file: File, sides: Sides) -> Iterator[Change]:
         return f"{'rule' if group else 'policy'}:{file.name}.{last}"
 
     return _piece_changes(file.path, split, sides, name, apply)
+
+
+def _package_changes(good: Bundle, bad: Bundle) -> Iterator[Change]:
+    """A change for each package that the bad lock has at another version, or has dropped."""
+    before, after = (lockfile.read(each.root) for each in (good, bad))
+
+    def apply(name: str, variant: Variant) -> None:
+        taken = variant.notes.setdefault(LOCK, {})
+        taken[name] = True
+        variant.put(LOCK, _mix_locks(before, after, taken))
+
+    def pinned(name: str, lock: lockfile.Lock) -> str:
+        return "".join(f"{name} {pin.wanted}\n" for pin in lock.pins if pin.name == name)
+
+    def piece(name: str, text: str) -> str:
+        return pinned(name, lockfile.parse(text, after.name))
+
+    for name in sorted(before.names):
+        if (old := pinned(name, before)) != (new := pinned(name, after)):
+            factor = Factor(f"package:{name}", _FROM_BAD, partial(apply, name))
+            if not overlays.enabled():
+                factor = Factor(factor.name, "--env current uses the installed packages", None)
+            yield Change(factor, [after.name], diff.unified(old, new), partial(piece, name))
+
+
+def _mix_locks(good: lockfile.Lock, bad: lockfile.Lock, taken: Container[str]) -> str:
+    """The good lock, with the bad one's pins for the packages that are taken or new."""
+    old = good.names
+    pins = [pin for pin in good.pins if pin.name not in taken]
+    pins += [pin for pin in bad.pins if pin.name in taken or pin.name not in old]
+    return "\n".join([*dict.fromkeys([*good.options, *bad.options]), *(pin.line for pin in pins)])
 
 
 def _param_changes(good: Bundle, bad: Bundle, flow: str) -> Iterator[Change]:

@@ -4,6 +4,7 @@ from pinfold import cache
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.engine import inputs
+from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.errors import UsageError
 from pinfold.experiments.diagnosis_trials import MAX_PAIRS, WAVE_SIZE, DiagnosisTrials, TrialArm
 from pinfold.experiments.trials import TrialRunner, run_experiment
@@ -31,6 +32,11 @@ def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
         trials = DiagnosisTrials(runner, run, *arms)
         verdict, finding = _judge(trials)
         same, good = trials.same, trials.good
+        if verdict == "transient" and (short := _lacked_its_lock(run, same.bundle)):
+            verdict, finding = (
+                "environment",
+                f"it passes on its lock, and in the run {short}",
+            )
         return Diagnosis(
             **evidence.header(new_id, plan.flow, plan.bundle_id),
             usage=runner.usage,
@@ -70,6 +76,13 @@ def _judge(trials: DiagnosisTrials) -> _Result:
     if good and good.rate > _MOSTLY:
         return "undecided", "this bundle did worse than the known-good one, but it may be chance"
     return _input_or_environment(trials)
+
+
+def _lacked_its_lock(run: runs.Run, bundle: Bundle) -> str:
+    """Which of the packages that the trials had were not the run's."""
+    if not (overlays.enabled() and run.plan.input.read):
+        return ""
+    return mismatches.shortfall(lockfile.read(bundle.root), run.start.environment.distributions)
 
 
 def _unreproducible(run: runs.Run) -> str | None:

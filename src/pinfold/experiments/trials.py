@@ -1,4 +1,4 @@
-"""Running an experiment's trials: one Prefect flow, and a process for each version of the code.
+"""Running an experiment's trials: one Prefect flow, and a process for each code and lock.
 
 The experiment's own process imports no bundle's code. So its judge stays fixed whatever varies,
 and a bundle that dies as it is imported takes nothing with it.
@@ -6,6 +6,7 @@ and a bundle that dies as it is imported takes nothing with it.
 
 import heapq
 import random
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -22,6 +23,7 @@ from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.workspace import Origin
 from pinfold.engine import attempts, inputs, loader, outputs
 from pinfold.engine.job import INPUT, BorrowedRecording, Job
+from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.errors import PinfoldError
 from pinfold.flows.pull_step import start_up
 from pinfold.prefect_api import internals, server
@@ -60,6 +62,8 @@ class TrialRunner:
         with internals.portable_context():
             self._context = internals.dump_context()
         self._children = ChildPool()
+        self._overlays: dict[str, Path | None] = {}
+        self._building = threading.Lock()
         self._usage: dict[str, Usage] = {}
         self._bounds: dict[tuple[str, int], tuple[float, Unknown | None]] = {}
         self._out_of_patience = False
@@ -109,7 +113,7 @@ class TrialRunner:
         retry: bool = False,
     ) -> Trial:
         """Run a trial, or reuse the finished one of this name. `retry` reruns its errors."""
-        run_id = hashes.digest([self.experiment, name, bundle.id])[:16]
+        run_id = self._trial_id(name, bundle)
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
         snapshot = inputs.snapshot("cases", rows, scratch / INPUT)
         # A trial that was cut short has no results, and is run again.
@@ -139,9 +143,32 @@ class TrialRunner:
         self._out_of_patience |= any(each.code == UNAVAILABLE for each in trial.failures.values())
         return trial
 
+    def _trial_id(self, name: str, bundle: Bundle) -> str:
+        """A trial's id follows from its name, unless that trial was made on other packages."""
+        overlay, identity = self._overlay(bundle), [self.experiment, name, bundle.id]
+        folder = runs.RunFolder(self.store, hashes.digest(identity)[:16])
+        if attempt := folder.attempts():
+            lock = lockfile.read(bundle.root)
+            versions = lock.versions(overlays.packages(overlay))
+            if versions != lock.versions(folder.start(attempt).environment.distributions):
+                return hashes.digest([identity, versions])[:16]
+        return folder.run_id
+
+    def _overlay(self, bundle: Bundle) -> Path | None:
+        """The bundle's packages. A failure to build them is raised: it is no trial's result."""
+        locks = [file.sha256 for file in bundle.manifest.files if file.path in lockfile.NAMES]
+        key = hashes.digest([locks, code_digest(bundle.manifest)])
+        with self._building:
+            if key not in self._overlays:
+                overlay = self._overlays[key] = overlays.for_bundle(bundle.root)
+                mismatches.warn(bundle.root, overlays.packages(overlay))
+            return self._overlays[key]
+
     def _call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:
-        start = partial(Child, bundle.root, self._context)
-        return self._children.call(code_digest(bundle.manifest), start, function, *arguments)
+        overlay = self._overlay(bundle)
+        start = partial(Child, bundle.root, self._context, overlays.variables(overlay))
+        name = f"{code_digest(bundle.manifest)} {overlay}"
+        return self._children.call(name, start, function, *arguments)
 
     def close(self) -> None:
         self._children.close()

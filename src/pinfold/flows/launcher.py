@@ -7,7 +7,7 @@ from pinfold import log
 from pinfold.artifacts import code
 from pinfold.engine import attempts, outputs
 from pinfold.engine.job import AttemptResult, Job
-from pinfold.environments import lockfile
+from pinfold.environments import mismatches, overlays
 from pinfold.errors import PinfoldError, ServiceError
 from pinfold.flows import prefect_ui
 from pinfold.log import logger
@@ -19,7 +19,7 @@ WaitForServer = Callable[[], None]
 
 
 def run_live(job: Job, wait_for_server: WaitForServer) -> AttemptResult:
-    lockfile.warn_of_mismatches(job.bundle.root)
+    mismatches.warn(job.bundle.root)
     if job.on_workers:
         check_installed(job.settings)
     items = counted(job.plan.input.items, "item")
@@ -56,6 +56,8 @@ def run_deployed(job: Job) -> dict[str, Any]:
     own, which no later undo could import.
     """
     log.to_stderr()
+    overlays.check_active(job.bundle.root)
+    mismatches.warn(job.bundle.root)
     with attempts.prepare(job, WorkerExecutor) as runner:
         try:
             return _try_once(runner)

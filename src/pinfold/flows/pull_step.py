@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
 from pinfold.engine import attempts, inputs, loader, outputs, planner
 from pinfold.engine.job import INPUT, Job
-from pinfold.environments import lockfile
+from pinfold.environments import overlays
 from pinfold.errors import PinfoldError, UsageError
+from pinfold.prefect_api import internals
 from pinfold.processes.children import Child
 from pinfold.records.encoding import Part
 from pinfold.records.runs import Input, Plan
@@ -61,9 +63,15 @@ def pull(store: str | None = None) -> dict[str, str]:
     scratch = Path(tempfile.mkdtemp(prefix="pinfold-", dir=Path.cwd()))
     try:
         job = _plan_job(Store(store_address(None)), flow_run, deployment, scratch)
+        switch = overlays.variables(overlays.for_bundle(job.bundle.root))
     except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
+    os.environ.update(switch)  # Prefect starts the flow's process with our variables.
+    if switch and internals.pulls_in_engine():
+        # No new process follows, and this one has imported other versions. It starts again.
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     _write_entrypoint_shim(job, deployment.entrypoint or "")
     file = scratch / "job.json"
     file.write_text(_JobFile(plan=job.plan, settings=job.settings).model_dump_json())
@@ -139,14 +147,15 @@ def _plan_job(
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = transfer.materialise(store, pin.bundle_id, scratch / "bundle")
     spec = inputs.InputSpec(inputs.from_project_root(settings.input), moment, settings.encoding)
-    snapshot, error = scratch / INPUT, None
-    # In a child, so that even a release that kills its process leaves a failed run behind.
-    with closing(Child(bundle.root)) as child:
-        try:
+    snapshot, overlay, error = scratch / INPUT, None, None
+    try:
+        overlay = overlays.for_bundle(bundle.root)
+        # In a child, so that even a release that kills its process leaves a failed run behind.
+        with closing(Child(bundle.root, variables=overlays.variables(overlay))) as child:
             taken = child.submit(start_up, store.address, bundle, flow, spec, snapshot).result()
-        except PinfoldError as raised:
-            empty = inputs.snapshot(spec.source, [], snapshot)
-            taken, error = empty.model_copy(update={"read": False}), raised
+    except PinfoldError as raised:
+        empty = inputs.snapshot(spec.source, [], snapshot)
+        taken, error = empty.model_copy(update={"read": False}), raised
     plan = Plan(
         run_id=run_id,
         flow=flow,
@@ -158,9 +167,10 @@ def _plan_job(
         channel=channel,
         scheduled_for=moment,
     )
-    job = Job(store, plan, bundle, settings, scratch, preflight=False, startup_error=error)
+    job = Job(store, plan, bundle, settings, scratch, preflight=False)
     if error:
-        with attempts.prepare(job) as runner:
+        failed = replace(job, startup_error=error, startup_packages=overlays.packages(overlay))
+        with attempts.prepare(failed) as runner:
             runner.attempt()
         raise error
     return job
@@ -189,8 +199,7 @@ def _write_entrypoint_shim(job: Job, entrypoint: str) -> None:
 def start_up(
     address: Address, bundle: Bundle, flow: str, spec: inputs.InputSpec, target: Path
 ) -> Input:
-    """In a child process: check the lock, import the flow, and snapshot the input."""
-    lockfile.check_satisfied(bundle.root)
+    """In a child process: import the flow, and snapshot the input."""
     root = inputs.project_root()
     with loader.importing:
         loader.load_flow(bundle, flow)

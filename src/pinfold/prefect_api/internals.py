@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import pickle
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -125,6 +126,12 @@ def flush_events_and_logs(seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for worker in (EventsWorker, APILogWorker):
         worker.drain_all(timeout=max(deadline - time.monotonic(), 0.1), at_exit=False)
+
+
+def pulls_in_engine() -> bool:
+    """Whether this process runs the flow after its pull steps, as under a job's own `command`."""
+    main = getattr(sys.modules["__main__"].__spec__, "name", None)
+    return main in ("prefect.engine", "prefect.flow_engine")
 
 
 def openapi_schema(function: Callable[..., Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
@@ -50,12 +50,17 @@ class ChildDied(PinfoldError):
 class Child:
     """A child process that runs calls concurrently, and ends when its connection does."""
 
-    def __init__(self, bundle_root: Path | None = None, context: bytes | None = None) -> None:
+    def __init__(
+        self,
+        bundle_root: Path | None = None,
+        context: bytes | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.child_main", str(theirs.fileno())],
-                env=worker_environment(),
+                env={**worker_environment(), **(variables or {})},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,

@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 
 from pinfold.bundles import git, transfer
+from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.engine import planner
 from pinfold.engine.planner import PinnedBundle
+from pinfold.environments import lockfile, mismatches, overlays
+from pinfold.environments.installer import BuildFailed
 from pinfold.errors import DamageError, UsageError
 from pinfold.experiments.evals import evaluation, suites
 from pinfold.history.evidence import EvalResult, eval_result
@@ -15,7 +18,7 @@ from pinfold.records.experiments import Eval
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import Lineage
 from pinfold.releases.moves import MoveRefused, move_channel
-from pinfold.store import Store
+from pinfold.store import Store, runs
 from pinfold.store.audit import Audit
 
 
@@ -28,7 +31,7 @@ def find_or_run_eval(
     *,
     force: bool,
 ) -> Eval | None:
-    """The bundle's first decisive eval. Later ones do not count, or retrying would pass any.
+    """The first decisive eval on the lock's packages. No later one, or retrying would pass any.
 
     Where there is none, one is run and shown, unless the promotion is forced.
     """
@@ -37,7 +40,9 @@ def find_or_run_eval(
         return None
     judge = suites.load(project, store, flow, [pinned.bundle], {})
     evals = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge)
-    decisive = next((each for each in evals if each.verdict != "undecided"), None)
+    lock = lockfile.read(pinned.bundle.root)
+    decided = (each for each in evals if each.verdict != "undecided")
+    decisive = next((each for each in decided if _ran_on(lock, each, store)), None)
     if force:
         return decisive
     sources = [os.path.relpath(str(path), project.root), judge.spec.cases]
@@ -49,6 +54,29 @@ def find_or_run_eval(
     record = evaluation.evaluate(store, flow, pinned, judge, settings)
     show(eval_result(record, evals))
     return record
+
+
+def _ran_on(lock: lockfile.Lock, record: Eval, store: Store) -> bool:
+    """Whether an eval had the lock's packages, as the record of one of its trials shows."""
+    folders = (runs.RunFolder(store, each) for case in record.cases for each in case.runs)
+    for folder in folders:
+        if attempt := folder.attempts():
+            return not mismatches.shortfall(lock, folder.start(attempt).environment.distributions)
+    return False
+
+
+def _environment_objection(bundle: Bundle) -> str | None:
+    """Why the bundle cannot be tried here on the packages that it names, if it cannot."""
+    lock = lockfile.read(bundle.root)
+    try:
+        packages = overlays.packages(overlays.for_bundle(bundle.root))
+    except BuildFailed as error:
+        return str(error)
+    if short := mismatches.shortfall(lock, packages):
+        return f"--env current does not try its {lock.name}: {short}"
+    if unusable := mismatches.overruled(lock):
+        return f"Pinfold cannot run on its {lock.name}: {mismatches.describe(unusable, packages)}"
+    return None
 
 
 def promote(
@@ -68,6 +96,10 @@ def promote(
         objections.append("it has uncommitted edits, so no commit would rebuild it")
     if rollback := Lineage.from_history(history).rolled_back.get(bundle.id):
         objections.append(f"release {rollback.number} rolled it back")
+    if objection := _environment_objection(bundle):
+        objections.append(objection)
+        if force:
+            logger.warning(objection)
     judged = verdict() if force or not objections else None
     if judged and judged.verdict != "pass":
         word = "failed" if judged.verdict == "fail" else "is undecided"

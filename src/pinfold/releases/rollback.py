@@ -5,6 +5,8 @@ from functools import partial
 from itertools import islice
 
 from pinfold.bundles.workspace import Origin
+from pinfold.environments import overlays
+from pinfold.environments.installer import BuildFailed
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import Lineage
@@ -20,6 +22,7 @@ def roll_back(
     to: str | None = None,
     reason: str | None = None,
     evidence: ReleaseEvidence | None = None,
+    force: bool = False,
 ) -> Release:
     """Move the channel back. Refused if it has moved since `history` was read."""
     live = history[-1]
@@ -32,6 +35,8 @@ def roll_back(
     if target.bundle_id == live.bundle_id:
         raise MoveRefused(f"bundle {live.bundle_id[:12]} is live already, so nothing was changed")
     _check_files_exist(store, target)
+    if not force:
+        _check_environment_builds(store, target)
     origin = Origin(target.commit, target.dirty)
     evidence = evidence or ReleaseEvidence()
     return move_channel(
@@ -61,6 +66,18 @@ def _check_files_exist(store: Store, target: Release) -> None:
         raise DamageError(
             f"release {target.number} (bundle {target.bundle_id[:12]}) is incomplete: {error}. "
             "Nothing was changed; try pinfold verify --repair, or name another with --to"
+        ) from None
+
+
+def _check_environment_builds(store: Store, target: Release) -> None:
+    try:
+        with overlays.stored_lock(store, target.bundle_id) as folder:
+            overlays.for_bundle(folder)
+    except BuildFailed as error:
+        raise MoveRefused(
+            f"release {target.number} (bundle {target.bundle_id[:12]}) may not run: its {error}. "
+            "Nothing was changed. A worker that has run it has its packages still; to roll back "
+            "without this check, add: --force"
         ) from None
 
 

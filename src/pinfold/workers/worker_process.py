@@ -15,7 +15,7 @@ from pinfold.engine import loader, planner
 from pinfold.engine.agent_step import AgentStep
 from pinfold.engine.context import RunContext
 from pinfold.engine.job import Job
-from pinfold.environments import lockfile
+from pinfold.environments import mismatches
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.prefect_api import internals
 from pinfold.recording.seal import Seal
@@ -61,7 +61,7 @@ class _Worker:
         atexit.register((until_exit := ExitStack()).close)
         scratch = until_exit.enter_context(cache.scratch())
         bundle = transfer.materialise(store, start.plan.bundle_id, scratch / "bundle")
-        lockfile.check_worker_matches(start.environment, bundle.root)
+        mismatches.check_worker_matches(start.environment, bundle.root)
         code.activate(bundle.root, permanent=True)
         with _seal.applied():
             loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.

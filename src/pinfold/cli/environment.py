@@ -1,0 +1,74 @@
+"""`--env`: choosing a command's packages, and starting the command again to have them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pinfold.cli.command import Reexec
+from pinfold.log import logger
+
+if TYPE_CHECKING:
+    from pinfold.environments.lockfile import Lock
+    from pinfold.store.runs import Run
+
+
+def choose(env: str | None) -> None:
+    """Make the choice known to the trials and the DVC stages that this command starts."""
+    from pinfold.environments import overlays
+
+    os.environ[overlays.CHOICE] = env or ("locked" if overlays.enabled() else "current")
+
+
+def enter_bundle(root: Path, lock: "Lock | None" = None) -> None:
+    """Return only in a process that has the packages of the bundle in `root`."""
+    from pinfold.environments import overlays
+
+    if variables := overlays.variables(overlays.for_bundle(root, lock)):
+        raise Reexec(Path(sys.executable), os.environ | variables)
+
+
+def enter_run(run: "Run", env: str | None, *, or_installed: bool = False) -> list[str]:
+    """Return only in a process with the packages for a past run, and list how they differ from it.
+
+    With `or_installed`, a lock that nobody asked for and that cannot be built is only a warning.
+    """
+    from pinfold.environments import lockfile, mismatches, overlays, snapshot, virtualenvs
+    from pinfold.environments.installer import BuildFailed
+
+    recorded, store = run.start.environment, run.folder.store
+    if env == "recorded":
+        python = virtualenvs.recorded_python(recorded, store)
+        raise Reexec(python, virtualenvs.variables(python), ("--env=current",))
+    choose(env)
+    with overlays.stored_lock(store, run.plan.bundle_id) as folder:
+        try:
+            if env or not mismatches.shortfall(lockfile.read(folder), recorded.distributions):
+                enter_bundle(folder)
+        except BuildFailed as error:
+            if env or not or_installed:
+                raise BuildFailed(f"{error}. For the installed ones, add: --env current") from None
+            logger.warning(f"the installed packages are used, since {error}")
+    if changes := snapshot.changes_since(recorded):
+        logger.info(
+            f"The environment differs from the run's: {snapshot.summarise(changes)}. "
+            "For the run's own, add: --env recorded"
+        )
+    return changes
+
+
+def enter_stage(root: Path) -> None:
+    """Build a bundle on its lock, where the command that started DVC is going to run it so."""
+    from pinfold.bundles import dvc_pipeline
+    from pinfold.bundles.project import Project
+    from pinfold.environments import lockfile, overlays
+    from pinfold.environments.installer import BuildFailed
+
+    if os.environ.get(overlays.CHOICE) != "locked":
+        return
+    present = [name for name in lockfile.NAMES if (root / name).exists()]
+    bundled = dvc_pipeline.read_graph(Project(root)).deps if len(present) > 1 else present
+    try:
+        enter_bundle(root, lockfile.read(root, bundled))
+    except BuildFailed as error:
+        logger.warning(f"the bundle is built on the installed packages, since {error}")
