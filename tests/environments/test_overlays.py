@@ -110,6 +110,9 @@ class Refusing(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def log_message(self, *_):
+        pass
+
 
 @pytest.mark.parametrize(
     "lock",

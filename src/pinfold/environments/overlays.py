@@ -116,17 +116,22 @@ def _is_archive(path: str) -> bool:
     return path.endswith(lockfile.ARCHIVES)
 
 
-def _identity(root: Path, lock: Lock, pins: Sequence[Pin]) -> list[object]:
-    """All that decides an overlay's content. A wheel in the bundle may change under its name."""
+def _bundled_archives(root: Path, lock: Lock, pins: Sequence[Pin]) -> list[Path]:
+    """The wheels that may come from the bundle itself. Those can change under one name."""
     places = [pin.requirement.url or "" for pin in pins]
     places += [line.replace("=", " ").split()[-1] for line in lock.options]
     inside = [root / each for each in places if each and ":" not in each and each[0] != "/"]
-    files = [file for each in inside for file in (each, *sorted(each.glob("*")))]
+    files = (file for each in inside for file in (each, *sorted(each.glob("*"))))
+    return [file for file in files if _is_archive(file.name) and file.is_file()]
+
+
+def _identity(root: Path, lock: Lock, pins: Sequence[Pin]) -> list[object]:
+    """All that decides an overlay's content."""
     return [
         [sys.prefix, sys.version],
         sorted([*lock.options, *(pin.line for pin in lock.pins)]),
         sorted(pin.name for pin in pins),
-        [hashes.hash_file(f).sha256 for f in files if _is_archive(f.name) and f.is_file()],
+        [hashes.hash_file(file).sha256 for file in _bundled_archives(root, lock, pins)],
     ]
 
 
@@ -155,7 +160,9 @@ def _build(overlay: Path, root: Path, lock: Lock, pins: Sequence[Pin]) -> None:
 def _install(folder: Path, root: Path, lock: Lock, pins: Sequence[Pin]) -> None:
     listing = "\n".join([*lock.options, *(pin.line for pin in pins)])
     place = ("--python", sys.executable, "--target", folder)
-    options = ("--no-deps", "--compile-bytecode", "--requirements", "-")
+    options = ["--no-deps", "--compile-bytecode", "--requirements", "-"]
+    if _bundled_archives(root, lock, pins):
+        options.append("--no-cache")  # uv would take an earlier wheel of the same name for it.
     installer.uv("pip", "install", *place, *options, cwd=root, stdin=listing)
 
 
