@@ -10,8 +10,9 @@ import pytest
 
 from harness import packages, production
 from harness.endpoint import Fail
-from harness.production import Deployments, api
+from harness.production import Deployments, api, new_flow_run
 from harness.services import eventually
+from pinfold.errors import PinfoldError
 from pinfold.store import channels, runs
 
 LOCK = "requirements.lock"
@@ -74,6 +75,8 @@ def test_a_rollback_restores_the_packages_and_says_first_if_it_cannot(project, e
     assert (stamps(endpoint), recorded(project, run)) == ("1", "1.0")
     replayed = project.json("replay", run)
     assert (replayed["identical"], replayed["environment_changes"]) == (True, [])
+    unbuilt = project.pinfold("replay", run, env=elsewhere, status=1)
+    assert "the installed packages are used" in unbuilt.stderr
 
 
 @pytest.mark.slow
@@ -91,12 +94,27 @@ def test_a_lock_that_cannot_run_is_promoted_only_by_force(project, endpoint, tmp
 
 @pytest.mark.slow
 def test_the_working_tree_and_env_current_use_what_is_installed_and_say_so(project, endpoint):
+    endpoint.script = lambda request: {"label": "furious" if "v2" in request.text else "positive"}
     production.release(project)
     for options in [], ["--channel", "production", "--env", "current"]:
-        ran = project.pinfold("run", *options)
+        ran = project.pinfold("run", *options, status=1)
         assert stamps(endpoint) == "2"
         assert "differ from requirements.lock: stamper is 2.0, not 1.0" in ran.stderr
     assert project.json("replay", "latest")["identical"]
+    found = project.json("diagnose", "latest")
+    assert found["verdict"] == "environment"
+    assert found["finding"].endswith("stamper is 2.0, not 1.0")
+
+
+@pytest.mark.slow
+def test_a_release_that_fails_to_start_records_the_packages_it_failed_on(project, tmp_path):
+    packages.wheel(tmp_path, "3", files={"stamper.py": "raise RuntimeError('broken')"})
+    project.write(LOCK, packages.lock(tmp_path, "stamper==3"))
+    production.release(project)
+    [deployment] = (deployments := Deployments(project)).deploy(nightly={})
+    with pytest.raises(PinfoldError, match="broken"):
+        deployments.pull(new_flow_run(deployment), tmp_path / "worker")
+    assert recorded(project, "latest") == "3"
 
 
 @pytest.mark.slow

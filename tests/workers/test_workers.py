@@ -207,7 +207,7 @@ def test_a_worker_must_have_the_locked_packages_of_the_flows_process(tmp_path):
     mismatches.check_worker_matches(other, tmp_path)
     (tmp_path / "requirements.lock").write_text("boto3==0.1\n")
     mismatches.check_worker_matches(flows, tmp_path)
-    with pytest.raises(UsageError, match=r"boto3 was 0\.1 and is 1\."):
+    with pytest.raises(UsageError, match=r"boto3 was 0\.1 and is 1\..*builds no environment"):
         mismatches.check_worker_matches(other, tmp_path)
 
 
