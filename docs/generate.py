@@ -47,7 +47,7 @@ has one.
 | variable | effect |
 |---|---|
 | `PINFOLD_STORE` | the store: a folder, or `s3://BUCKET/PATH`, perhaps with `?endpointurl=…` |
-| `PINFOLD_ENV` | `current` makes `--env current` the default, as for a worker that must build nothing |
+| `PINFOLD_ENV` | `current` makes `--env current` the default, also on a worker |
 | `PINFOLD_CACHE` | this machine's folder for downloads and runs in progress |
 | `PINFOLD_PROJECT` | the project's folder, set for a run; on a worker, where relative paths begin |
 | `PINFOLD_DEBUG` | show Prefect's logs, and a traceback with each error |

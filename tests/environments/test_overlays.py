@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from harness import packages
+from pinfold import hashes
 from pinfold.environments import installer, overlays, snapshot
 from pinfold.environments.installer import BuildFailed
 from pinfold.errors import UsageError
@@ -96,6 +97,13 @@ def test_packages_work_as_they_would_in_site_packages(build, tmp_path, monkeypat
     packages.wheel(tmp_path, "1.0", files=files)
     overlay = build("stamper==1.0", "plugin==3")
     assert printed(overlay, "import far, shared.plugin, argparse; print(argparse.SUPPRESS)")
+
+
+def test_a_wheel_must_have_the_locks_hash(build, tmp_path):
+    digest = hashes.hash_file(packages.wheel(tmp_path, "1.0")).sha256
+    assert build(f"stamper==1.0 --hash=sha256:{digest}")
+    with pytest.raises(BuildFailed, match="Hash mismatch"):
+        build(f"stamper==1.0 --hash=sha256:{'0' * 64}")
 
 
 def test_a_lock_with_two_versions_of_a_package_is_refused(build, tmp_path):

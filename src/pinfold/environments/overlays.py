@@ -161,6 +161,9 @@ def _install(folder: Path, root: Path, lock: Lock, pins: Sequence[Pin]) -> None:
     listing = "\n".join([*lock.options, *(pin.line for pin in pins)])
     place = ("--python", sys.executable, "--target", folder)
     options = ["--no-deps", "--compile-bytecode", "--requirements", "-"]
+    if all("--hash=" in pin.line for pin in pins):
+        # Several indexes may know a name, and the hash says which file is meant.
+        options.append("--index-strategy=unsafe-first-match")
     if _bundled_archives(root, lock, pins):
         options.append("--no-cache")  # uv would take an earlier wheel of the same name for it.
     installer.uv("pip", "install", *place, *options, cwd=root, stdin=listing)

@@ -11,7 +11,6 @@ from pinfold.errors import UsageError
 
 NAME = "uv.lock"
 _FORMAT = 1
-_DEFAULT_INDEX = "pypi"
 
 _Package = dict[str, Any]
 
@@ -58,11 +57,7 @@ def _lines(package: _Package) -> Iterator[str]:
     files = [*package.get("wheels", []), package.get("sdist", {})]
     hashes = "".join(f" --hash={file['hash']}" for file in files if "hash" in file)
     if index := source.get("registry"):
-        if "://" not in index:
-            yield f"--find-links {index}"
-        elif (urlsplit(index).hostname or "").removesuffix(".org") != _DEFAULT_INDEX:
-            # The public index is left unnamed, so that a machine's own mirror stands in for it.
-            yield f"--extra-index-url {index}"
+        yield f"--extra-index-url {index}" if "://" in index else f"--find-links {index}"
         yield f"{name}=={package['version']}{hashes}"
     elif repository := source.get("git"):
         url = urlsplit(repository)
