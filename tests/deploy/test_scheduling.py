@@ -164,3 +164,28 @@ def test_the_helpdesk_gives_the_tickets_received_by_then_and_not_yet_queued(tmp_
         database.execute("INSERT INTO queue VALUES ('queued', '', '')")
     found = helpdesk.new_tickets(datetime.fromisoformat("2025-03-01T02:00+01:00"))
     assert found == [{"id": "new", "customer_id": "C-1", "text": "Help"}]
+
+
+def test_a_deploy_leaves_an_operators_pause_alone(deployments, capsys):
+    def deploy(*hours, **more):
+        schedules = [{"cron": f"0 {hour} 1 1 *"} for hour in hours]
+        [identity] = deployments.deploy(nightly={"schedules": schedules} | more)
+        found = api(f"deployments/{identity}", method="GET")
+        return found, {int(each["schedule"]["cron"][2]): each for each in found["schedules"]}
+
+    def active(schedules):
+        return {hour for hour, each in schedules.items() if each["active"]}
+
+    first, schedules = deploy(1, 2)
+    assert (first["paused"], active(schedules)) == (False, {1, 2})
+    api(f"deployments/{first['id']}/schedules/{schedules[2]['id']}", {"active": False}, "PATCH")
+    assert active(deploy(1, 2)[1]) == {1}
+    assert "is paused in Prefect, and stays so" in capsys.readouterr().err
+    assert active(deploy(1, 3)[1]) == {1}, "an edit of its time does not resume a schedule"
+    assert active(deploy(1, 3, 4)[1]) == {1, 4}
+
+    api(f"deployments/{first['id']}/pause_deployment")
+    assert deploy(1, paused=False)[0]["paused"]
+    api(f"deployments/{first['id']}/resume_deployment")
+    assert not deploy(1)[0]["paused"]
+    assert deploy(1, paused=True)[0]["paused"]

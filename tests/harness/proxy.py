@@ -83,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
         )
         return self._break() if fault == "cut reply" else None
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+    do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = relay
 
     def _answer(self, status, headers, data):
         self.send_response_only(status)

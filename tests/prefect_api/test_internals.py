@@ -20,8 +20,11 @@ from pinfold.prefect_api import internals
         ("prefect.context:serialize_context", []),
         ("prefect.context:hydrated_context", ["serialized_context"]),
         ("prefect.context:SyncClientContext.get_or_create", []),
-        ("prefect.events.worker:EventsWorker.drain_all", ["timeout", "at_exit"]),
-        ("prefect.logging.handlers:APILogWorker.drain_all", ["timeout", "at_exit"]),
+        ("prefect.events.worker:EventsWorker._drain", []),
+        ("prefect.logging.handlers:APILogWorker._drain", []),
+        ("prefect._internal.concurrency.services:_active_services.add", []),
+        ("prefect.client.base:PrefectHttpxSyncClient._send_with_retry", ["send"]),
+        ("prefect.client.base:PrefectHttpxAsyncClient._send_with_retry", ["send"]),
         ("prefect.server.api.server:create_app", ["ephemeral", "final"]),
     ],
 )

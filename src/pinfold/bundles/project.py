@@ -13,6 +13,7 @@ from pinfold.specs import FlowSection
 from pinfold.store import Address
 
 PARAMS = "params.yaml"
+_LAYOUTS = ("version_aware", "worktree")
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,10 @@ def store_address(project: Project | None) -> Address:
             return Address(str(Path(url).expanduser().absolute()))
         remote = project.remote if project else None
         options = remote.options if remote and remote.url.startswith("s3://") else {}
-        return Address.parse(url, options)
+        # A store in another place has no part in how the remote lays out its own files.
+        return Address.from_env(url, {k: v for k, v in options.items() if k not in _LAYOUTS})
     project = (project or Project.find()).workspace  # DVC deletes an experiment's copy.
     if remote := project.remote:
-        return Address(f"{remote.url}/pinfold", remote.options)
+        make = Address.from_env if remote.url.startswith("s3://") else Address
+        return make(f"{remote.url}/pinfold", remote.options)
     return Address(str(project.root / ".pinfold" / "store"))

@@ -25,8 +25,10 @@ def deploy(
     from pinfold.bundles.project import Project
     from pinfold.deploy import deployments
 
-    project = Project.find()
-    deployed = deployments.deploy(project, options.open_store(), pool)
+    project, store = Project.find(), options.open_store()
+    deployed = deployments.deploy(project, store, pool)
+    if withheld := store.address.withheld:
+        logger.warning(f"Prefect is not told all the remote's options; on workers, set {withheld}")
 
     def render() -> None:
         _print_deployments(deployed)
@@ -40,7 +42,10 @@ def deploy(
 
 
 def _print_deployments(deployed: "list[RegisteredDeployment]") -> None:
-    rows = ([each.name, each.pool, "\n".join(each.schedules) or "none"] for each in deployed)
+    rows = []
+    for each in deployed:
+        name = f"{each.name} (paused)" if each.paused else each.name
+        rows.append([name, each.pool, "\n".join(each.schedules) or "none"])
     terminal.table(["deployment", "work pool", "schedule"], rows)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ from pinfold.deploy import watch_flow
 from pinfold.engine import outputs, planner
 from pinfold.errors import ServiceError, UsageError, suggest
 from pinfold.flows import decorator, pull_step
-from pinfold.prefect_api import internals, server
+from pinfold.log import logger
+from pinfold.prefect_api import internals, outages, server
 from pinfold.specs import Spec
 from pinfold.store import Store
 
@@ -75,6 +77,7 @@ class RegisteredDeployment:
     id: str
     pool: str
     schedules: list[str]
+    paused: bool
 
 
 def read_deployments(project: Project) -> Iterator[tuple[Deployment, yaml_reader.Document, int]]:
@@ -97,10 +100,10 @@ def prefect_client() -> Iterator[SyncPrefectClient]:
     if problem := server.connection_problem():
         raise ServiceError(problem)
     try:
-        with get_client(sync_client=True) as client:
+        with outages.bounded(), get_client(sync_client=True) as client:
             yield client
     except (httpx.HTTPError, PrefectException) as error:
-        raise ServiceError(f"the Prefect server refused: {error}") from None
+        raise ServiceError(f"the Prefect server failed: {outages.describe(error)}") from None
 
 
 def deploy(project: Project, store: Store, pool: str | None = None) -> list[RegisteredDeployment]:
@@ -112,19 +115,52 @@ def deploy(project: Project, store: Store, pool: str | None = None) -> list[Regi
     with prefect_client() as client:
         for each, (flow, fields) in planned:
             name = _ensure_pool(client, pool or each.work_pool.name)
+            title = f"{flow}/{each.name}"
+            paused, schedules = _keep_pauses(client, title, each.paused, fields.pop("schedules"))
             identity = client.create_deployment(
                 flow_id=client.create_flow_from_name(flow),
                 work_pool_name=name,
                 work_queue_name=each.work_pool.work_queue_name,
                 job_variables=each.work_pool.job_variables,
                 pull_steps=[{_STEP: {"store": store.address.public_url}}],
-                **each.model_dump(exclude={"parameters", "schedules", "work_pool", "pull"}),
+                **each.model_dump(include={"name", "entrypoint", "description", "tags"}),
+                concurrency_limit=each.concurrency_limit,
+                paused=paused,
+                schedules=schedules,
                 **fields,
             )
-            schedules = [_describe_schedule(schedule) for schedule in each.schedules]
-            title = f"{flow}/{each.name}"
-            deployed.append(RegisteredDeployment(title, str(identity), name, schedules))
+            described = [
+                _describe_schedule(written) + ("" if sent.active else ", off")
+                for written, sent in zip(each.schedules, schedules, strict=True)
+            ]
+            deployed.append(RegisteredDeployment(title, str(identity), name, described, paused))
     return deployed
+
+
+def _keep_pauses(
+    client: SyncPrefectClient, title: str, paused: bool, schedules: list[DeploymentScheduleCreate]
+) -> tuple[bool, list[DeploymentScheduleCreate]]:
+    """The file can pause a deployment or a schedule. Only an operator resumes one."""
+    try:
+        before = client.read_deployment_by_name(title)
+    except ObjectNotFound:
+        return paused, schedules
+    if before.paused and not paused:
+        logger.warning(f"{title} is paused in Prefect, and stays so; resume it in Prefect's UI")
+    written = [each.schedule for each in schedules]
+    # A schedule has no name, so a new one may be an edit of any that is gone.
+    gone = [each for each in before.schedules if each.schedule not in written]
+    kept = []
+    for each in schedules:
+        earlier = [old for old in before.schedules if old.schedule == each.schedule] or gone
+        active = each.active and all(old.active for old in earlier)
+        kept.append(each if active == each.active else each.model_copy(update={"active": active}))
+    if kept != schedules:
+        logger.warning(
+            f"a schedule of {title} is paused in Prefect, and stays so; to resume it: "
+            f"prefect deployment schedule resume {shlex.quote(title)} SCHEDULE_ID"
+        )
+    return paused or before.paused, kept
 
 
 def _validate(
@@ -194,7 +230,7 @@ def in_zone(moment: datetime, zone: ZoneInfo) -> datetime:
 
 def _describe_schedule(schedule: _Schedule) -> str:
     timing = schedule.cron or schedule.rrule or f"every {schedule.interval:g} s"
-    return f"{timing} ({schedule.timezone or 'UTC'})" + ("" if schedule.active else ", off")
+    return f"{timing} ({schedule.timezone or 'UTC'})"
 
 
 def _ensure_pool(client: SyncPrefectClient, name: str) -> str:

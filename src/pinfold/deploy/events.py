@@ -1,6 +1,8 @@
 """Releases and alarms as Prefect events, for a team's own automations to act on."""
 
 import os
+import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,11 @@ def _may_have_a_server() -> bool:
     """Importing Prefect takes a second, which a rollback with no server should not wait for."""
     home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
     places = (home / "profiles.toml", Path("prefect.toml"), Path(".env"))
-    return "PREFECT_API_URL" in os.environ or any(place.exists() for place in places)
+    with suppress(OSError, ValueError):
+        if "prefect" in tomllib.loads(Path("pyproject.toml").read_text("utf-8")).get("tool", ()):
+            return True
+    variables = {"PREFECT_API_URL", "PREFECT_PROFILES_PATH"} & set(map(str.upper, os.environ))
+    return bool(variables) or any(place.exists() for place in places)
 
 
 def emit(name: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
@@ -23,7 +29,7 @@ def emit(name: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
     from prefect.events import Event, Resource
     from prefect.exceptions import PrefectException
 
-    from pinfold.prefect_api import server
+    from pinfold.prefect_api import outages, server
 
     if not server.configured_url():
         return
@@ -33,7 +39,7 @@ def emit(name: str, flow: str, channel: str, payload: dict[str, Any]) -> None:
     }
     event = Event(event=f"pinfold.{name}", resource=Resource(resource), payload=payload)
     try:
-        with server.client_without_retries(seconds=5) as client:
+        with outages.client_without_retries(seconds=5) as client:
             client.request("POST", "/events", json=[event.model_dump(mode="json")])
     except (httpx.HTTPError, PrefectException, RuntimeError) as error:
-        logger.warning(f"Prefect did not take the event {event.event} ({type(error).__name__})")
+        logger.warning(f"Prefect did not take the event {event.event} ({outages.describe(error)})")

@@ -14,7 +14,7 @@ from prefect.workers.process import ProcessWorker
 
 from pinfold.errors import ServiceError, UsageError
 from pinfold.log import logger
-from pinfold.prefect_api import server
+from pinfold.prefect_api import outages, server
 
 _START = "-P -m prefect server start --host=127.0.0.1"
 _START_SECONDS = 180
@@ -65,4 +65,11 @@ def run_workers(pools: Collection[str]) -> None:
     async def every() -> None:
         await asyncio.gather(*(ProcessWorker(work_pool_name=pool).start() for pool in pools))
 
-    asyncio.run(every())
+    try:
+        asyncio.run(every())
+    except Exception as error:
+        # A worker rides out an outage for some minutes, and then raises.
+        problem = server.connection_problem() or outages.describe(error)
+        raise ServiceError(f"a Prefect worker stopped: {problem}") from error
+    finally:
+        outages.flush()

@@ -8,7 +8,7 @@ import heapq
 import random
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,7 +26,7 @@ from pinfold.engine.job import INPUT, BorrowedRecording, Job
 from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.errors import PinfoldError
 from pinfold.flows.pull_step import start_up
-from pinfold.prefect_api import internals, server
+from pinfold.prefect_api import internals, outages, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import UNAVAILABLE, Failure, Unknown, Usage
@@ -222,14 +222,20 @@ def run_experiment(
 ) -> T:
     """Do `work` as one Prefect flow run, whose tasks are those of all its trials."""
     # Not the flow's result, which Prefect would search through and might persist.
-    results: list[T] = []
+    outcome = Future[T]()
 
     @prefect.flow(name=f"pinfold-{kind}", flow_run_name=f"{flow}-{experiment}")
     def run() -> None:
-        with closing(TrialRunner(store, experiment, flow, scratch)) as runner:
-            results.append(work(runner))
+        try:
+            with closing(TrialRunner(store, experiment, flow, scratch)) as runner:
+                result = work(runner)
+        except Exception as error:
+            outcome.set_exception(error)
+            raise
+        outcome.set_result(result)
 
     with cache.scratch() as scratch, server.connection() as wait_for_server:
         wait_for_server()
-        run()
-    return results[0]
+        with outages.flow_run(outcome.done):
+            run()
+    return outcome.result(timeout=0)

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold import log
-from pinfold.artifacts import code
 from pinfold.engine import attempts, outputs
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.environments import mismatches, overlays
-from pinfold.errors import PinfoldError, ServiceError
+from pinfold.errors import PinfoldError
 from pinfold.flows import prefect_ui
 from pinfold.log import logger
-from pinfold.prefect_api import internals
+from pinfold.prefect_api import internals, outages
 from pinfold.progress import counted
 from pinfold.workers.executor import WorkerExecutor, check_installed
 
@@ -35,12 +34,8 @@ def launch(job: Job, wait_for_server: WaitForServer, title: str) -> AttemptResul
         flow: Any = runner.flow
         if job.replay:  # Its hooks may page someone, and a replay must do nothing.
             flow = internals.without_side_effects(flow, flow_run_name="replay")
-        try:
+        with outages.flow_run(lambda: bool(runner.result or runner.superseded)):
             state = internals.with_function(flow, lambda: _try_once(runner))(return_state=True)
-        except Exception as error:
-            if runner.result is None and runner.superseded is None:
-                cause = code.describe_error(error)
-                raise ServiceError(f"Prefect could not run the flow: {cause}") from error
     if runner.superseded:
         raise runner.superseded
     if runner.result:

@@ -32,6 +32,7 @@ from pinfold.records.encoding import Part
 from pinfold.records.runs import Input, Plan
 from pinfold.specs import RunSettings
 from pinfold.store import Address, Store, channels, runs
+from pinfold.store.address import adopt_store
 
 WATCHER = "pinfold.watch"
 JOB_VARIABLE = "PINFOLD_PULLED_JOB"
@@ -50,9 +51,9 @@ def pull(store: str | None = None) -> dict[str, str]:
 
     `store` is used where the worker has no `PINFOLD_STORE`. `pinfold deploy` fills it in.
     """
-    if not (store := os.environ.get("PINFOLD_STORE") or store):
+    if not (store := store or os.environ.get("PINFOLD_STORE")):
         raise UsageError("this worker has no store; set PINFOLD_STORE, or use: pinfold deploy")
-    os.environ["PINFOLD_STORE"] = store
+    adopt_store(store)
     log.to_stderr()
     with get_client(sync_client=True) as client:
         flow_run = client.read_flow_run(UUID(runtime.flow_run.id))

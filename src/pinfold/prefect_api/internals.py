@@ -5,17 +5,26 @@ import logging
 import os
 import pickle
 import sys
-import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import prefect
-from prefect.context import FlowRunContext, SyncClientContext, hydrated_context, serialize_context
+from httpx import Response
+from prefect.client.base import PrefectHttpxAsyncClient, PrefectHttpxSyncClient
+from prefect.context import (
+    FlowRunContext,
+    SettingsContext,
+    SyncClientContext,
+    get_settings_context,
+    hydrated_context,
+    serialize_context,
+)
 from prefect.utilities.callables import parameter_schema
 
 from pinfold import log
@@ -60,7 +69,12 @@ def dump_context() -> bytes:
 @contextmanager
 def restored_context(dumped: bytes) -> Iterator[None]:
     # Without a client context, each task would make a Prefect client of its own.
-    with hydrated_context(pickle.loads(dumped)), SyncClientContext.get_or_create():
+    # The sender has checked the server's version, and work goes on if that has since gone down.
+    with (
+        hydrated_context(pickle.loads(dumped)),
+        client_settings(server_version_check_enabled=False),
+        SyncClientContext.get_or_create(),
+    ):
         yield
 
 
@@ -119,13 +133,68 @@ def redact_outgoing() -> None:
         setattr(owner, name, method)
 
 
-def flush_events_and_logs(seconds: float) -> None:
+@contextmanager
+def client_settings(**changes: object) -> Iterator[None]:
+    """Change the client's settings. `temporary_settings` would read every source of them anew."""
+    context = get_settings_context()
+    client = context.settings.client.model_copy(update=changes)
+    settings = context.settings.model_copy(update={"client": client})
+    with SettingsContext(profile=context.profile, settings=settings):
+        yield
+
+
+@contextmanager
+def around_requests(
+    each_try: Callable[[], AbstractContextManager[Callable[[Response], Response]]],
+) -> Iterator[None]:
+    """Wrap every try of every request, by any of this process's Prefect clients."""
+
+    def wrap(send: Callable[..., Response]) -> Callable[..., Response]:
+        def wrapped(*args: Any, **kwargs: Any) -> Response:
+            with each_try() as observe:
+                return observe(send(*args, **kwargs))
+
+        return wrapped
+
+    def wrap_async(send: Callable[..., Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
+        async def wrapped(*args: Any, **kwargs: Any) -> Response:
+            with each_try() as observe:
+                return observe(await send(*args, **kwargs))
+
+        return wrapped
+
+    def patch(stack: ExitStack, client: Any, wrapper: Callable[[Any], Any]) -> None:
+        retrying = client._send_with_retry
+        stack.callback(setattr, client, "_send_with_retry", retrying)
+        client._send_with_retry = lambda self, send, **rest: retrying(
+            self, send=wrapper(send), **rest
+        )
+
+    with ExitStack() as stack:
+        patch(stack, PrefectHttpxSyncClient, wrap)
+        patch(stack, PrefectHttpxAsyncClient, wrap_async)
+        yield
+
+
+def _senders() -> list[Any]:
+    """The background services that still have events or logs to send, or may get some."""
+    from prefect._internal.concurrency.services import _active_services
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    deadline = time.monotonic() + seconds
-    for worker in (EventsWorker, APILogWorker):
-        worker.drain_all(timeout=max(deadline - time.monotonic(), 0.1), at_exit=False)
+    ours = (s for s in list(_active_services) if isinstance(s, EventsWorker | APILogWorker))
+    return [each for each in ours if each._done_event and not each._done_event.is_set()]
+
+
+def flush_events_and_logs(seconds: float) -> bool:
+    """Whether all were sent in that time."""
+    return not wait([each._drain() for each in _senders()], timeout=seconds).not_done
+
+
+def abandon_events_and_logs() -> None:
+    """Mark the services as done, since Prefect would wait for them at exit with no time limit."""
+    for each in _senders():
+        each._loop.call_soon_threadsafe(each._done_event.set)
 
 
 def pulls_in_engine() -> bool:

@@ -4,37 +4,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import httpx
-from prefect import get_client
-from prefect.client.orchestration import SyncPrefectClient
-from prefect.context import SettingsContext, get_settings_context
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from pinfold.errors import ServiceError
-from pinfold.prefect_api import internals, temporary_server
+from pinfold.prefect_api import internals, outages, temporary_server
 
 _START_SECONDS = 180
+_ANSWER_SECONDS = 30
 
 
 def configured_url() -> str | None:
     return get_current_settings().api.url
 
 
-@contextmanager
-def client_without_retries(seconds: float = 60) -> Iterator[SyncPrefectClient]:
-    """A client that tries once. `temporary_settings` would read every source of settings anew."""
-    settings = get_current_settings()
-    no_retries = settings.client.model_copy(update={"max_retries": 0})
-    once = settings.model_copy(update={"client": no_retries})
-    with (
-        SettingsContext(profile=get_settings_context().profile, settings=once),
-        get_client(sync_client=True, httpx_settings={"timeout": seconds}) as client,
-    ):
-        yield client
-
-
 def connection_problem() -> str | None:
     """Why the configured server cannot be used, if it cannot."""
-    with client_without_retries() as client:
+    with outages.client_without_retries(_ANSWER_SECONDS) as client:
         place = httpx.URL(configured_url() or "").copy_with(userinfo=b"")
         try:
             # Not the health check, which answers even where the login is wrong.
@@ -47,8 +32,8 @@ def connection_problem() -> str | None:
                     "PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
                 )
             return (
-                f"the Prefect server at {place} does not answer ({type(error).__name__}); start "
-                "it, or unset PREFECT_API_URL to use a temporary one"
+                f"the Prefect server at {place} does not answer ({outages.describe(error)}); "
+                "start it, or unset PREFECT_API_URL to use a temporary one"
             )
     return None
 
@@ -62,7 +47,8 @@ def connection(*, fall_back: bool = False) -> Iterator[Callable[[], None]]:
         if problem and not fall_back:
             raise ServiceError(problem)
         if not problem:
-            yield lambda: None
+            with outages.bounded():
+                yield lambda: None
             return
     home = get_current_settings().home
     with ExitStack() as stack:
@@ -71,7 +57,7 @@ def connection(*, fall_back: bool = False) -> Iterator[Callable[[], None]]:
         try:
             yield lambda: _wait_for(url, home / temporary_server.LOG)
         finally:
-            internals.flush_events_and_logs(seconds=10)
+            outages.flush()
 
 
 def _wait_for(url: str, log: object) -> None:

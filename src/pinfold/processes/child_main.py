@@ -14,7 +14,7 @@ from typing import Any
 from pinfold import gc_tuning, log
 from pinfold.artifacts import code
 from pinfold.errors import PinfoldError
-from pinfold.prefect_api import internals
+from pinfold.prefect_api import internals, outages
 from pinfold.processes import children
 from pinfold.secrets import Secrets
 from pinfold.threads import in_thread
@@ -38,7 +38,7 @@ def _serve(connection: Connection) -> None:
         code.activate(bundle_root, permanent=True)
     with internals.restored_context(context) if context else nullcontext():
         internals.detach_console_logs()
-        with suppress(EOFError, OSError), children.on_disconnect:
+        with outages.bounded(), suppress(EOFError, OSError), children.on_disconnect:
             while True:
                 in_thread(partial(answer, *connection.recv()))
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pinfold.errors import PinfoldError
+from pinfold.store.address import AS_WORKER
 
 T = TypeVar("T")
 
@@ -38,9 +39,10 @@ def worker_environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name.startswith(f"{_WORKER_PREFIX}AWS_")
     }
-    wide = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
+    wide = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE"}
+    wide |= {"AWS_DEFAULT_PROFILE", "AWS_SECURITY_TOKEN"}
     kept = {name: value for name, value in os.environ.items() if not (narrow and name in wide)}
-    return kept | narrow
+    return kept | narrow | ({AS_WORKER: "1"} if narrow else {})
 
 
 class ChildDied(PinfoldError):

@@ -39,7 +39,7 @@ def run(
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "pinfold", *arguments, *flags, "--json"],
         cwd=cwd,
-        env={**(env or os.environ), **(store.variables() if store else {})},
+        env={**(env or os.environ), **(store.variables(env or os.environ) if store else {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL if quiet else None,

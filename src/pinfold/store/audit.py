@@ -1,24 +1,24 @@
 """Checking every hash in the store, and naming what is damaged and the runs affected."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, TypeVar
 
 from pinfold import hashes, progress
 from pinfold.errors import DamageError, UsageError
-from pinfold.records.bundles import Blob
-from pinfold.records.encoding import R, Record
+from pinfold.records.encoding import R, Record, unseal
 from pinfold.records.runs import End, Marker, Start
 from pinfold.store import runs
-from pinfold.store.backend import Missing
+from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import IDENTITY, Store, bundle_key, in_parallel
 from pinfold.store.runs import RunFolder
 
 T = TypeVar("T")
 _Fault = Literal["missing", "damaged"]
 
+_RUNS_AT_ONCE = 256
 _SEQUENCES = ("ledger/", "channels/")
 _SEALED = (*_SEQUENCES, "evals/", "experiments/", "listings/", "claims/", "sweeps/")
 
@@ -37,14 +37,19 @@ class Problem:
 
 
 class Audit:
-    """Checks objects against their hashes, reading each once however many runs share it."""
+    """Checks objects against their hashes, reading each once however many runs share it.
+
+    It reads in waves, each in parallel: the runs' own records, then what those refer to.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._problems: dict[str, Problem] = {}
         self._checked: set[str] = set()
+        self._hashes: dict[str, str] = {}
         self._bundles: dict[str, list[str]] = {}
         self._affected: dict[str, set[str]] = defaultdict(set)
+        self._next_wave: dict[tuple[str, str | None], Callable[[], object]] = {}
 
     @property
     def checked(self) -> int:
@@ -58,62 +63,69 @@ class Audit:
 
     def run(self, run_id: str) -> list[str]:
         """Check a run, and return every key that it consists of."""
-        folder = RunFolder(self._store, run_id)
-        touched = [IDENTITY, *self._check_run(folder)]
-        self._unseal(IDENTITY, Record, "the store's identity")
-        for key in touched:
-            if key in self._problems:
-                self._affected[key].add(run_id)
-        return list(dict.fromkeys(touched))
+        return self._runs([run_id])[0]
 
     def bundle(self, bundle_id: str) -> list[str]:
         """Check a bundle, and return its keys."""
-        if bundle_id not in self._bundles:
-            key, what = bundle_key(bundle_id), f"bundle {bundle_id[:12]}"
-            read = partial(self._store.manifest, bundle_id)
-            manifest = self._check(key, f"the manifest of {what}", read, bundle_id)
-            files = manifest.files if manifest else []
-            in_parallel(lambda file: self._check_blob(file, f"{file.path} of {what}"), files)
-            self._bundles[bundle_id] = [key, *(file.key for file in files)]
-        return self._bundles[bundle_id]
+        self._queue_bundle(bundle_id)
+        self._read_queued()
+        return self._bundles[bundle_key(bundle_id)]
 
     def check_all(self) -> None:
         run_ids = all_run_ids(self._store)
         with progress.meter("Checking runs", len(run_ids)) as advance:
-            for done, run_id in enumerate(run_ids, 1):
-                self.run(run_id)
-                advance(done)
-        for key in self._store.keys("bundles/"):
-            self.bundle(key.removeprefix("bundles/").removesuffix(".json"))
-        for prefix in _SEALED:
-            keys = [key for key in self._store.keys(prefix) if key not in self._checked]
-            in_parallel(self._check_if_present, keys)
-            if prefix in _SEQUENCES:
-                self._check_gaps(keys)
+            for done in range(0, len(run_ids), _RUNS_AT_ONCE):
+                advance(done + len(self._runs(run_ids[done : done + _RUNS_AT_ONCE])))
+        listed = self._store.list_each(("bundles/", *_SEALED))
+        for key in listed:
+            if key.startswith("bundles/"):
+                self._queue_bundle(key.removeprefix("bundles/").removesuffix(".json"))
+            elif key not in self._checked:
+                self._next_wave[key, None] = partial(self._check_if_present, key)
+        self._read_queued()
+        self._check_gaps([key for key in listed if key.startswith(_SEQUENCES)])
 
-    def _check_run(self, folder: RunFolder) -> Iterator[str]:
+    def _runs(self, run_ids: list[str]) -> list[list[str]]:
+        self._queue_record(IDENTITY, "the store's identity")
+        folders = (RunFolder(self._store, run_id) for run_id in run_ids)
+        named = in_parallel(lambda folder: [IDENTITY, *self._check_run(folder)], folders)
+        self._read_queued()
+        whole = []
+        for run_id, keys in zip(run_ids, named, strict=True):
+            touched = dict.fromkeys(each for key in keys for each in self._bundles.get(key, [key]))
+            for key in touched.keys() & self._problems.keys():
+                self._affected[key].add(run_id)
+            whole.append(list(touched))
+        return whole
+
+    def _read_queued(self) -> None:
+        while wave := self._next_wave:
+            self._next_wave = {}
+            in_parallel(lambda check: check(), wave.values())
+
+    def _check_run(self, folder: RunFolder) -> list[str]:
+        """Read a run's start and end records, and queue the rest of it. Returns its keys."""
         present = set(self._store.keys(folder.prefix))
         numbered = (f"{folder.prefix}start-", f"{folder.prefix}end-")
         last = runs.last_attempt(key for key in present if key.startswith(numbered)) or 1
-        first = None
+        first, keys = None, []
         for attempt in range(1, last + 1):
-            yield (key := f"{folder.prefix}start-{attempt}.json")
+            keys.append(key := f"{folder.prefix}start-{attempt}.json")
             start = self._unseal(key, Start, f"a start record of run {folder.run_id}")
             first = first or start
             if start and (wheel := start.environment.pinfold):
-                self._check_blob(wheel, "the Pinfold that a run used")
-                yield wheel.key
+                keys.append(self._queue(wheel.key, wheel.sha256, "the Pinfold that a run used"))
         if first:
-            yield from self.bundle(first.plan.bundle_id)
-            yield self._verify(folder.input_key, first.plan.input.sha256, "a run's input")
+            keys.append(self._queue_bundle(first.plan.bundle_id))
+            keys.append(self._queue(folder.input_key, first.plan.input.sha256, "a run's input"))
         for attempt in range(1, last + 1):
-            yield from self._check_end(folder, attempt, first, present)
-        for key in sorted(present - self._checked):
+            keys += self._check_end(folder, attempt, first, present)
+        for key in sorted(present.difference(keys)):
             if "/recording/" in key:
-                yield self._check_segment(key)
+                keys.append(self._queue_segment(key))
             elif key.endswith(".json") and not key.startswith(folder.work):
-                self._unseal(key, Record, f"a record of run {folder.run_id}")
-                yield key
+                keys.append(self._queue_record(key, f"a record of run {folder.run_id}"))
+        return keys
 
     def _check_end(
         self, folder: RunFolder, attempt: int, first: Start | None, present: set[str]
@@ -126,36 +138,61 @@ class Audit:
         if not (end := self._unseal(key, End, what)):
             return
         for name, sha256 in end.earlier.items():
-            yield self._verify(folder.prefix + name, sha256, f"a record of run {folder.run_id}")
+            yield self._queue(folder.prefix + name, sha256, f"a record of run {folder.run_id}")
         for name in end.segments:
-            yield self._check_segment(f"{folder.prefix}recording/{name}")
+            yield self._queue_segment(f"{folder.prefix}recording/{name}")
         if end.results:
-            yield self._verify(folder.results_key(attempt), end.results.sha256, "a run's results")
+            yield self._queue(folder.results_key(attempt), end.results.sha256, "a run's results")
         if first and marker:
             started = runs.start_markers(first) if first.attempt == 1 else []
             for listing in [*started, marker]:
+                self._next_wave[listing, None] = partial(self._check_listing, listing, folder, what)
                 yield listing
-                if entry := self._unseal(listing, Marker, f"a listing of run {folder.run_id}"):
-                    yield self._verify(folder.prefix + entry.name, entry.sha256, what)
 
-    def _check_segment(self, key: str) -> str:
+    def _check_listing(self, key: str, folder: RunFolder, what: str) -> None:
+        if entry := self._unseal(key, Marker, f"a listing of run {folder.run_id}"):
+            self._queue(folder.prefix + entry.name, entry.sha256, what)
+
+    def _queue_bundle(self, bundle_id: str) -> str:
+        key, what = bundle_key(bundle_id), f"bundle {bundle_id[:12]}"
+
+        def check() -> None:
+            read = partial(self._store.manifest, bundle_id)
+            manifest = self._check(key, f"the manifest of {what}", read, bundle_id)
+            self._bundles[key] = [key] + [
+                self._queue(file.key, file.sha256, f"{file.path} of {what}")
+                for file in (manifest.files if manifest else [])
+            ]
+
+        if key not in self._bundles:
+            self._next_wave[key, bundle_id] = check
+        return key
+
+    def _queue_segment(self, key: str) -> str:
         sha256 = key.rpartition("-")[2].removesuffix(".jsonl.gz")
-        return self._verify(key, sha256, "a part of a run's recording")
+        return self._queue(key, sha256, "a part of a run's recording")
 
-    def _check_blob(self, blob: Blob, what: str) -> None:
-        if blob.key not in self._checked:
-            self._verify(blob.key, blob.sha256, what)
+    def _queue_record(self, key: str, what: str) -> str:
+        self._next_wave[key, None] = partial(self._unseal, key, Record, what)
+        return key
 
-    def _verify(self, key: str, sha256: str, what: str) -> str:
+    def _queue(self, key: str, sha256: str, what: str) -> str:
         def compare() -> None:
-            if hashes.sha256_chunks(self._store.backend.read(key)) != sha256:
+            if key not in self._hashes:
+                self._hashes[key] = hashes.sha256_chunks(self._store.backend.read(key))
+            if self._hashes[key] != sha256:
                 raise DamageError(key)
 
-        self._check(key, what, compare, sha256)
+        self._next_wave.setdefault((key, sha256), partial(self._check, key, what, compare, sha256))
         return key
 
     def _unseal(self, key: str, model: type[R], what: str) -> R | None:
-        return self._check(key, what, lambda: self._store.read(key, model))
+        def read() -> R:
+            data = self._store.get(key)
+            self._hashes[key] = hashes.sha256(data)
+            return unseal(model, data, key)
+
+        return self._check(key, what, read)
 
     def _check_if_present(self, key: str) -> None:
         # Claims and sweep markers come and go during an audit.
@@ -185,10 +222,27 @@ class Audit:
 
 
 def all_run_ids(store: Store) -> list[str]:
-    """The runs that have begun. A folder with only an input is of a run that is about to."""
-    stored = {key.split("/")[1] for key in store.keys("runs/") if not key.endswith("/input.jsonl")}
-    listed = set(map(runs.listed_run, store.keys("listings/")))
-    return sorted((stored | listed) - runs.being_erased(store))
+    return sorted(begun_runs(store))
+
+
+def begun_runs(store: Store) -> dict[str, list[ListEntry]]:
+    """The keys of each run that has begun. A folder with only an input is of one about to."""
+    found, erased = by_run(store.list_each(("runs/", "listings/"))), runs.being_erased(store)
+    return {
+        run_id: entries
+        for run_id, entries in found.items()
+        if run_id not in erased and not all(each.key.endswith("/input.jsonl") for each in entries)
+    }
+
+
+def by_run(listed: Mapping[str, ListEntry]) -> dict[str, list[ListEntry]]:
+    """Those of the entries that are in a run's folder, or list it."""
+    found = defaultdict(list)
+    for key, entry in listed.items():
+        if key.startswith(("runs/", "listings/")):
+            run_id = key.split("/")[1] if key.startswith("runs/") else runs.listed_run(key)
+            found[run_id].append(entry)
+    return found
 
 
 def check_replayable(run: runs.Run) -> list[str]:

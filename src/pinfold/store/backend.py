@@ -1,11 +1,13 @@
 """The interface that a store needs of S3 or a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from pinfold.errors import DamageError
+
+DELETE_BATCH = 1000
 
 
 class Missing(DamageError):
@@ -42,6 +44,9 @@ class Backend(Protocol):
 
     def now(self) -> datetime:
         """The time by the clock that stamps `ListEntry.modified`."""
+
+    def delete_many(self, keys: Sequence[str]) -> None:
+        """Delete those that exist, in any order. S3 takes `DELETE_BATCH` in one request."""
 
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         """The keys that begin with `prefix`, in order, fetched `page` at a time."""

@@ -3,19 +3,26 @@
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.bundles import Claim
 from pinfold.records.encoding import Record, now
 from pinfold.store import audit, channels, receipts, runs
+from pinfold.store.backend import DELETE_BATCH, ListEntry
+from pinfold.store.local import LocalBackend
 from pinfold.store.objects import SWEEP_TTL, Store, bundle_keys, in_parallel
 
 SETTLE_SECONDS = 2.0
+"""For a shared folder, whose listings may lag behind a write. S3's never do."""
 _CLAIM_TTL = timedelta(days=1)
+_RUNS_AT_ONCE = 500
+
+_Loaded = Mapping[tuple[ListEntry, ...], runs.Run]
+"""Runs, by the keys that each had when it was read."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Garbage:
     """Manifests, objects, and what killed writers left behind."""
     sizes: dict[str, int]
     kept_runs: int
+    loaded: _Loaded = field(repr=False, compare=False)
 
     @property
     def keys(self) -> list[str]:
@@ -50,20 +58,18 @@ class Garbage:
         return [key.removeprefix("bundles/").removesuffix(".json") for key in manifests]
 
 
-def survey(store: Store, retention: Retention) -> Garbage:
+def survey(store: Store, retention: Retention, earlier: Garbage | None = None) -> Garbage:
+    """What nothing needs. Ended runs that are unchanged since `earlier` are not read again."""
     # Objects are listed before what refers to them, so a new one is never taken for an orphan.
-    places = ("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/")
-    listed = {each.key: each for place in places for each in store.backend.list(place)}
-    by_run: dict[str, list[str]] = defaultdict(list)
-    for key in listed:
-        if key.startswith(("runs/", "listings/")):
-            run_id = key.split("/")[1] if key.startswith("runs/") else runs.listed_run(key)
-            by_run[run_id].append(key)
+    listed = store.list_each(("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/"))
+    by_run = {run_id: [e.key for e in each] for run_id, each in audit.by_run(listed).items()}
     try:
         # Claims before runs: a claim is withdrawn only once its run can be seen.
         claimed = store.claimed_keys("claims/", _CLAIM_TTL)
-        begun = [each for each in audit.all_run_ids(store) if each != retention.erase]
-        known = in_parallel(lambda run_id: runs.load(store, run_id), begun)
+        begun = audit.begun_runs(store)
+        begun.pop(retention.erase or "", None)
+        loaded = _load_runs(store, begun, earlier.loaded if earlier else {})
+        known = list(loaded.values())
         releases = channels.all_releases(store)
         evidence = [release.evidence for release in releases]
         cited = {each for e in evidence for each in (e.eval_id, e.run_id, e.diagnosis_id) if each}
@@ -94,7 +100,20 @@ def survey(store: Store, retention: Retention) -> Garbage:
         ],
         sizes={key: each.size for key, each in listed.items()},
         kept_runs=len(kept),
+        loaded=loaded,
     )
+
+
+def _load_runs(store: Store, begun: Mapping[str, list[ListEntry]], earlier: _Loaded) -> _Loaded:
+    def load(run_id: str) -> runs.Run:
+        if (run := earlier.get(tuple(begun[run_id]))) and run.end:
+            return run
+        starts = (e.key for e in begun[run_id] if e.key.startswith(f"runs/{run_id}/start-"))
+        run = runs.load(store, run_id, runs.last_attempt(starts))
+        _ = run.status  # Cached, so that its requests are made in parallel too.
+        return run
+
+    return {tuple(begun[run.id]): run for run in in_parallel(load, begun)}
 
 
 def _check_erasable(folder: runs.RunFolder, claimed: Collection[str]) -> None:
@@ -132,7 +151,8 @@ def _keys_to_keep(
     store: Store, kept: list[runs.Run], released: set[str], claimed: Collection[str]
 ) -> set[str]:
     starts = [run.start for run in kept]
-    starts += [run.folder.start(earlier) for run in kept for earlier in range(1, run.start.attempt)]
+    earlier = [(run.folder, attempt) for run in kept for attempt in range(1, run.start.attempt)]
+    starts += in_parallel(lambda each: runs.RunFolder.start(*each), earlier)
     wheels = (start.environment.pinfold for start in starts)
     needed = {*claimed, *(wheel.key for wheel in wheels if wheel)}
     for manifest in in_parallel(store.manifest, released | {run.plan.bundle_id for run in kept}):
@@ -146,14 +166,18 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
     deadline = time.monotonic() + SWEEP_TTL.total_seconds() / 2
     store.create(marker, Claim(keys=planned.keys))
 
-    def delete(key: str) -> None:
+    def delete_batch(keys: list[str]) -> None:
         if time.monotonic() > deadline:
             raise ServiceError("gc stopped before writers would cease to wait for it; run it again")
-        store.backend.delete(key)
+        store.backend.delete_many(keys)
+
+    def delete(keys: Iterable[str], *places: str) -> None:
+        in_parallel(delete_batch, _batches([k for k in keys if k.startswith(places)], DELETE_BATCH))
 
     try:
-        time.sleep(SETTLE_SECONDS)
-        again = survey(store, retention)
+        if isinstance(store.backend, LocalBackend):
+            time.sleep(SETTLE_SECONDS)
+        again = survey(store, retention, planned)
         marked = set(planned.keys)
         spared = {run_id for run_id, keys in again.runs.items() if not marked.issuperset(keys)}
         if retention.erase in spared:
@@ -162,14 +186,19 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
         # A run that changed meanwhile stays for now, and so must all that it may need.
         others = [] if spared else [key for key in again.others if key in marked]
         receipts.erase(store, [key for keys in to_erase.values() for key in keys])
-        for run_id, keys in to_erase.items():
-            store.create(f"erasing/{run_id}", Record())
-            for place in ("listings/", "runs/"):
-                in_parallel(delete, [key for key in keys if key.startswith(place)])
-            delete(f"erasing/{run_id}")
         # A reference goes before what it refers to.
-        for places in ("bundles/", ("files/", "claims/", "sweeps/")):
-            in_parallel(delete, [key for key in others if key.startswith(places)])
+        for run_ids in _batches(list(to_erase), _RUNS_AT_ONCE):
+            notices = [f"erasing/{run_id}" for run_id in run_ids]
+            in_parallel(lambda key: store.create(key, Record()), notices)
+            keys = [*(key for run_id in run_ids for key in to_erase[run_id]), *notices]
+            for place in "listings/", "runs/", "erasing/":
+                delete(keys, place)
+        delete(others, "bundles/")
+        delete(others, "files/", "claims/", "sweeps/")
         return replace(again, runs=to_erase, others=others)
     finally:
         store.backend.delete(marker)
+
+
+def _batches(values: list[str], size: int) -> list[list[str]]:
+    return [values[first : first + size] for first in range(0, len(values), size)]

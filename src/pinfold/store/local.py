@@ -3,7 +3,7 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -57,6 +57,10 @@ class LocalBackend:
         with suppress(OSError), tempfile.TemporaryFile(dir=self._root / _STAGING) as file:
             return datetime.fromtimestamp(os.fstat(file.fileno()).st_mtime, UTC)
         return datetime.now(UTC)  # For one who may only read, and so takes nothing over.
+
+    def delete_many(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.delete(key)
 
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         folder, slash, start = prefix.rpartition("/")

@@ -5,79 +5,30 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlencode
+from typing import TypeVar
 
 from pinfold import hashes
-from pinfold.errors import DamageError, UsageError, suggest
+from pinfold.errors import DamageError, UsageError
 from pinfold.log import logger
 from pinfold.records.bundles import Blob, Claim, Manifest
 from pinfold.records.encoding import R, Record, decode, encode, now, seal, unseal
-from pinfold.store.backend import Backend, Missing
-from pinfold.store.local import LocalBackend
+from pinfold.store.address import Address
+from pinfold.store.backend import ListEntry, Missing
 
 IDENTITY = "store.json"
 SWEEP_TTL = timedelta(minutes=15)
 """After this long, a sweep marker has expired, and its `gc` deletes no more."""
-
-_PUBLIC_OPTIONS = ("endpointurl", "region", "sse", "sse_kms_key_id")
-_OPTIONS = (*_PUBLIC_OPTIONS, "profile")
 
 A = TypeVar("A")
 B = TypeVar("B")
 
 
 def in_parallel(function: Callable[[A], B], values: Iterable[A]) -> list[B]:
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(32) as pool:
         return list(pool.map(function, values))
-
-
-@dataclass(frozen=True)
-class Address:
-    """Where a store is. The options are a DVC remote's, may hold keys, and are never stored."""
-
-    url: str
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-
-    @classmethod
-    def parse(cls, text: str, defaults: Mapping[str, Any]) -> "Address":
-        """A URL, which may end in options: `s3://bucket/path?endpointurl=…&region=…`."""
-        url, _, query = text.partition("?")
-        options = dict(parse_qsl(query))
-        if unknown := options.keys() - _OPTIONS:
-            name = min(unknown)
-            raise UsageError(f'PINFOLD_STORE takes no option "{name}"; {suggest(name, _OPTIONS)}')
-        return cls(url.rstrip("/"), {**defaults, **options})
-
-    @property
-    def public_url(self) -> str:
-        """The URL for another machine: with the endpoint, but no profile or credentials."""
-        return self._url_with(_PUBLIC_OPTIONS)
-
-    def variables(self) -> dict[str, str]:
-        """The environment in which a child process reaches this store from any folder."""
-        keys = ("access_key_id", "secret_access_key", "session_token")
-        given = {f"AWS_{key.upper()}": self.options[key] for key in keys if key in self.options}
-        return {"PINFOLD_STORE": self._url_with(_OPTIONS), **given}
-
-    def _url_with(self, names: Iterable[str]) -> str:
-        options = {name: self.options[name] for name in names if name in self.options}
-        return f"{self.url}?{urlencode(options, safe=':/')}" if options else self.url
-
-    def backend(self) -> Backend:
-        if self.url.startswith("s3://"):
-            from pinfold.store.s3 import S3Backend
-
-            return S3Backend(self.url, self.options)
-        if "://" in self.url:
-            raise UsageError(
-                f"{self.url} cannot hold a store; set PINFOLD_STORE to an s3:// URL or a folder"
-            )
-        return LocalBackend(Path(self.url))
 
 
 def bundle_key(bundle_id: str) -> str:
@@ -122,6 +73,11 @@ class Store:
 
     def keys(self, prefix: str, *, page: int = 1000) -> Iterator[str]:
         return (listed.key for listed in self.backend.list(prefix, page=page))
+
+    def list_each(self, prefixes: Iterable[str]) -> dict[str, ListEntry]:
+        """What is under these prefixes, by key. They are listed at the same time."""
+        listings = in_parallel(lambda prefix: list(self.backend.list(prefix)), prefixes)
+        return {entry.key: entry for listing in listings for entry in listing}
 
     def read(self, key: str, model: type[R]) -> R:
         return unseal(model, self.get(key), key)
@@ -201,9 +157,11 @@ class Store:
 
     def claimed_keys(self, prefix: str, ttl: timedelta) -> set[str]:
         """The keys that unexpired claims name: writers' in `claims/`, or gc's in `sweeps/`."""
-        keys: set[str] = set()
-        for listed in self.backend.list(prefix):
+
+        def keys_in(listed: ListEntry) -> list[str]:
             with suppress(Missing):
                 if self.steady_time() - listed.modified < ttl:
-                    keys.update(self.read(listed.key, Claim).keys)
-        return keys
+                    return self.read(listed.key, Claim).keys
+            return []
+
+        return {key for keys in in_parallel(keys_in, self.backend.list(prefix)) for key in keys}

@@ -1,7 +1,6 @@
 """A worker's child process, which is given ids and fetches all else from the store."""
 
 import atexit
-import os
 import socket
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
@@ -20,6 +19,7 @@ from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.prefect_api import internals
 from pinfold.recording.seal import Seal
 from pinfold.store import Store, runs
+from pinfold.store.address import adopt_store
 from pinfold.store.backend import Missing
 from pinfold.workers.consumer import Consumer
 from pinfold.workers.reference import TaskReference
@@ -115,5 +115,5 @@ class _Worker:
 def _open_store(reference: TaskReference) -> Store:
     if not isinstance(reference.store, str):
         return Store(reference.store)
-    os.environ.setdefault("PINFOLD_STORE", reference.store)
+    adopt_store(reference.store)
     return Store(store_address(None))
