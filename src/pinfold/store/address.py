@@ -141,7 +141,7 @@ class Address:
         if self.url.startswith("s3://"):
             from pinfold.store.s3 import S3Backend
 
-            self._refuse_unknown_options()
+            self._check_options()
             return S3Backend(self.url, self._options_in(os.environ))
         if "://" in self.url:
             raise UsageError(
@@ -149,13 +149,15 @@ class Address:
             )
         return LocalBackend(Path(self.url))
 
-    def _refuse_unknown_options(self) -> None:
+    def _check_options(self) -> None:
         given = {name for name, value in self.options.items() if value is not False}
         if unknown := given.difference(OPTIONS, NOTHING_TO_DO):
             raise UsageError(
                 f'a store cannot honour the option "{min(unknown)}" of the DVC remote; unset it, '
                 f"or set PINFOLD_STORE to another place than {self.url}"
             )
+        if "sse_customer_algorithm" in given and "sse_customer_key" not in given:
+            raise UsageError(f"{self.url} needs its sse_customer_key; set {CUSTOMER_KEY}")
 
     def _options_in(self, env: Mapping[str, str]) -> dict[str, Any]:
         return {

@@ -14,7 +14,6 @@ from botocore.config import Config
 
 from pinfold import hashes
 from pinfold.log import logger
-from pinfold.store.address import CUSTOMER_KEY
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -84,8 +83,6 @@ def write_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
 def customer_key_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     """What every read and write sends under SSE-C. Raises `ValueError`."""
     if "sse_customer_key" not in options:
-        if "sse_customer_algorithm" in options:
-            raise ValueError(f"it needs its sse_customer_key, so set {CUSTOMER_KEY}")
         return {}
     if "sse_kms_key_id" in options:
         raise ValueError("sse_customer_key and sse_kms_key_id exclude each other")
