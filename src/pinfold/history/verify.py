@@ -87,10 +87,8 @@ class _Restorer:
             return None
         folder = runs.RunFolder(self._store, runs.listed_run(problem.key))
         if not problem.key.startswith("listings/ended/"):
-            return seal(folder.marker("start-1.json", folder.start(1)))
-        attempt = runs.ended_attempt(problem.key)
-        end = folder.end(attempt)
-        return seal(folder.marker(f"end-{attempt}.json", end)) if end else None
+            return seal(folder.stored_marker("start-1.json"))
+        return seal(folder.stored_marker(f"end-{runs.ended_attempt(problem.key)}.json"))
 
     def _candidates(self, problem: Problem) -> Iterator[Iterator[bytes]]:
         yield hashes.chunks(cache.folder("objects") / str(problem.sha256))

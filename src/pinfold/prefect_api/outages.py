@@ -26,7 +26,7 @@ class Outage(httpx.TransportError):
     """An error that Prefect's client does not retry."""
 
 
-class CircuitBreaker:
+class RetryLimiter:
     """Once requests have failed for `PATIENCE_SECONDS`, it refuses them for as long again."""
 
     def __init__(self) -> None:
@@ -77,8 +77,8 @@ def client_without_retries(seconds: float) -> Iterator[SyncPrefectClient]:
 @contextmanager
 def bounded() -> Iterator[None]:
     """Within the block an outage soon ends Prefect's retries, and afterwards holds up no exit."""
-    breaker = CircuitBreaker()
-    with internals.around_requests(breaker.request):
+    limiter = RetryLimiter()
+    with internals.around_requests(limiter.request):
         try:
             yield
         finally:

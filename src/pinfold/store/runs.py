@@ -12,7 +12,7 @@ from typing import Literal
 from pinfold import hashes
 from pinfold.errors import DamageError, UsageError
 from pinfold.log import logger
-from pinfold.records.encoding import Record, seal
+from pinfold.records.encoding import Record, seal, unseal
 from pinfold.records.runs import End, Ending, Marker, Plan, Start
 from pinfold.store import liveness
 from pinfold.store.backend import ListEntry, Missing
@@ -128,8 +128,9 @@ class RunFolder:
             raise UsageError(f"run {self.run_id} was just resumed by another process")
         # A later attempt writes these again, in case the first was killed before it could.
         first = start if start.attempt == 1 else self.start(1)
+        marker = self.marker(name, start) if first is start else self.stored_marker("start-1.json")
         for key in start_markers(first):
-            self.store.create(key, self.marker("start-1.json", first))
+            self.store.create(key, marker)
 
     def finish(self, plan: Plan, end: End) -> None:
         name = f"end-{end.attempt}.json"
@@ -138,6 +139,11 @@ class RunFolder:
 
     def marker(self, name: str, record: Record) -> Marker:
         return Marker(run_id=self.run_id, name=name, sha256=hashes.sha256(seal(record)))
+
+    def stored_marker(self, name: str) -> Marker:
+        """Of the stored bytes: an earlier Pinfold's record, sealed anew, may gain fields."""
+        unseal(Record, data := self.store.get(self.prefix + name), self.prefix + name)
+        return Marker(run_id=self.run_id, name=name, sha256=hashes.sha256(data))
 
 
 @dataclass(frozen=True)
