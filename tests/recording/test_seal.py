@@ -2,6 +2,9 @@
 
 import http.client
 import re
+import socket
+import subprocess
+import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +14,7 @@ import pytest
 
 from harness import other_pinfold
 from pinfold.artifacts import code
+from pinfold.environments import virtualenvs
 from pinfold.recording import scope, seal
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.seal import Seal
@@ -315,3 +319,16 @@ def test_the_runs_own_unsealed_pinfold_is_sealed_too(everywhere, server, tmp_pat
         replay = everywhere.json("replay", "latest", status=1, env=env | {"CONNECT_IN": "check"})
         assert replay["divergence"]["reason"].startswith("flows/classify.py:10 connects to")
     assert len(server.requests) == 3
+
+
+def test_the_recorded_environment_of_a_release_with_no_seal_is_sealed_from_outside(tmp_path):
+    (tmp_path / "_frozen").mkdir()
+    (tmp_path / "_frozen/manifest.json").touch()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        (tmp_path / "asks.py").write_text(f"import socket\nsocket.create_connection({address})")
+        variables = virtualenvs.variables(tmp_path / "venv/bin/python", sealed=True)
+        script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import asks"
+        done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith(b"error: asks.py:2 connects to 127.0.0.1:%d outside" % address[1])

@@ -28,10 +28,10 @@ def enter_bundle(root: Path, lock: "Lock | None" = None) -> None:
         raise Reexec(Path(sys.executable), os.environ | variables)
 
 
-def enter_run(run: "Run", env: str | None, *, or_installed: bool = False) -> list[str]:
+def enter_run(run: "Run", env: str | None, *, replay: bool = False) -> list[str]:
     """Return only in a process with the packages for a past run, and list how they differ from it.
 
-    With `or_installed`, a lock that nobody asked for and that cannot be built is only a warning.
+    For a replay, a lock that nobody asked for and that cannot be built is only a warning.
     """
     from pinfold.environments import lockfile, mismatches, overlays, snapshot, virtualenvs
     from pinfold.environments.installer import BuildFailed
@@ -39,14 +39,14 @@ def enter_run(run: "Run", env: str | None, *, or_installed: bool = False) -> lis
     recorded, store = run.start.environment, run.folder.store
     if env == "recorded":
         python = virtualenvs.recorded_python(recorded, store)
-        raise Reexec(python, virtualenvs.variables(python), ("--env=current",))
+        raise Reexec(python, virtualenvs.variables(python, sealed=replay), ("--env=current",))
     choose(env)
     with overlays.stored_lock(store, run.plan.bundle_id) as folder:
         try:
             if env or not mismatches.shortfall(lockfile.read(folder), recorded.distributions):
                 enter_bundle(folder)
         except BuildFailed as error:
-            if env or not or_installed:
+            if env or not replay:
                 raise BuildFailed(f"{error}. For the installed ones, add: --env current") from None
             logger.warning(f"the installed packages are used, since {error}")
     if changes := snapshot.changes_since(recorded):

@@ -32,7 +32,7 @@ def replay(
     from pinfold.history.replay import replay_run
 
     found = options.find_run(run)
-    changes = environment.enter_run(found, env, or_installed=True)
+    changes = environment.enter_run(found, env, replay=True)
     report = replay_run(found, out, concurrency, sources)
     end, divergence = report.end, report.divergence
 

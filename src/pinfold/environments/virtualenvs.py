@@ -16,6 +16,7 @@ from pinfold.environments.installer import uv
 from pinfold.errors import ServiceError, UsageError
 from pinfold.log import logger
 from pinfold.progress import counted
+from pinfold.recording import seal
 from pinfold.records.runs import Distribution, Environment
 from pinfold.store import Store
 
@@ -93,7 +94,9 @@ def _create(folder: Path, version: str) -> None:
         return uv("venv", "--python", series, folder)
 
 
-def variables(python: Path) -> dict[str, str]:
+def variables(python: Path, *, sealed: bool = False) -> dict[str, str]:
     """The process environment in which `python` sees its own packages and no others."""
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    if sealed and not any(python.parents[1].glob("lib/*/site-packages/pinfold/recording/seal.py")):
+        inherited["PYTHONPATH"] = str(seal.path_entry())  # Its Pinfold is older than the seal.
     return inherited | {"PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", "")])}

@@ -208,8 +208,8 @@ def _target(event: str, arguments: tuple[Any, ...]) -> str | None:
     return None if to is None else str(to)
 
 
-def exit_on_access(report_file: str) -> None:
-    """Seal a replay by another version of Pinfold: write the first access to a file, and exit."""
+def exit_on_access(tell: Callable[[str], object]) -> None:
+    """Seal a replay by another version of Pinfold: `tell` of the first access, and exit."""
 
     def bundle() -> Path | None:
         folders = (Path(entry) for entry in sys.path)
@@ -217,7 +217,7 @@ def exit_on_access(report_file: str) -> None:
 
     def report(access: Access) -> None:
         if access.kind != "process":
-            Path(report_file).write_text(describe(access.kind, access.target, access.place))
+            tell(describe(access.kind, access.target, access.place))
             os._exit(1)
 
     watch(bundle, lambda: None, lambda _: False, report)

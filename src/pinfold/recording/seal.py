@@ -1,13 +1,13 @@
 """The seal: a replay refuses the connections of a project's code, and a live run counts them."""
 
-import shutil
+import functools
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from pathlib import Path
 
+from pinfold import cache, hashes
 from pinfold.artifacts import code
 from pinfold.log import logger
 from pinfold.recording import connections, scope
@@ -138,10 +138,22 @@ def _refusal(what: str, step: str | None = None, item: str | None = None) -> Div
 
 def apply_to_wheel(unpacked: Path, scratch: Path) -> None:
     """Seal the command line of another Pinfold, which may be older than the seal."""
-    shutil.copy(connections.__file__, unpacked / "pinfold_seal.py")
-    main, report = unpacked / "pinfold/__main__.py", str(scratch / _REPORT)
-    first = f"import pinfold_seal; pinfold_seal.exit_on_access({report!a})\n"
-    main.write_bytes(first.encode() + main.read_bytes())
+    main, tell = unpacked / "pinfold/__main__.py", f"Path({str(scratch / _REPORT)!a}).write_text"
+    main.write_bytes(_sealing_code(unpacked, tell) + main.read_bytes())
+
+
+def path_entry() -> Path:
+    """A folder that seals a Python which has it on PYTHONPATH. A refusal is then its last words."""
+    folder, error = cache.folder("environments", "seal"), f"error: {_refusal('%s').reason}\n"
+    tell = f"lambda what: os.write(2, ({error!a} % what).encode())"
+    hashes.save([_sealing_code(folder, tell)], folder / "sitecustomize.py")
+    return folder
+
+
+def _sealing_code(folder: Path, tell: str) -> bytes:
+    hashes.save([Path(connections.__file__).read_bytes()], folder / "pinfold_seal.py")
+    imports = "import os, pinfold_seal; from pathlib import Path"
+    return f"{imports}; pinfold_seal.exit_on_access({tell})\n".encode()
 
 
 def refusal_in(scratch: Path) -> Divergence | None:
@@ -163,7 +175,7 @@ def _warn(access: Unrecorded) -> None:
         )
 
 
-@cache
+@functools.cache
 def _install() -> None:
     """An audit hook cannot be removed, so one serves every seal of the process."""
 
