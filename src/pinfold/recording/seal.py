@@ -1,13 +1,14 @@
 """The seal: a replay refuses the connections of a project's code, and a live run counts them."""
 
 import functools
+import shutil
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from pinfold import cache, hashes
+from pinfold import cache, files
 from pinfold.artifacts import code
 from pinfold.log import logger
 from pinfold.recording import connections, scope
@@ -146,12 +147,14 @@ def path_entry() -> Path:
     """A folder that seals a Python which has it on PYTHONPATH. A refusal is then its last words."""
     folder, error = cache.folder("environments", "seal"), f"error: {_refusal('%s').reason}\n"
     tell = f"lambda what: os.write(2, ({error!a} % what).encode())"
-    hashes.save([_sealing_code(folder, tell)], folder / "sitecustomize.py")
+    with files.atomic_write(folder / "sitecustomize.py") as draft:
+        draft.write_bytes(_sealing_code(folder, tell))
     return folder
 
 
 def _sealing_code(folder: Path, tell: str) -> bytes:
-    hashes.save([Path(connections.__file__).read_bytes()], folder / "pinfold_seal.py")
+    with files.atomic_write(folder / "pinfold_seal.py") as draft:
+        shutil.copyfile(connections.__file__, draft)
     imports = "import os, pinfold_seal; from pathlib import Path"
     return f"{imports}; pinfold_seal.exit_on_access({tell})\n".encode()
 
