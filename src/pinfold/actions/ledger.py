@@ -7,7 +7,7 @@ watchdog before it can lapse in mid-effect. So whoever finds it lapsed may take 
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple, TypeVar
@@ -20,6 +20,7 @@ from pinfold.log import logger
 from pinfold.records.encoding import now
 from pinfold.records.ledger import LedgerEntry, State, ledger_prefix
 from pinfold.store import Store, liveness, runs
+from pinfold.store.backend import Missing
 from pinfold.threads import in_thread
 
 T = TypeVar("T")
@@ -213,5 +214,6 @@ class KeyHistory:
             return True
         if entry.by.namespace is None and entry.during:
             # Commit 2816551 renews no lease. Its sign of life is its run's heartbeat.
-            return runs.RunFolder(self.store, entry.during[0]).has_heartbeat(entry.during[1])
+            with suppress(Missing):
+                return runs.load(self.store, *entry.during).status == "running"
         return False

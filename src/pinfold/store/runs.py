@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -17,6 +17,9 @@ from pinfold.records.runs import End, Ending, Marker, Plan, Start
 from pinfold.store import liveness
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import Store, in_parallel
+
+_COPIED = timedelta(days=1)
+"""A start record that is this much newer than it says was copied, and is no sign of life."""
 
 RunStatus = Ending | Literal["running", "crashed"]
 
@@ -101,10 +104,12 @@ class RunFolder:
     def segments(self, start: str = "") -> list[ListEntry]:
         return list(self.store.backend.list(f"{self.prefix}recording/{start}"))
 
-    def has_heartbeat(self, attempt: int) -> bool:
+    def has_heartbeat(self, start: Start) -> bool:
         """Whether the attempt wrote within the heartbeat timeout, by the store's clock."""
         since = self.store.backend.now() - liveness.HEARTBEAT_TIMEOUT
-        written = (f"start-{attempt}.json", f"recording/{segment_prefix(attempt)}")
+        written = [f"recording/{segment_prefix(start.attempt)}"]
+        if since - start.started_at < _COPIED:
+            written.append(f"start-{start.attempt}.json")
         listed = (each for name in written for each in self.store.backend.list(self.prefix + name))
         return any(each.modified >= since for each in listed)
 
@@ -168,7 +173,7 @@ class Run:
             return self.end.status
         if liveness.probe(self.start.started_by) == "gone":
             return "crashed"
-        return "running" if self.folder.has_heartbeat(self.start.attempt) else "crashed"
+        return "running" if self.folder.has_heartbeat(self.start) else "crashed"
 
     def check_flow(self, name: str | None) -> None:
         if name not in (None, self.plan.flow):
