@@ -20,3 +20,11 @@ def test_scratch_folders_go_when_their_process_has_died_and_never_before(tmp_pat
         assert Path(left).exists()
         with cache.scratch() as third:
             assert set(in_use.parent.iterdir()) == {in_use, third}
+
+
+def test_a_relative_cache_stays_where_it_first_was(tmp_path, monkeypatch):
+    (tmp_path / "a/b").mkdir(parents=True)
+    monkeypatch.setenv("PINFOLD_CACHE", "../cache")
+    for folder in "a", "a/b":
+        monkeypatch.chdir(tmp_path / folder)
+        assert cache.folder("locks") == tmp_path / "cache/locks"

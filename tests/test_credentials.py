@@ -42,6 +42,9 @@ ORDINARY = [
     "I typed password=hunter2 and it did not work",
     "connect(host=host, password=pw)\nconnect(\n    password=pw,\n    user=user,\n)",
     "SELECT 1 FROM t WHERE user = ? AND password = hash",
+    "SELECT id FROM users WHERE username=? AND password=crypt(x)",
+    "UPDATE users SET password=:pw WHERE username=:name",
+    "UPDATE users SET username=?,seen=1 , password=? WHERE user=$1",
     "https://a.example/?signature=required&token=2&key=colour&page_token=a1b2c3d4e5",
     '{"a":"host=db password=","b":"c"};',
     *(
@@ -77,6 +80,7 @@ def test_ordinary_text_and_placeholders_are_left_alone(text):
         'f"host=db password={quote(pw)}"',
         '"Server=db;Pwd="+pw+";"',
         "postgresql://postgres:postgres@localhost",
+        "user = request.user; password = request.form",
         "https://a.example/?api_key=YOUR_OWN_KEY",
     ],
 )

@@ -30,8 +30,11 @@ _FOLDERS = {
 def folder(*names: str) -> Path:
     """A private folder in the cache, made on first use. `PINFOLD_CACHE` moves the whole cache."""
     root = Path(os.environ.get("PINFOLD_CACHE") or platformdirs.user_cache_dir("pinfold"))
+    if ".." in root.parts or not root.is_absolute():
+        # Once and for good, since a run and its children work in other folders.
+        os.environ["PINFOLD_CACHE"] = str(root := root.resolve())
     private_folder(root, names[0] if names else "", _FOLDERS)
-    path = root.absolute().joinpath(*names)
+    path = root.joinpath(*names)
     path.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -55,19 +55,20 @@ _OTHER_PAIR = re.compile(
     r"|database|accountname|endpoint)(?:=| = ?[^;]{1,128};)",
     re.IGNORECASE,
 )
+_SQL_CLAUSE = re.compile(r"\b(?:where|set|and|or) $", re.IGNORECASE)
 _END_OF_STRING = re.compile(r'[\n"]|\\n|, ')
 _NEARBY = 200
 
 _PLACEHOLDER = re.compile(
     rf"{_MARK}|\[[A-Z_-]+\]|\$\{{.*|\$\(.*|\{{\{{.*|\$[A-Z_]+|%s|%\(\w+\)s?|%[A-Z_]+%"
-    r"|\{[A-Za-z_.]*\}|\{[\w.]+[\[(].*|[*.…•#_-]*"
+    r"|\?|\$\d\d?|\{[A-Za-z_.]*\}|\{[\w.]+[\[(].*|[*.…•#_-]*"
     r"|(?i:x+|(?:(?:my|your|the|db|some|example|test)[_-]?)*"
     r"(?:pass(?:wd|word)?|pwd?|secret|token|(?:api[_-]?)?key|signature)(?:[_-]?here)?"
     r"|x-oauth-basic|change[_-]?me|redacted|example|none|null)"
 )
 _SOURCE_PLACEHOLDER = re.compile(
     r"\{[\w.!:]*\}.*|\$\w+|[A-Z]+(?:_[A-Z]+)+|[\w.]+[\[(].*|(?i:(?:your|my)[_-][a-z_-]+)"
-    r"|postgres|mysql|root|admin|guest|test|tiger|bar"
+    r"|[a-z_]+(?:\.[a-z_]+)+|[:@][a-z_]+|postgres|mysql|root|admin|guest|test|tiger|bar"
 )
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])|gh[pousr]_|github_pat_|glpat-|hf_")
 
@@ -140,11 +141,12 @@ def _is_secret(parameter: re.Match[str]) -> bool:
 
 
 def _has_neighbour(pair: re.Match[str]) -> bool:
-    """A connection string also names a host or a user. Prose and keyword arguments are left be."""
+    """A connection string also names a host or a user. Prose, arguments and SQL are left be."""
     text, start, end = pair.string, pair.start(), pair.end()
     before = _END_OF_STRING.split(text[max(start - _NEARBY, 0) : start])[-1]
     after = _END_OF_STRING.split(text[end : end + _NEARBY])[0]
-    return bool(_OTHER_PAIR.search(before) or _OTHER_PAIR.search(after))
+    named = _OTHER_PAIR.search(before) or _OTHER_PAIR.search(after)
+    return bool(named and not _SQL_CLAUSE.search(before))
 
 
 def _unquoted(pair: re.Match[str]) -> tuple[int, int]:

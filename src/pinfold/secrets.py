@@ -121,9 +121,14 @@ class Secrets:
         found = (pair for pair in self._names.items() if pair[0] in text)
         return next(((name, text.index(value)) for value, name in found), None)
 
-    def scrub(self, text: str) -> str:
+    def hide_variables(self, text: str) -> str:
+        """Only the values of secret variables. What else looks like a credential stays."""
         for value, name in self._names.items():
             text = text.replace(value, f"[{name}]")
+        return text
+
+    def scrub(self, text: str) -> str:
+        text = self.hide_variables(text)
         for login, redacted in self._logins.items():
             text = text.replace(login, redacted)
         return credentials.redact(text)

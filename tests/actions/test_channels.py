@@ -50,6 +50,7 @@ def test_an_action_scoped_to_its_channel_is_taken_and_undone_on_each(project, wo
     staged, live = (project.json("run", "--channel", channel) for channel in CHANNELS)
     assert world.effects() == {(channel, key) for channel in CHANNELS for key in "12"}
     assert (world.world / f"production.1.{live['run_id']}").read_text() == live["bundle_id"]
+    assert project.json("rerun", "latest", "--actions")["action_counts"]["ship"]["taken"] == 0
     undone = project.json("undo", staged["run_id"], "--yes")["undone"]
     assert {each["key"] for each in undone} == {"1@staging", "2@staging"}
     assert world.effects() == {("production", "1"), ("production", "2")}
@@ -86,3 +87,14 @@ def test_erasing_a_run_erases_its_receipts_and_lets_settle_free_its_keys(project
     counts = project.json("run")["action_counts"]["ship"]
     assert (counts["taken"], counts["done_before"]) == (1, 1)
     assert project.json("verify")["problems"] == []
+
+
+def test_a_signed_url_in_the_input_replays_and_reaches_the_undo_as_it_was(project, world):
+    url = "https://files.example/a.png?alt=media&token=3f2a9c1e77aa"
+    project.write("data/items.csv", f"id,text\n{url},Lovely\n")
+    project.edit("tasks/shop.py", 'effects("ship", item.id)[0].unlink()', "happen(item.id[-4:], 0)")
+    project.edit("tasks/shop.py", 'happen("ship", item.id, item.output["label"])', "pass")
+    world.version(0).pinfold("run")
+    assert project.json("replay", "latest")["identical"]
+    project.pinfold("undo", "latest", "--yes")
+    assert world.effects() == {("77aa", "0")}

@@ -233,7 +233,7 @@ def test_a_worker_elsewhere_has_stored_its_reasons_and_keeps_its_key_until_it_is
     def work():
         monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
         (journal := Journal(folder, 1, "batch")).append(answer)
-        actions = world.actions().with_journal(journal, on_a_worker=True)
+        actions = world.actions().with_journal(journal)
         world.actions = lambda *_: actions
         world.declare(after=die, check=world.queue.is_queued)
         world.route("T-1")

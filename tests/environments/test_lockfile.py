@@ -60,8 +60,9 @@ def test_a_lock_from_an_earlier_pinfold_keeps_all_but_what_this_one_cannot_run_o
         "pydantic-core==2.4.0",
         "tabulate==0.8.10",
         "rich==14.0",
+        "mcp==1.0.0",
     )
-    assert [pin.name for pin in mismatches.overruled(lock)] == ["pydantic", "pydantic-core"]
+    assert [pin.name for pin in mismatches.overruled(lock)] == ["mcp", "pydantic", "pydantic-core"]
     missing = mismatches.missing(lock, snapshot.installed())
     assert [pin.name for pin in missing] == ["tabulate", "rich"]
 

@@ -247,6 +247,17 @@ def test_a_fork_counts_an_eval_warns_and_such_a_run_is_not_reused(bare_sdk):
     assert bare_sdk.pinfold("eval", status=None).stderr.count("tasks/own.py:10 connects to") == 1
 
 
+def test_a_run_whose_connection_went_uncounted_is_not_reused_either(bare_sdk):
+    first = runs.find(bare_sdk.store, bare_sdk.json("run")["run_id"])
+    uncounted = first.end.model_copy(update={"unrecorded_connections": 0})
+    bare_sdk.store.backend.delete(f"{first.folder.prefix}end-1.json")
+    bare_sdk.store.backend.delete(runs.end_marker(first.plan, 1))
+    first.folder.finish(first.plan, uncounted)
+    again = bare_sdk.pinfold("run", "--reuse", "--json")
+    assert "cannot be replayed offline" in again.stderr
+    assert not again.json["reused"]
+
+
 EVERYWHERE = """
 import os
 from urllib.request import urlopen

@@ -27,6 +27,7 @@ def test_only_a_pass_promotes_and_the_first_decided_verdict_stands(project, endp
 
     endpoint.reset()
     pretend("pass")
+    project.pinfold("gc", "--keep-days", 0, "--yes")
     assert "its eval failed" in project.pinfold("promote", status=1).error
 
     assert "needs a reason" in project.pinfold("promote", "--force", status=2).error

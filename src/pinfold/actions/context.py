@@ -18,7 +18,7 @@ class ActionContext:
 
     @classmethod
     def of(cls, plan: Plan) -> "ActionContext":
-        return cls(plan.run_id, plan.flow, plan.bundle_id, plan.channel)
+        return cls(plan.run_id, plan.flow, plan.bundle_id, plan.channel or plan.parent_channel)
 
     def entered(self) -> AbstractContextManager[None]:
         return scope.enter(action=self)

@@ -38,7 +38,6 @@ class Owner(NamedTuple):
 
     run_id: str
     attempt: int
-    journal: str | None
 
 
 @dataclass
@@ -81,8 +80,7 @@ class KeyHistory:
             at=now(),
             began=last.began if last and self.holds(request) else self.store.steady_time(),
             by=liveness.this_process() if working else None,
-            during=(owner.run_id, owner.attempt) if owner else None,
-            journal=owner.journal if owner else None,
+            during=owner,
             writer=self._writer,
         )
         while not self.store.create(f"{self.prefix}{self.number + 1:06d}.json", entry):

@@ -27,7 +27,7 @@ from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
 from pinfold.records.ledger import ActionRequest, LedgerEntry, requests_prefix
 from pinfold.records.recording import ActionResult, Failure
-from pinfold.secrets import Secrets
+from pinfold.secrets import Secrets, map_strings
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
 from pinfold.store.fencing import Fence, Fenced
@@ -83,7 +83,7 @@ class ActionRunner:
         fence: Fence | None,
     ) -> None:
         self._store, self._context, self._secrets, self._fence = store, context, secrets, fence
-        self._owner = Owner(context.run_id, attempt, None)
+        self._owner = Owner(context.run_id, attempt)
         self._context_of = cache(self._read_context)
         self._flush_answers: Callable[[], None] = lambda: None
         self._slots: dict[str, RequestSlots] = {}
@@ -91,12 +91,11 @@ class ActionRunner:
         self._stopping = threading.Event()
         self._lock = threading.Lock()
 
-    def with_journal(self, journal: Journal, *, on_a_worker: bool) -> "ActionRunner":
+    def with_journal(self, journal: Journal) -> "ActionRunner":
         """A copy for the items whose calls go into that journal."""
         bound = copy.copy(self)
         bound._flush_answers = journal.flush_answers
         bound._running, bound._stopping = set(), threading.Event()
-        bound._owner = self._owner._replace(journal=journal.name if on_a_worker else None)
         return bound
 
     async def take(
@@ -226,7 +225,9 @@ class ActionRunner:
             reference=action.reference,
             key=key,
             item=item,
-            arguments=self._secrets.clean(as_json(arguments)),
+            # A check or an undo needs them as the action got them. A credential that is still in
+            # them came with the input, which lies beside them as it was given.
+            arguments=map_strings(as_json(arguments), self._secrets.hide_variables),
             mapped=any(isinstance(each, Item) for each in arguments.values()),
             reversible=action.reversible,
         )

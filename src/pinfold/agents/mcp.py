@@ -47,7 +47,8 @@ class _Connection:
         # `python` is then the one with the project's packages, and leaves the bundle as it is.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         roots = os.pathsep.join(import_guard.import_roots(folder))
-        if overlay := cache.active_overlay():
+        # A server with an environment of its own, as under `uvx`, must not get ours.
+        if (overlay := cache.active_overlay()) and spec.command[0] not in ("uv", "uvx", "pipx"):
             roots, path = f"{roots}{os.pathsep}{overlay}", f"{overlay}/bin{os.pathsep}{path}"
         parameters = mcp.StdioServerParameters(
             command=spec.command[0],

@@ -97,7 +97,7 @@ class RunContext:
             run.models = self.models.share(workers)
             run.executor = LocalExecutor(slots)
         run.journal = journal.Journal(self.folder, self.attempt, task_id)
-        run.actions = self.actions.with_journal(run.journal, on_a_worker=bool(task_id))
+        run.actions = self.actions.with_journal(run.journal)
         _live.add(run)
         return run
 

@@ -16,6 +16,9 @@ from pinfold.records.runs import Distribution, Environment
 
 Packages = Mapping[str, Distribution]
 
+_OWN_EXTRAS = ("anthropic", "bedrock", "dask", "google", "local", "mcp")
+"""Pinfold drives these packages. Those of its other extras, such as pyarrow, are the project's."""
+
 
 def unmet(lock: Lock, packages: Packages) -> list[Pin]:
     """The pins that these packages do not satisfy.
@@ -42,7 +45,10 @@ def overruled(lock: Lock) -> list[Pin]:
     """
     pins = {pin.name: pin for pin in lock.pins}
     found: dict[str, Pin] = {}
-    waiting, seen = [("pinfold", "")], set()
+    waiting, seen = (
+        [("pinfold", extra) for extra in ("", *filter(_is_installed, _OWN_EXTRAS))],
+        set(),
+    )
     while waiting:
         if (needer := waiting.pop()) in seen:
             continue
@@ -56,6 +62,12 @@ def overruled(lock: Lock) -> list[Pin]:
                 found[name] = pin
             waiting += [(name, extra) for extra in ("", *needed.extras)]
     return [found[name] for name in sorted(found)]
+
+
+def _is_installed(extra: str) -> bool:
+    added = (each for each in _requirements("pinfold") if each.marker)
+    needed = [each for each in added if each.marker and each.marker.evaluate({"extra": extra})]
+    return all(name_of(each) in snapshot.installed() for each in needed)
 
 
 def missing(lock: Lock, packages: Packages) -> list[Pin]:

@@ -84,13 +84,17 @@ def reuse_or_run(
     if earlier.end and earlier.end.unrecorded_connections:
         logger.info(f"Run {earlier.id} made unrecorded connections, so this one is live")
         return job, launcher.run_live(job, wait_for_server)
-    job = planner.replay_job(earlier, job.settings.model_dump(), job.scratch / "reused")
-    if (result := replay(job, wait_for_server)).divergence:
+    reused = planner.replay_job(earlier, job.settings.model_dump(), job.scratch / "reused")
+    result = replay(reused, wait_for_server)
+    if result.divergence and result.divergence.refused_connection:
+        logger.info(f"Run {earlier.id} cannot be replayed offline, so this one is live")
+        return job, launcher.run_live(job, wait_for_server)
+    if result.divergence:
         raise PinfoldError(
             f"run {earlier.id} no longer replays: {result.divergence.reason}; "
             f"see: pinfold replay {earlier.id}"
         )
-    return job, result
+    return reused, result
 
 
 def _find_reusable(job: Job, results_md5: str | None) -> runs.Run | None:

@@ -175,7 +175,8 @@ class Tape:
         self.check()
         notes = {"calls": [call.id for call in self.calls], "refusals": self.refusals}
         given = outcome.model_copy(update=notes)
-        outcome = Outcome.model_validate(secrets.clean(given.model_dump()))
+        place = {"step": given.step, "item": given.item}  # Its calls are found by these.
+        outcome = Outcome.model_validate(secrets.clean(given.model_dump()) | place)
         if self._recorder:
             _note_redaction(f"the output of {self.step}", given.output, outcome.output)
         if recorded := self.recorded_outcome:

@@ -49,5 +49,5 @@ class LedgerEntry(Record):
     during: tuple[str, int] | None
     """The run and attempt that they work for."""
     journal: str | None = None
-    """Where they are one of the run's workers: how the names of their segments begin."""
+    """Only commit 2816551 wrote it, and it is kept so that an entry encodes as it was."""
     writer: str

@@ -57,6 +57,8 @@ class Plan(Part):
     parent: str | None = None
     """The run that this one repeats or forks, or the experiment that it is a trial of."""
     channel: str | None = None
+    parent_channel: Annotated[str | None, OMITTED_IF_NONE] = None
+    """A rerun or a fork is no run of its parent's channel, but its actions see that one."""
     scheduled_for: datetime | None = None
 
 

@@ -62,7 +62,7 @@ def _ran_on(lock: lockfile.Lock, record: Eval, store: Store) -> bool:
     for folder in folders:
         if attempt := folder.attempts():
             return not mismatches.shortfall(lock, folder.start(attempt).environment.distributions)
-    return False
+    return record.verdict == "fail"  # `gc` has taken the trials, which must not pardon a bundle.
 
 
 def _environment_objection(bundle: Bundle) -> str | None:

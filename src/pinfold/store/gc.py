@@ -60,7 +60,7 @@ class Garbage:
 
 def survey(store: Store, retention: Retention, earlier: Garbage | None = None) -> Garbage:
     """What nothing needs. Ended runs that are unchanged since `earlier` are not read again."""
-    # Objects are listed before what refers to them, so a new one is never taken for an orphan.
+    # Runs are listed again below, after the objects, so a new one is never taken for an orphan.
     listed = store.list_each(("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/"))
     by_run = {run_id: [e.key for e in each] for run_id, each in audit.by_run(listed).items()}
     try:
