@@ -2,6 +2,7 @@
 
 import stat
 from collections.abc import Set
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,8 @@ def private_folder(root: Path, name: str, own_names: Set[str]) -> None:
     `root` is closed too if it holds nothing but `own_names`. Any other, such as a home folder, is
     not Pinfold's to change.
     """
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(FileExistsError):  # If it is a file, what follows says so more plainly.
+        root.mkdir(mode=0o700, parents=True)
     is_open = _open_bits(root) and not root.stat().st_mode & stat.S_ISVTX
     if is_open and all(each.name in own_names or each.name == name for each in root.iterdir()):
         _close(root)

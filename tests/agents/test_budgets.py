@@ -180,7 +180,8 @@ def test_a_worker_that_joins_a_resumed_run_late_counts_this_attempt_once(make, t
     early.sync()
 
     job = SimpleNamespace(store=store, settings=RunSettings(), replay=0, borrows=None, fallbacks={})
-    job.plan = SimpleNamespace(run_id=folder.run_id, actions=False)
+    job.plan = SimpleNamespace(run_id=folder.run_id, flow="", bundle_id="", channel="production")
+    job.plan.actions = False
     job.bundle = SimpleNamespace(id="", catalog=make("spec", POLICIES["budget.tokens"]).catalog)
     RunContext(job, 2, SimpleNamespace(variation=None), late)
     late.sync()

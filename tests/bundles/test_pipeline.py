@@ -89,7 +89,8 @@ def test_an_unreachable_bucket_is_one_message_and_costs_no_call(project, endpoin
     closed = f"http://127.0.0.1:{services.free_port()}"
     project.use(services.Bucket("team", closed, None))
     assert project.pinfold("run", status=4).error == (
-        f"cannot reach s3://team/pinfold at {closed} (EndpointConnectionError); "
+        f"cannot reach s3://team/pinfold at {closed}: Could not connect to the endpoint URL: "
+        f'"{closed}/team/pinfold/store.json"; '
         "check the network and the endpoint of the DVC remote"
     )
     assert not endpoint.requests

@@ -105,6 +105,8 @@ def test_serve_deploys_and_works_until_it_is_told_to_stop(project, deployments):
         refused = project.pinfold("serve", "--port", port, env=no_server, status=2)
     assert refused.error.startswith(f"port {port} is taken")
 
+    [paused] = deployments.deploy(nightly={})
+    api(f"deployments/{paused}/pause_deployment")
     serving = project.start("serve")
     eventually(lambda: "Serving." in serving.stderr)
     eventually(lambda: api(f"work_pools/{deployments.pool}/workers/filter", {}))
@@ -112,6 +114,7 @@ def test_serve_deploys_and_works_until_it_is_told_to_stop(project, deployments):
     stopped = serving.wait(130)
     assert deployments.name("nightly") in stopped.stderr
     assert "no channel has a release yet" in stopped.stderr
+    assert api(f"deployments/{paused}", method="GET")["paused"]
 
 
 def test_a_mistake_in_one_deployment_is_named_and_none_is_registered(deployments):

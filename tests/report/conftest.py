@@ -119,7 +119,7 @@ class Scribe:
         recording = "\n".join(line.model_dump_json() for line in lines)
         folder.add_segment("0001-a-000000", gzip.compress(recording.encode(), 1))
         if crash_at:
-            for listed in folder.segments():
+            for listed in self.store.backend.list(folder.prefix):
                 os.utime(self.folder / "store" / listed.key, (0, 0))
         else:
             self.finish(folder, start, tally, "".join(results).encode())

@@ -50,7 +50,7 @@ def settle(
         bool | None, Option("--in-effect/--not-in-effect", help="What you found when you checked.")
     ] = None,
 ) -> Output:
-    """Record whether an action that is in doubt took effect, or free a deleted run's key."""
+    """Record whether an action that is in doubt took effect."""
     from pinfold.actions import undo
 
     if in_effect is None or not action.isidentifier():
