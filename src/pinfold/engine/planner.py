@@ -148,7 +148,7 @@ def rerun_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, act
 
 
 def replay_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
-    audit.check_replayable(run)
+    audit.check_replayable(run, actions=False)
     if run.end and run.end.cut_short:
         raise UsageError(
             f"run {run.id} was cut short, so it has no ending to replay; finish it first: "

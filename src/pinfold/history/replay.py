@@ -4,14 +4,13 @@ from pathlib import Path
 
 from pinfold import cache
 from pinfold.engine import outputs, planner
-from pinfold.flows import replays
 from pinfold.history import checkout
 from pinfold.history.serialization import NotInJson
-from pinfold.prefect_api import server
 from pinfold.recording.divergence import Divergence
 from pinfold.records.encoding import Part
 from pinfold.records.runs import End
 from pinfold.store.runs import Run
+from pinfold.threads import in_thread
 
 
 class ReplayReport(Part):
@@ -31,7 +30,12 @@ def replay_run(
     with cache.scratch() as scratch:
         if out:
             outputs.check_writable(out, scratch)
-        job = planner.replay_job(run, {"concurrency": concurrency}, scratch)
+        planning = in_thread(lambda: planner.replay_job(run, {"concurrency": concurrency}, scratch))
+        # Prefect takes about as long to import as a distant store takes to answer.
+        from pinfold.flows import replays
+        from pinfold.prefect_api import server
+
+        job = planning.result()
         if sources:
             checkout.check_sources(job.bundle.manifest, sources)
         with server.connection(fall_back=True) as ready:

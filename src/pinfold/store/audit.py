@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 from pinfold import hashes, progress
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.encoding import R, Record, unseal
+from pinfold.records.ledger import requests_prefix
 from pinfold.records.runs import End, Marker, Start
 from pinfold.store import runs
 from pinfold.store.backend import ListEntry, Missing
@@ -42,8 +43,8 @@ class Audit:
     It reads in waves, each in parallel: the runs' own records, then what those refer to.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, *, actions: bool = True) -> None:
+        self._store, self._actions = store, actions
         self._problems: dict[str, Problem] = {}
         self._checked: set[str] = set()
         self._hashes: dict[str, str] = {}
@@ -120,10 +121,11 @@ class Audit:
             keys.append(self._queue(folder.input_key, first.plan.input.sha256, "a run's input"))
         for attempt in range(1, last + 1):
             keys += self._check_end(folder, attempt, first, present)
+        unchecked = (folder.work, *([] if self._actions else [requests_prefix(folder.run_id)]))
         for key in sorted(present.difference(keys)):
             if "/recording/" in key:
                 keys.append(self._queue_segment(key))
-            elif key.endswith(".json") and not key.startswith(folder.work):
+            elif key.endswith(".json") and not key.startswith(unchecked):
                 keys.append(self._queue_record(key, f"a record of run {folder.run_id}"))
         return keys
 
@@ -245,9 +247,12 @@ def by_run(listed: Mapping[str, ListEntry]) -> dict[str, list[ListEntry]]:
     return found
 
 
-def check_replayable(run: runs.Run) -> list[str]:
-    """Check that a run has ended and is undamaged, and return its keys."""
-    audit = Audit(run.folder.store)
+def check_replayable(run: runs.Run, *, actions: bool = True) -> list[str]:
+    """Check that a run has ended and is undamaged, and return its keys.
+
+    `actions` are the stored requests, which only an undo reads.
+    """
+    audit = Audit(run.folder.store, actions=actions)
     keys = audit.run(run.id)
     if problems := audit.problems:
         raise DamageError(
