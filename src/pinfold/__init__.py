@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from pinfold.agents.adapters.http import async_http_client, http_client
     from pinfold.agents.adapters.pydantic_ai import capability
     from pinfold.deploy.watch_flow import watch
-    from pinfold.engine.action_step import action
-    from pinfold.engine.agent_step import agent
     from pinfold.engine.items import Items, Results
+    from pinfold.engine.steps.action import action
+    from pinfold.engine.steps.agent import agent
     from pinfold.flows.decorator import flow
     from pinfold.flows.pull_step import pull
     from pinfold.gate.draft import Draft
@@ -52,9 +52,9 @@ _MODULES = {
     "agents.adapters.http": ("async_http_client", "http_client"),
     "agents.adapters.pydantic_ai": ("capability",),
     "deploy.watch_flow": ("watch",),
-    "engine.action_step": ("action",),
-    "engine.agent_step": ("agent",),
     "engine.items": ("Items", "Results"),
+    "engine.steps.action": ("action",),
+    "engine.steps.agent": ("agent",),
     "flows.decorator": ("flow",),
     "flows.pull_step": ("pull",),
     "gate.draft": ("Draft",),

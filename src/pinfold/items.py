@@ -31,6 +31,37 @@ class Item:
         """The last agent's output."""
         return next(reversed(self.outputs.values()), None)
 
+    @property
+    def parent(self) -> str | None:
+        """For a part that `split` made, the id of the item that it is a part of."""
+        return None
+
+
+@dataclass(frozen=True)
+class ItemPart(Item):
+    """A class of its own, since an item's JSON is in recorded requests, and must not change."""
+
+    parent_id: str = field(kw_only=True)
+
+    @property
+    def parent(self) -> str:
+        return self.parent_id
+
+
+class Stop(Part):
+    """Where and why an item was rejected or errored."""
+
+    step: str
+    item: str
+    """The id under which that step had it: a part's, where a part stopped its parent."""
+    status: Status
+    violations: list[Violation] = []
+    failure: Failure | None = None
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> Self:
+        return cls(**{name: getattr(outcome, name) for name in cls.model_fields})
+
 
 class ItemState(Part):
     """An item with its status so far. The input snapshot has only `id` and `fields`."""
@@ -38,64 +69,118 @@ class ItemState(Part):
     id: str
     fields: dict[str, JsonValue]
     outputs: dict[str, JsonValue] = {}
-    status: Status = "accepted"
-    step: str | None = None
-    """The step that rejected or errored it."""
-    violations: list[Violation] = []
-    failure: Failure | None = None
+    stops: list[Stop] = []
+    """Why it is not accepted, the reason to report first. A rescue makes up for all of them."""
+    retrying: bool = False
+    """`rejected` or `errored` has handed it on. Its `stops` stand until a step answers it."""
+    escalated: tuple[str, str] | None = None
+    """While it is being tried again: the step that had stopped it or its parent, and that id."""
+    unanswered: bool = False
+    """The last agent's `where` left it out."""
+
+    position: str = ""
+    """Sorts in input order. It is empty while the item's line in its file says as much."""
+    inputs: list[str] | None = None
+    """For a part or a group, the ids of the input items that it was made from."""
+    parent: str | None = None
+    parts: int = 0
+    """How many parts its last `split` made."""
+    inherits: bool = False
+    """It is a part whose outputs are all its parent's."""
+    left_out: list[str] = []
+    """For a group, the input items that belong in it and were not accepted."""
+    carried: bool = False
+    """`split` or `group` made nothing of it. It only goes along, to be accounted for."""
 
     @property
     def item(self) -> Item:
-        return Item(self.id, self.fields, self.outputs)
+        if self.parent is None:
+            return Item(self.id, self.fields, self.outputs)
+        return ItemPart(self.id, self.fields, self.outputs, parent_id=self.parent)
 
     @property
-    def accepted(self) -> bool:
-        return self.status == "accepted"
+    def active(self) -> bool:
+        """Whether the next step takes it."""
+        return not self.carried and (self.retrying or not self.stops)
 
-    def stopped_by(self, outcome: Outcome) -> "ItemState":
-        stop = ("status", "step", "violations", "failure")
-        return self.model_copy(update={name: getattr(outcome, name) for name in stop})
+    @property
+    def status(self) -> Status:
+        return self.stops[0].status if self.stops else "accepted"
+
+    @property
+    def input_ids(self) -> list[str]:
+        return [self.id] if self.inputs is None else self.inputs
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def stopped_by(self, *stops: Stop) -> Self:
+        return self.but(stops=list(stops), retrying=False)
+
+    def with_field(self, name: str, value: JsonValue) -> Self:
+        return self.but(fields=self.fields | {name: value})
+
+    def with_output(self, name: str, output: JsonValue) -> Self:
+        earlier = {key: each for key, each in self.outputs.items() if key != name}
+        outputs = earlier | {name: output}
+        return self.but(outputs=outputs, stops=[], retrying=False, unanswered=False, inherits=False)
 
     def result(self) -> dict[str, JsonValue]:
         """Its line in a results file."""
-        earlier = dict(self.outputs) if self.accepted else {}
+        stop = self.stops[0] if self.stops else None
+        earlier = {} if stop else dict(self.outputs)
         agent, output = earlier.popitem() if earlier else (None, None)
+        lineage: dict[str, Any] = {
+            "parent": self.parent,
+            "inputs": self.inputs,
+            "left_out": self.left_out,
+            "failed_part": stop and stop.item != self.id and stop.item,
+        }
         return {
             "id": self.id,
             "status": self.status,
             "output": output,
             "violations": [
-                {"step": self.step, "rule": each.rule, "message": each.message}
-                for each in self.violations
-            ],
-            "error": self.failure.message if self.failure else None,
+                {"step": stop.step, "rule": each.rule, "message": each.message}
+                for each in stop.violations
+            ]
+            if stop
+            else [],
+            "error": stop.failure.message if stop and stop.failure else None,
             "agent": agent,
             "earlier": earlier,
+            **{key: value for key, value in lineage.items() if value},
         }
 
 
 @dataclass(frozen=True)
 class ItemFile:
-    """Item states as JSON Lines, so that memory stays flat. It iterates over the accepted items."""
+    """Item states as JSON Lines, so that memory stays flat. It iterates over the active items."""
 
     path: Path
-    accepted: int
+    active: int
+    carried: int = 0
 
     @classmethod
     def write(cls, path: Path, states: Iterable[ItemState]) -> Self:
-        accepted = 0
+        active = carried = 0
         with path.open("wb") as file:
             for state in states:
-                accepted += state.accepted
-                file.write(state.model_dump_json().encode() + b"\n")
-        return cls(path, accepted)
+                active, carried = active + state.active, carried + state.carried
+                file.write(state.model_dump_json(exclude_defaults=True).encode() + b"\n")
+        return cls(path, active, carried)
 
     def states(self) -> Iterator[ItemState]:
         with self.path.open("rb") as file:
             yield from map(ItemState.model_validate_json, file)
 
+    def positioned(self) -> Iterator[ItemState]:
+        """The states, each with its `position`, for a step that drops, adds or reorders lines."""
+        for line, state in enumerate(self.states()):
+            yield state if state.position else state.but(position=f"{line:012d}")
+
     def __len__(self) -> int:
-        return self.accepted
+        return self.active
 
     def __iter__(self) -> Iterator[Item]:
-        return (state.item for state in self.states() if state.accepted)
+        return (state.item for state in self.states() if state.active)

@@ -3,7 +3,7 @@
 import random
 
 from pinfold.engine.executor import ItemResult
-from pinfold.engine.step import _join
+from pinfold.engine.steps.base import _join
 from pinfold.items import ItemFile, ItemState
 
 

@@ -9,13 +9,13 @@ from typing import Any, Literal, get_args
 from pydantic import TypeAdapter
 
 from pinfold.errors import UsageError
-from pinfold.items import Item
+from pinfold.items import Item, ItemPart
 from pinfold.recording.tools import JsonFunction
 from pinfold.records.ledger import ActionRequest
 
 KeyScope = Literal["shared", "channel"]
 
-_ITEMS = TypeAdapter(dict[str, Item])
+_ITEMS = TypeAdapter(dict[str, ItemPart | Item])
 
 
 class Action(JsonFunction):

@@ -17,6 +17,7 @@ from pinfold.engine import loader, outputs
 from pinfold.engine.context import RunContext, WorkerFactory
 from pinfold.engine.items import Items, Results
 from pinfold.engine.job import AttemptResult, Job
+from pinfold.engine.lineage import Lineage
 from pinfold.engine.tally import RunFailure
 from pinfold.environments import snapshot, wheels
 from pinfold.errors import PinfoldError, ServiceError, UsageError
@@ -117,6 +118,8 @@ class AttemptRunner:
             raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
         if not isinstance(results, Results):
             raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
+        if job.plan.purpose != "trial":
+            _warn_of_what_is_dropped(run, results._lineage)
         return results
 
     def _call_function(self) -> object:
@@ -129,6 +132,22 @@ class AttemptRunner:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
         arguments = {name: value for name, value in params.items() if takes_any or name in taken}
         return function(Items(ItemFile(job.input, job.plan.input.items)), **arguments)
+
+
+def _warn_of_what_is_dropped(run: RunContext, returned: Lineage) -> None:
+    flow = f"the flow {run.job.plan.flow}"
+    returned.mark_outputs_read()
+    for value in (each for each in run.computed if not each.read):
+        advice = "return or merge it" if value.is_output else "use with_output to return a value"
+        logger.warning(
+            f"{flow} computes {value.title}, which no later step reads and which is not in its "
+            f"results; {advice}"
+        )
+    if not returned.whole:
+        logger.warning(
+            f"{flow} returns only items that were tried again, so its results lack the others; "
+            "return first.merge(second)"
+        )
 
 
 def begin(job: Job) -> int:
@@ -199,6 +218,7 @@ def _end(
             name: hashes.sha256(job.store.get(folder.prefix + name)) for name in folder.records()
         }
     end = End(
+        format=1 if all(each.kind in ("agent", "action", "field") for each in run.tallies) else 2,
         run_id=job.plan.run_id,
         attempt=run.attempt,
         ended_at=now(),
@@ -207,6 +227,7 @@ def _end(
         steps=[tally.summary for tally in run.tallies],
         live_calls=run.live_calls,
         results=file,
+        grouped_by=list(results._lineage.grouped_by) if results is not None else [],
         **(failure._asdict() if failure else {"reason": None, "exit_status": 0}) | stored,
     )
     if run.journal:

@@ -17,6 +17,7 @@ from pinfold.agents import tracing
 from pinfold.agents.budgets import Spending
 from pinfold.engine.executor import Executor, LocalExecutor
 from pinfold.engine.job import Job
+from pinfold.engine.lineage import Computed
 from pinfold.engine.loader import AgentLoader
 from pinfold.engine.tally import StepTally
 from pinfold.errors import ServiceError, UsageError
@@ -66,6 +67,9 @@ class RunContext:
         self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
         log.scrub = self.secrets.scrub
         self.tallies: list[StepTally] = []
+        self.computed: list[Computed] = []
+        self.output_policies: dict[str, str | None] = {}
+        """For each output that `with_output` has computed, the name of its policy."""
         self.live_calls = 0
         self._step_uses, self._file_numbers = Counter[str](), itertools.count(1)
 
@@ -122,6 +126,13 @@ class RunContext:
         """`classify`, and `classify#2` where the flow uses it again."""
         self._step_uses[name] += 1
         return name if self._step_uses[name] == 1 else f"{name}#{self._step_uses[name]}"
+
+    def tally_of(self, label: str) -> StepTally:
+        return next(each for each in reversed(self.tallies) if each.name == label)
+
+    def computes(self, title: str, *, is_output: bool) -> Computed:
+        self.computed.append(value := Computed(title, is_output))
+        return value
 
     def new_file(self) -> Path:
         return self.job.scratch / f"step-{self.attempt}-{next(self._file_numbers)}.jsonl"

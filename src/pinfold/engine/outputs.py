@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold import files, hashes, tables
+from pinfold.engine.id_set import IdSet
 from pinfold.errors import ServiceError, UsageError
 from pinfold.items import ItemFile
 from pinfold.records.encoding import dumps
@@ -18,11 +19,20 @@ def save(items: ItemFile, path: Path) -> tuple[Counts, ResultsFile]:
     """Write the results file that the store keeps."""
     counts = Counts()
     with path.open("wb") as file:
-        for state in items.states():
-            counts = counts.plus(state.status)
-            file.write(dumps(state.result()).encode() + b"\n")
+        for line in _result_lines(items):
+            counts = counts.plus(line["status"])
+            file.write(dumps(line).encode() + b"\n")
     md5, sha256, _ = hashes.hash_file(path)
     return counts, ResultsFile(md5=md5, sha256=sha256)
+
+
+def _result_lines(items: ItemFile) -> Iterator[dict[str, Any]]:
+    """An item that was not split or grouped may have the id of a part or a group."""
+    carried = IdSet(each.id for each in items.states() if each.carried) if items.carried else ()
+    taken = {s.id for s in items.states() if s.id in carried and not s.carried} if carried else ()
+    for state in items.states():
+        renamed = {"id": f"{state.id} (input)", "inputs": state.input_ids}
+        yield state.result() | (renamed if state.carried and state.id in taken else {})
 
 
 def read_results(results: Path) -> Iterator[dict[str, Any]]:

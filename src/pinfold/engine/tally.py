@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from pinfold.engine.id_set import IdSet
 from pinfold.errors import PinfoldError, ServiceError
+from pinfold.items import Stop
 from pinfold.records.recording import Failure, Outcome, Usage
-from pinfold.records.runs import ActionCounts, Counts, StepSummary
+from pinfold.records.runs import ActionCounts, Counts, Escalation, StepKind, StepSummary
 
 
 class RunFailure(NamedTuple):
@@ -21,16 +23,19 @@ class StepTally:
     def __init__(
         self,
         name: str,
-        kind: Literal["agent", "action", "field"],
+        kind: StepKind,
         tolerance: float,
         asked: str | None = None,
         rules: Iterable[str] = (),
     ) -> None:
-        self.name, self._kind, self._tolerance, self._asked = name, kind, tolerance, asked
+        self.name, self.kind, self._tolerance, self._asked = name, kind, tolerance, asked
         self.counts, self.usage = Counts(), Usage()
         self._answered_by, self._catches = Counter[str](), Counter(dict.fromkeys(rules, 0))
         self._fallbacks, self._outages = Counter[str](), 0
         self.actions = defaultdict[str, ActionCounts](ActionCounts)
+        self.left_out = 0
+        self._escalated, self._rescued, self._escalation_usage = IdSet(), IdSet(), Usage()
+        self._stopping = 0
         self._first_error: Failure | None = None
         self._first_stop: Failure | None = None
 
@@ -45,15 +50,28 @@ class StepTally:
         if failure := outcome.failure:
             self._outages += failure.kind in ("service", "timeout")
             if failure.stops_the_run:
-                self._first_stop = self._first_stop or failure
+                self._first_stop, self._stopping = self._first_stop or failure, self._stopping + 1
             else:
                 self._first_error = self._first_error or failure
+
+    def escalate(self, item: str, usage: Usage) -> None:
+        """A later step has spent this on an item that this one stopped."""
+        self._escalated.add(item)
+        self._escalation_usage += usage
+
+    def rescue(self, stop: Stop) -> None:
+        """A later step's answer has replaced this stop. None makes up for an action or a budget."""
+        failure = stop.failure
+        final = self.kind == "action" or (failure and failure.kind == "stopped")
+        if not final and self._rescued.add(stop.item):
+            self._outages -= bool(failure and failure.kind in ("service", "timeout"))
+            self._stopping -= bool(failure and failure.stops_the_run)
 
     @property
     def summary(self) -> StepSummary:
         return StepSummary(
             name=self.name,
-            kind=self._kind,
+            kind=self.kind,
             counts=self.counts,
             usage=self.usage,
             asked=self._asked,
@@ -61,19 +79,25 @@ class StepTally:
             fallbacks=dict(self._fallbacks),
             catches=dict(sorted(self._catches.items())),
             actions=dict(self.actions),
+            left_out=self.left_out,
+            escalation=Escalation(
+                items=len(self._escalated), rescued=len(self._rescued), usage=self._escalation_usage
+            )
+            if self._escalated or self._rescued
+            else None,
         )
 
     @property
     def failure(self) -> RunFailure | None:
-        if stop := self._first_stop:
+        if self._stopping and (stop := self._first_stop):
             kind = ServiceError if stop.kind == "service" else PinfoldError
             return RunFailure(f"{self.name}: {stop.message}", kind.exit_status)
         counts = self.counts
-        failed = counts.rejected + counts.errored
+        failed = counts.rejected + counts.errored - len(self._rescued)
         if not failed or failed / counts.total <= self._tolerance:
             return None
         reason = f"{self.name}: {failed:,} of {counts.total:,} items were not accepted"
-        if self._kind == "agent":
+        if self.kind == "agent":
             reason += f", and its policy allows {self._tolerance * 100:g}%"
         if error := self._first_error:
             reason += f" (first error: {error.message})"

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pinfold import hashes
 from pinfold.errors import DamageError, UsageError
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. A record has the oldest that is enough for what it holds."""
 
 Md5 = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -24,7 +25,7 @@ class Part(BaseModel):
 class Record(Part):
     """A value stored under its own key."""
 
-    format: int = FORMAT
+    format: int = 1
 
 
 R = TypeVar("R", bound=Record)

@@ -9,10 +9,11 @@ from pydantic import Field, JsonValue
 
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
-from pinfold.records.recording import ActionResult, Status, Usage
+from pinfold.records.recording import ActionResult, OmittedIfZero, Status, Usage
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
+StepKind = Literal["agent", "action", "field", "output", "split", "join", "group"]
 Ending = Literal["succeeded", "failed", "interrupted"]
 
 
@@ -124,9 +125,19 @@ class ActionCounts(Part):
         )
 
 
+class Escalation(Part):
+    """What later steps did with the items that a step stopped."""
+
+    items: int
+    """How many were tried again."""
+    rescued: int
+    """How many of the step's stops a `merge` replaced. They do not count against its policy."""
+    usage: Usage
+
+
 class StepSummary(Part):
     name: str
-    kind: Literal["agent", "action", "field"]
+    kind: StepKind
     counts: Counts = Counts()
     usage: Usage = Usage()
     asked: str | None = None
@@ -137,6 +148,9 @@ class StepSummary(Part):
     catches: dict[str, int] = {}
     """For each rule, on how many items it caught something, repaired or not."""
     actions: Annotated[dict[str, ActionCounts], Field(exclude_if=lambda counts: not counts)] = {}
+    escalation: Annotated[Escalation | None, Field(exclude_if=lambda found: not found)] = None
+    left_out: OmittedIfZero = 0
+    """How many parts a `join` went on without, or items a `group`, since they were not accepted."""
 
 
 def action_counts(steps: Iterable[StepSummary]) -> dict[str, ActionCounts]:
@@ -166,6 +180,8 @@ class End(Record):
     steps: list[StepSummary]
     live_calls: int
     results: ResultsFile | None
+    grouped_by: Annotated[list[str | None], Field(exclude_if=lambda columns: not columns)] = []
+    """Where a result stands for several input items: the input column that says which, or None."""
     earlier: dict[str, Sha256]
     """Every start record so far, and the end records of earlier attempts, by name."""
     segments: list[str]

@@ -91,8 +91,21 @@ def action_notes(steps: "list[StepSummary]") -> list[str]:
     return notes
 
 
+def shape_notes(steps: "list[StepSummary]") -> list[str]:
+    """Say what was tried again and at what cost, and what a join or a group went on without."""
+    notes = []
+    for step in steps:
+        if found := step.escalation:
+            cost = f", for {usage_cost(found.usage)}" if found.usage.model_calls else ""
+            notes.append(f"{step.name}: {found.items:,} escalated{cost}; {found.rescued:,} rescued")
+        if step.left_out:
+            what = counted(step.left_out, "part" if step.kind == "join" else "item")
+            notes.append(f"{step.name}: went on without {what}, not accepted")
+    return notes
+
+
 def step_notes(steps: "list[StepSummary]") -> list[str]:
-    return [*fallback_notes(steps), *action_notes(steps)]
+    return [*fallback_notes(steps), *shape_notes(steps), *action_notes(steps)]
 
 
 def duration(seconds: float) -> str:

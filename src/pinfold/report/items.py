@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pinfold.engine import outputs
 from pinfold.history.queries import ItemStep
-from pinfold.items import ItemState
+from pinfold.items import ItemState, Stop
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Outcome
 from pinfold.report import rendering
@@ -121,7 +121,7 @@ def _index_entry(
 def _partial_result(row: ItemState, outcomes: list[Outcome]) -> dict[str, Any]:
     for outcome in outcomes:
         if outcome.status != "accepted":
-            return row.stopped_by(outcome).result()
+            return row.stopped_by(Stop.of(outcome)).result()
     passed = {each.step: each.output for each in outcomes}
     return row.model_copy(update={"outputs": passed}).result() | {"status": "unfinished"}
 

@@ -66,7 +66,7 @@ def _describe(entrypoint: str, steps: list[StepName], catalog: Catalog) -> Found
     named = list(dict.fromkeys(step.name for step in calls if step.name))
     computed = any(step.name is None for step in calls)
     agents = list(dict.fromkeys([*named, *catalog.agents])) if computed else named
-    made = {"id", *catalog.agents, *(step.name for step in steps if step.call == "with_field")}
+    made = {"id", *catalog.agents, *(step.name for step in steps if step.call == "field")}
     # A field whose name is computed could be any that an agent sees.
     sees = [] if None in made else [f for agent in named for f in catalog.agents[agent].sees]
     needs = [field for field in dict.fromkeys(sees) if field not in made]

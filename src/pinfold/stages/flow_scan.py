@@ -15,7 +15,7 @@ _AGENT = "pinfold.agent"
 
 class StepName(NamedTuple):
     call: str
-    """`agent` or `with_field`."""
+    """`agent`, or `field` for a field or an output that another kind of step makes."""
     name: str | None
     """None where only running the flow would tell."""
     where: str
@@ -41,10 +41,10 @@ def find_steps(
                     ]
                 elif node not in called:  # As in map(pinfold.agent, NAMES).
                     yield StepName("agent", None, f"{path}:{node.lineno}")
-            elif isinstance(node, ast.Call) and (call := _step_call(source, node)):
-                given = [*node.args, *(each.value for each in node.keywords if each.arg == "name")]
-                names = scope.values(given[0]) if given else None
-                for name in [None] if names is None else names:
+            elif isinstance(node, ast.Call):
+                call = "agent" if _is_agent_call(source, node) else "field"
+                names = _name_given(node, scope) if call == "agent" else _fields_made(node, scope)
+                for name in names:
                     text = name if isinstance(name, str) else None
                     yield StepName(call, text, f"{path}:{node.lineno}")
 
@@ -56,16 +56,41 @@ def _meanings(source: SourceModule, node: ast.expr) -> list[str]:
     return [f"{source.name}.{written}", source.dotted(node), *starred]
 
 
-def _step_call(source: SourceModule, call: ast.Call) -> str | None:
+def _is_agent_call(source: SourceModule, call: ast.Call) -> bool:
     dotted = source.dotted(call.func)
-    last = dotted.rpartition(".")[2]
-    if dotted == _AGENT or last == "with_field":
-        return last
     # It may be Pinfold's, passed on by another module. Only a name in quotes makes that likely.
     match call.args:
-        case [ast.Constant(value=str()), *_] if last == "agent":
-            return last
-    return None
+        case [ast.Constant(value=str()), *_] if dotted.rpartition(".")[2] == "agent":
+            return True
+    return dotted == _AGENT
+
+
+def _name_given(call: ast.Call, scope: "_Scope", *, by_position: bool = True) -> list[object]:
+    keywords = [each.value for each in call.keywords if each.arg == "name"]
+    given = [*call.args, *keywords] if by_position else keywords
+    names = scope.values(given[0]) if given else None
+    return [None] if names is None else names
+
+
+def _fields_made(call: ast.Call, scope: "_Scope") -> list[object]:
+    """What a method of `Items` adds. Texts and patterns have methods of the same names."""
+    method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+    on_text = isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Constant)
+    first = next(iter([*call.args, *(each.value for each in call.keywords)]), None)
+    match method:
+        case "with_field":
+            return _name_given(call, scope)
+        case "join" if not on_text and len(call.args) < 2:
+            return _name_given(call, scope)
+        case "split" if first and scope.values(first) is None:
+            return [None]
+        case "group":
+            return ["members", "left_out"]
+        case "with_output" if any(each.arg == "name" for each in call.keywords):
+            return _name_given(call, scope, by_position=False)
+        case "with_output" if first:
+            return ["computed", ast.unparse(first).rpartition(".")[2]]
+    return []
 
 
 def _definitions(modules: list[SourceModule]) -> dict[str, list[tuple[SourceModule, ast.AST]]]:

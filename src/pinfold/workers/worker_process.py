@@ -12,9 +12,9 @@ from pinfold.artifacts import code
 from pinfold.bundles import transfer
 from pinfold.bundles.project import store_address
 from pinfold.engine import loader, planner
-from pinfold.engine.agent_step import AgentStep
 from pinfold.engine.context import RunContext
 from pinfold.engine.job import Job
+from pinfold.engine.steps.agent import AgentStep
 from pinfold.environments import lockfile
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.prefect_api import internals

@@ -31,7 +31,7 @@ for name in [
     "pinfold.models.providers.sending",
     "pinfold.stages.builds",
     "pinfold.flows.replays",
-    "pinfold.engine.action_step",
+    "pinfold.engine.steps.action",
     "pinfold.flows.decorator",
     "pinfold.experiments.trials",
 ]:

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold.actions.action import Action, KeyScope
-from pinfold.agents.agent import Agent
 from pinfold.engine.context import RunContext
 from pinfold.engine.items import Results
-from pinfold.engine.step import Predicate, Step, every_item
+from pinfold.engine.steps.base import Predicate, Step, every_item
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError
-from pinfold.items import Item, ItemFile
+from pinfold.gate.verdict import Locate
+from pinfold.items import Item, ItemFile, ItemState
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.records.recording import Outcome
 from pinfold.records.runs import ActionCounts
+from pinfold.specs import Policy
 
 
 def action(
@@ -66,7 +67,8 @@ class ActionHandle:
         if None in run.variation.skipped.values():
             return results  # An experiment has left out an agent that the action may depend on.
         step = ActionStep(run, self._action)
-        return Results(step.map(results._file, where))
+        results._lineage.mark_read()
+        return Results(step.map(results._file, where), results._lineage)
 
 
 class ActionStep(Step):
@@ -83,26 +85,29 @@ class ActionStep(Step):
             self.run.journal.flush()  # A later attempt must find the outcomes that were acted on.
         return super().map(items, selects)
 
+    def takes(self, state: ItemState) -> bool:
+        return state.active and not state.retrying
+
     def tally(self) -> StepTally:
         tally = StepTally(self.label, "action", tolerance=0)
         tally.actions[self.name] = ActionCounts(without_output=self._without_output)
         return tally
 
     def check(self, item: Item) -> None:
-        agent, name = self._last_agent(item), self.name
-        if name not in agent.policy.actions:
+        (source, policy, where), name = self._policy(item), self.name
+        if name not in policy.actions:
             raise UsageError(
-                f"{agent.policy_where('actions')}: the policy of {agent.name} does not allow the "
-                f'action {name}; add to its "actions": {name}: {{max_per_run: 100}}'
+                f"{where('actions')}: the policy of {source} does not allow the action {name}; "
+                f'add to its "actions": {name}: {{max_per_run: 100}}'
             )
-        if name in agent.policy.tool_rules:
+        if name in policy.tool_rules:
             raise UsageError(
-                f"{agent.policy_where('tool_rules', name)}: these judge a model's calls, and would "
+                f"{where('tool_rules', name)}: these judge a model's calls, and would "
                 f'not hold {name}.map back; move them to "rules", or to its where=…'
             )
 
     async def work(self, item: Item, tape: Tape) -> Outcome:
-        cap = self._last_agent(item).policy.actions[self.name].max_per_run
+        cap = self._policy(item)[1].actions[self.name].max_per_run
         arguments = {next(iter(self._action.signature.parameters)): item}
         try:
             await self.run.actions.take(tape, self._action, arguments, cap)
@@ -110,6 +115,16 @@ class ActionStep(Step):
             return Outcome(step=self.label, item=item.id, status="errored", failure=error.failure)
         return Outcome(step=self.label, item=item.id, status="accepted")
 
-    def _last_agent(self, item: Item) -> Agent:
-        """Its policy says which actions may follow its output."""
-        return self.run.agents.load([*item.outputs][-1])
+    def _policy(self, item: Item) -> tuple[str, Policy, Locate]:
+        """Which actions may follow: the last output says so that has a policy, or is an agent's."""
+        policies = self.run.job.bundle.catalog.policies
+        for name in reversed(item.outputs):
+            if name not in self.run.output_policies:
+                agent = self.run.agents.load(name)
+                return name, agent.policy, agent.policy_where
+            if policy := self.run.output_policies[name]:
+                return name, policies[policy], policies.documents[policy].where
+        raise UsageError(
+            f"no policy allows the action {self.name} after the output {[*item.outputs][-1]}; "
+            "pass policy=… to with_output, and list the action there"
+        )

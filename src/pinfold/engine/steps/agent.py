@@ -9,7 +9,7 @@ from pinfold.agents.invocation import Invocation
 from pinfold.agents.spec_loop import SpecLoop
 from pinfold.engine.context import RunContext
 from pinfold.engine.items import Items, Results
-from pinfold.engine.step import Predicate, Step, every_item
+from pinfold.engine.steps.base import Predicate, Step, every_item
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.parsing import SchemaError, parse_output
@@ -36,7 +36,10 @@ class AgentHandle:
             raise UsageError("an agent maps over the flow's Items or an earlier step's Results")
         left_out = (self.name, None) in run.variation.skipped.items()  # By an experiment.
         step = AgentStep(run, self.name)
-        return Results(step.map(items._file, (lambda _: False) if left_out else where))
+        items._lineage.mark_read(step.agent.spec.sees if where is every_item else None)
+        value = run.computes(f"the output of the agent {step.label}", is_output=True)
+        answered = step.map(items._file, (lambda _: False) if left_out else where)
+        return Results(answered, items._lineage.plus(self.name, value))
 
 
 class AgentStep(Step):
@@ -76,5 +79,7 @@ class AgentStep(Step):
             return {"status": "rejected", "violations": error.violations}
 
     def apply(self, state: ItemState, output: JsonValue) -> ItemState:
-        earlier = {name: each for name, each in state.outputs.items() if name != self.name}
-        return state.model_copy(update={"outputs": earlier | {self.name: output}})
+        return state.with_output(self.name, output)
+
+    def pass_over(self, state: ItemState) -> ItemState:
+        return state.but(unanswered=True)

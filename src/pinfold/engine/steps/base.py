@@ -13,7 +13,7 @@ from pinfold import progress
 from pinfold.engine.context import RunContext
 from pinfold.engine.executor import Executor, ItemResult
 from pinfold.engine.tally import StepTally
-from pinfold.items import Item, ItemFile, ItemState
+from pinfold.items import Item, ItemFile, ItemState, Stop
 from pinfold.recording import scope
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
@@ -50,10 +50,17 @@ class Step(ABC):
         """The state of an item that this step has accepted."""
         return state
 
+    def takes(self, state: ItemState) -> bool:
+        return state.active
+
+    def pass_over(self, state: ItemState) -> ItemState:
+        """The state of an active item that `where` has left out."""
+        return state
+
     def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
         """Run the step on the accepted items that `where` selects. All others pass unchanged."""
         # `where` is called once for each item, since it may call a tool.
-        chosen = (each for each in items.states() if each.accepted and where(each.item))
+        chosen = (each for each in items.states() if self.takes(each) and where(each.item))
         selected = ItemFile.write(self.run.new_file(), chosen)
         for item in selected:
             self.check(item)
@@ -70,7 +77,7 @@ class Step(ABC):
 
         with progress.meter(self.label, len(selected), lambda: self._status(spent)) as advance:
             pairs = _join(items, selected, results(advance))
-            states = (self._finish(s, result, tally) if result else s for s, result in pairs)
+            states = (self._next_state(state, result, tally) for state, result in pairs)
             joined = ItemFile.write(self.run.new_file(), states)
         selected.path.unlink()
         return joined
@@ -111,16 +118,23 @@ class Step(ABC):
         if tape.unused_calls():
             tape.check()
 
-    def _finish(self, state: ItemState, result: ItemResult, tally: StepTally) -> ItemState:
+    def _next_state(
+        self, state: ItemState, result: ItemResult | None, tally: StepTally
+    ) -> ItemState:
+        if result is None:
+            return self.pass_over(state) if state.active else state
         if isinstance(outcome := result.outcome, Diverged):
             raise outcome
         if self.run.fence:
             self.run.fence.poll()
         self.run.record(outcome, result.live_calls)
         tally.add(outcome)
+        if state.escalated:
+            step, item = state.escalated
+            self.run.tally_of(step).escalate(item, outcome.usage)
         if outcome.status == "accepted":
             return self.apply(state, outcome.output)
-        return state.stopped_by(outcome)
+        return state.stopped_by(Stop.of(outcome))
 
 
 def _with_effects(outcome: Outcome, tape: Tape) -> Outcome:
@@ -141,7 +155,7 @@ def _join(
     with closing(sqlite3.connect("")) as early:
         early.execute("CREATE TABLE results (id PRIMARY KEY, result)")
         for state in items.states():
-            if state.id != wanted:
+            if state.id != wanted or not state.active:
                 yield state, None
                 continue
             if row := early.execute("SELECT result FROM results WHERE id = ?", [wanted]).fetchone():

@@ -1,0 +1,33 @@
+"""The step behind `Items.with_field`: a function of the project computes one more field."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import JsonValue
+
+from pinfold.engine.context import RunContext
+from pinfold.engine.steps.function import FunctionStep
+from pinfold.engine.tally import StepTally
+from pinfold.items import Item, ItemState
+from pinfold.recording.json_values import to_json
+from pinfold.specs import Policy
+
+
+class FieldStep(FunctionStep):
+    def __init__(
+        self, run: RunContext, name: str, function: Callable[[Item], Any], seconds: float | None
+    ) -> None:
+        super().__init__(run, name, f"the field {name}", seconds)
+        self._function = function
+
+    def tally(self) -> StepTally:
+        return StepTally(self.label, "field", Policy().max_not_accepted)
+
+    def compute(self, item: Item) -> dict[str, Any]:
+        return {"output": to_json(self._function(item))}
+
+    def apply(self, state: ItemState, output: JsonValue) -> ItemState:
+        # A field makes up for a field that failed, but never for an answer.
+        if state.retrying and self.run.tally_of(state.stops[0].step).kind == "field":
+            state = state.stopped_by()
+        return state.with_field(self.name, output)

@@ -1,0 +1,106 @@
+"""The step behind `Items.group`: one item for all the items that have a value in common."""
+
+import itertools
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from pinfold.engine.context import RunContext
+from pinfold.engine.tally import StepTally
+from pinfold.errors import UsageError, suggest
+from pinfold.items import ItemFile, ItemState, Stop
+from pinfold.records.encoding import dumps
+from pinfold.records.recording import Failure, Outcome
+
+GROUP_FIELDS = ("members", "left_out")
+MAX_GROUP_BYTES = 32 << 20
+"""A group is one item, and so is held in memory."""
+
+_AFTER_ALL_INPUTS = "g"
+_ABSENT = object()
+_SCHEMA = "CREATE TABLE members (key, state); CREATE INDEX by_key ON members (key)"
+_GROUPS = """SELECT key, sum(length(state)) FROM members GROUP BY key ORDER BY min(rowid)"""
+
+
+def is_group(state: ItemState) -> bool:
+    return state.position.startswith(_AFTER_ALL_INPUTS) and state.parent is None
+
+
+def group(run: RunContext, items: ItemFile, field: str | None) -> ItemFile:
+    """The groups in the order of their first members, and then the items that are in none."""
+    run.tallies.append(tally := StepTally(run.step_label("group"), "group", tolerance=0))
+    with closing(sqlite3.connect("")) as table:
+        table.executescript(_SCHEMA)
+        for state in items.positioned():
+            if (value := _value(state, field)) is not _ABSENT and (state.active or state.stops):
+                row = _id_of(value), state.model_dump_json(exclude_defaults=True)
+                table.execute("INSERT INTO members VALUES (?, ?)", row)
+
+        def groups() -> Iterator[ItemState]:
+            for key, size in table.execute(_GROUPS):
+                rows = table.execute(
+                    "SELECT state FROM members WHERE key = ? ORDER BY rowid", [key]
+                )
+                states = (ItemState.model_validate_json(line) for (line,) in rows)
+                if made := _make(tally.name, key, field, states, too_large=size > MAX_GROUP_BYTES):
+                    state, outcome = made
+                    run.record(outcome, live_calls=0)
+                    tally.add(outcome)
+                    tally.left_out += len(state.left_out)
+                    yield state
+
+        others = (state.but(carried=True) for state in items.positioned() if not state.active)
+        return ItemFile.write(run.new_file(), itertools.chain(groups(), others))
+
+
+def _value(state: ItemState, field: str | None) -> Any:
+    if field is None:
+        return "all"
+    known: Any = {"id": state.id, "parent": state.parent, "output": state.item.output}
+    known |= state.fields | state.outputs
+    for key in [field] if field in known else field.split("."):
+        if isinstance(known, dict) and key in known:
+            known = known[key]
+        elif state.active:
+            hint = suggest(key, known) if isinstance(known, dict) else "it has no fields there"
+            raise UsageError(f'group("{field}"): the item {state.id} has no "{key}"; {hint}')
+        else:
+            return _ABSENT
+    return known
+
+
+def _id_of(value: Any) -> str:
+    return "(none)" if value in (None, "") else value if isinstance(value, str) else dumps(value)
+
+
+def _make(
+    step: str, key: str, field: str | None, states: Iterator[ItemState], *, too_large: bool
+) -> tuple[ItemState, Outcome] | None:
+    """A group and its outcome, unless it would have no member."""
+    first, members, ids = None, list[Any](), list[str]()
+    inputs, left_out = dict[str, None](), dict[str, None]()
+    for state in states:
+        left_out |= dict.fromkeys(state.left_out if state.active else state.input_ids)
+        if state.active:
+            first = first or state
+            ids.append(state.id)
+            inputs |= dict.fromkeys(state.input_ids)
+            member = state.fields | {"id": state.id, "output": state.item.output}
+            members += [] if too_large else [member]
+    if first is None:
+        return None
+    fields = {field: _value(first, field)} if field else {}
+    state = ItemState(
+        id=key,
+        fields=fields | {"members": members, "left_out": list(left_out)},
+        position=_AFTER_ALL_INPUTS + first.position.replace(".", "-"),
+        inputs=list(inputs),
+        left_out=list(left_out),
+    )
+    if not too_large:
+        return state, Outcome(step=step, item=key, status="accepted", output={"members": [*ids]})
+    message = f"its members take over {MAX_GROUP_BYTES >> 20} MB; group by a finer field first"
+    failure = Failure(kind="exception", message=message, code="group_too_large")
+    outcome = Outcome(step=step, item=key, status="errored", failure=failure)
+    return state.stopped_by(Stop.of(outcome)), outcome

@@ -1,0 +1,10 @@
+import pytest
+
+from harness.flows import Flows, write_project
+
+
+@pytest.fixture(scope="module")
+def flows(built_minimal, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flows")
+    with Flows(write_project(built_minimal.copy(folder / "project")), folder) as flows:
+        yield flows
