@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from pinfold import debugging
 from pinfold.log import logger
 
 _SECONDS_BETWEEN_LINES = 10
@@ -38,7 +39,13 @@ def meter(
     Both go on while nothing finishes, so `details` is called from another thread.
     """
     state, ended = _Meter(total, details), threading.Event()
-    if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+    if sys.stdin and sys.stdin.isatty():
+        debugging.watch()
+    if (
+        sys.stderr.isatty()
+        and logger.isEnabledFor(logging.INFO)
+        and not debugging.reached_breakpoint()
+    ):
         from rich import console, live, progress_bar, table, text
 
         def render() -> table.Table:
@@ -49,12 +56,17 @@ def meter(
             line.add_row(text.Text(label), bar, text.Text(str(state)))
             return line
 
-        with live.Live(console=console.Console(stderr=True), transient=True, get_renderable=render):
-            yield state.advance
+        stderr = console.Console(stderr=True)
+        with live.Live(console=stderr, transient=True, get_renderable=render) as display:
+            debugging.on_breakpoint.add(display.stop)
+            try:
+                yield state.advance
+            finally:
+                debugging.on_breakpoint.discard(display.stop)
         return
 
     def log_lines() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_LINES):
+        while not ended.wait(_SECONDS_BETWEEN_LINES) and not debugging.reached_breakpoint():
             logger.info(f"{label}: {state}")
 
     threading.Thread(target=log_lines, daemon=True).start()

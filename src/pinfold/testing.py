@@ -5,17 +5,23 @@ import json
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pinfold import errors, yaml_reader
+from pydantic import BaseModel
+
+from pinfold import errors
 from pinfold.agents.agent import Agent
 from pinfold.artifacts.catalog import Catalog
-from pinfold.bundles.project import PARAMS, Project
+from pinfold.bundles.project import Project
 from pinfold.gate.draft import Draft
+from pinfold.gate.verdict import Verdict
 from pinfold.processes import commands
+from pinfold.recording.json_values import to_json
+from pinfold.records.encoding import dumps
 
-__all__ = ["assert_pass_rate", "hunt"]
+__all__ = ["assert_pass_rate", "hunt", "judge"]
 
 
 def assert_pass_rate(
@@ -73,15 +79,7 @@ def hunt(
     __tracebackhide__ = True
     hypothesis = errors.require("hypothesis", extra="testing", purpose="hunt")
     schemas = errors.require("hypothesis_jsonschema", extra="testing", purpose="hunt")
-    root = Project.find(Path(project)).root
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
-    catalog = Catalog.read(root)
-    catalog.agents.need(agent, "hunt")
-    found = Agent(root, catalog, agent, {})
-    params = _default_params(Project(root)) if params is None else params
-    given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params))
-    choices: Any = found.templates.value(dict(found.spec.choices), vars(given))
+    root, found, given, choices = _gate_of(agent, project, item, retrieved, tools, params)
     if empty := [name for name, allowed in choices.items() if not allowed]:
         raise AssertionError(
             f"the choices for {empty[0]} are empty, so no output can pass the gate of {agent}; "
@@ -115,7 +113,42 @@ def hunt(
     raise AssertionError(f"this passes the gate of {agent} and breaks the invariant: {example!r}")
 
 
-def _default_params(project: Project) -> Mapping[str, Any]:
-    path = project.root / PARAMS
-    flows = yaml_reader.load(path, PARAMS).data if path.exists() else None
-    return project.section(*flows).params if isinstance(flows, dict) and len(flows) == 1 else {}
+def judge(
+    agent: str,
+    output: Mapping[str, Any] | BaseModel,
+    *,
+    project: str | Path = ".",
+    item: Mapping[str, Any] | None = None,
+    retrieved: Sequence[dict[str, Any]] = (),
+    tools: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+) -> Verdict:
+    """What the agent's gate makes of this output: its `output`, `violations` and `corrections`.
+
+    The options are those of `hunt`. Checks see the agent's instructions, rendered from them.
+    """
+    root, found, given, choices = _gate_of(agent, project, item, retrieved, tools, params)
+    if found.spec.instructions:
+        given = replace(given, prompt=found.templates.prompt(found.spec.instructions, vars(given)))
+    with contextlib.chdir(root):
+        return found.gate.judge(dumps(to_json(output)), given, choices)
+
+
+def _gate_of(
+    agent: str,
+    project: str | Path,
+    item: Mapping[str, Any] | None,
+    retrieved: Sequence[dict[str, Any]],
+    tools: Mapping[str, Any] | None,
+    params: Mapping[str, Any] | None,
+) -> tuple[Path, Agent, Draft, Any]:
+    """The project's folder, the agent, what its gate sees beside an output, and its choices."""
+    root = Project.find(Path(project)).root
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    catalog = Catalog.read(root)
+    catalog.agents.need(agent, "pinfold.testing")
+    found = Agent(root, catalog, agent, {})
+    params = Project(root).default_params() if params is None else params
+    given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params))
+    return root, found, given, found.templates.value(dict(found.spec.choices), vars(given))

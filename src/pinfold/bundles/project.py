@@ -34,6 +34,12 @@ class Project:
             "one: pinfold init DIR"
         )
 
+    def default_params(self) -> dict[str, Any]:
+        """For a test that names no flow: the params of the only one, if there is just one."""
+        path = self.root / PARAMS
+        flows = yaml_reader.load(path, PARAMS).data if path.exists() else None
+        return self.section(*flows).params if isinstance(flows, dict) and len(flows) == 1 else {}
+
     @cached_property
     def dvc_folder(self) -> Path:
         for folder in (self.root, *self.root.parents):

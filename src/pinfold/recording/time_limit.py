@@ -6,6 +6,8 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from pinfold import debugging
+
 GRACE_SECONDS = 5
 """How long project code may outlast the limit, so that a call's own time-out comes first."""
 
@@ -21,6 +23,8 @@ class TimeLimit:
 
     @property
     def left(self) -> float:
+        if self.seconds and debugging.reached_breakpoint():
+            return self.seconds  # A person is looking at an item, and may take their time.
         return self._ends_at - (self._paused_at if self._pauses else time.monotonic())
 
     @property

@@ -4,10 +4,15 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from pinfold.agents.adapters.functions import current
+from pinfold.agents.adapters.direct_call import DirectCall
+from pinfold.agents.adapters.functions import FunctionAgent, current, inside_pinfold
 from pinfold.artifacts.catalog import path_of
 from pinfold.errors import UsageError, suggest
 from pinfold.models import pointers
+
+
+def _caller(what: str) -> FunctionAgent | DirectCall:
+    return current(what) if inside_pinfold() else DirectCall.of_caller(what)
 
 
 def prompt(name: str, /, **variables: Any) -> str:
@@ -15,10 +20,11 @@ def prompt(name: str, /, **variables: Any) -> str:
 
     It has the variables of any prompt, such as `item` and `params`, and those given here.
     """
-    invocation = current("pinfold.prompt").invocation
-    if name not in (prompts := invocation.agent.templates.prompts):
+    caller = _caller("pinfold.prompt")
+    context = (caller if isinstance(caller, DirectCall) else caller.invocation).variables
+    if name not in (prompts := caller.agent.templates.prompts):
         raise UsageError(f"there is no {path_of('prompt', name)}; {suggest(name, prompts)}")
-    return invocation.agent.templates.prompt(name, invocation.variables | variables)
+    return caller.agent.templates.prompt(name, context | variables)
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class IndexHandle:
 
     def search(self, query: str, k: int = 5) -> list[dict[str, Any]]:
         """Up to `k` hits, best first. They are recorded, and the gate sees them in `retrieved`."""
-        return current("pinfold.index").search(self.name, query, k)
+        return _caller("pinfold.index").search(self.name, query, k)
 
 
 def index(name: str) -> IndexHandle:
@@ -49,12 +55,13 @@ def model(name: str | None = None) -> ModelAccess:
 
     A replay gets a stand-in for the key.
     """
-    adapter = current("pinfold.model")
-    invocation, known = adapter.invocation, adapter.agent.pointers
-    name = name or adapter.agent.spec.model
+    caller = _caller("pinfold.model")
+    name, known = name or caller.agent.spec.model, caller.agent.pointers
     pointer, where = known.need(name, "pinfold.model"), known.documents[name].where("api_key_env")
-    adapter.pointer_names = list(dict.fromkeys([name, *adapter.pointer_names]))
-    base_url, key, live = pointer.base_url, None, invocation.run.models is not None
+    base_url, key, live = pointer.base_url, None, True
+    if isinstance(caller, FunctionAgent):
+        caller.pointer_names = list(dict.fromkeys([name, *caller.pointer_names]))
+        live = caller.invocation.run.models is not None
     if pointer.provider != "local":
         key = pointers.api_key(pointer, where) if live else None
     elif live:

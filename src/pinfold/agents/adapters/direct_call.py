@@ -1,0 +1,63 @@
+"""An agent's function that is called outside a run, as by a unit test: it gets the working tree."""
+
+import inspect
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from pinfold.agents.agent import Agent
+from pinfold.artifacts.catalog import Catalog
+from pinfold.bundles.project import Project
+from pinfold.errors import UsageError
+from pinfold.gate.draft import CONTEXT, Draft
+
+_RETRIEVED = "__pinfold_retrieved__"
+
+
+@dataclass(frozen=True)
+class DirectCall:
+    agent: Agent
+    draft: Draft
+
+    @classmethod
+    def of_caller(cls, what: str) -> "DirectCall":
+        """The nearest call on the stack of a function that an agent's spec names."""
+        frame, catalogs = inspect.currentframe(), dict[Path, Catalog]()
+        while frame := frame and frame.f_back:
+            if project := Project.nearest(Path(frame.f_code.co_filename).parent):
+                if project.root not in catalogs:
+                    catalogs[project.root] = Catalog.read(project.root)
+                if found := cls._of_frame(frame, project, catalogs[project.root]):
+                    return found
+        raise UsageError(
+            f"{what} works only while an agent's function is running, in a run or called by a "
+            'test; name that function under "function" in artifacts/agents/NAME.yaml'
+        )
+
+    @classmethod
+    def _of_frame(cls, frame: FrameType, project: Project, catalog: Catalog) -> "DirectCall | None":
+        for name, spec in catalog.agents.items():
+            if spec.function and _is_running(frame, spec.function):
+                params = project.default_params()
+                item = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+                retrieved = frame.f_locals.setdefault(_RETRIEVED, [])
+                draft = replace(Draft({}), item=item, retrieved=retrieved, params=params)
+                return cls(Agent(project.root, catalog, name, params), draft)
+        return None
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {name: getattr(self.draft, name) for name in CONTEXT}
+
+    def search(self, index: str, query: str, k: int) -> list[dict[str, Any]]:
+        self.agent.require_index(index, "pinfold.index")
+        self.draft.retrieved.extend(hits := self.agent.indexes[index].search(query, k))
+        return hits
+
+
+def _is_running(frame: FrameType, reference: str) -> bool:
+    module, _, name = reference.partition(":")
+    function = getattr(sys.modules.get(module), name, None)
+    return getattr(function and inspect.unwrap(function), "__code__", None) is frame.f_code
