@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,14 +12,34 @@ from pathlib import Path
 
 import platformdirs
 
+from pinfold.permissions import private_folder
+
+OVERLAYS = "overlays"
+_FOLDERS = {
+    OVERLAYS,
+    "embeddings",
+    "environments",
+    "gguf",
+    "journals",
+    "locks",
+    "objects",
+    "scratch",
+}
+
 
 def folder(*names: str) -> Path:
-    """A folder in the cache, made on first use. `PINFOLD_CACHE` moves the whole cache."""
+    """A private folder in the cache, made on first use. `PINFOLD_CACHE` moves the whole cache."""
     root = Path(os.environ.get("PINFOLD_CACHE") or platformdirs.user_cache_dir("pinfold"))
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_folder(root, names[0] if names else "", _FOLDERS)
     path = root.absolute().joinpath(*names)
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def active_overlay() -> Path | None:
+    """The folder of locked packages that this process has ahead of the installed ones, if any."""
+    pattern = f"{OVERLAYS}/*/site-packages"
+    return next((entry for entry in map(Path, sys.path) if entry.match(pattern)), None)
 
 
 @contextmanager

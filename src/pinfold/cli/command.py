@@ -16,6 +16,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from pinfold import credentials
 from pinfold.cli import terminal
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 
@@ -92,14 +93,14 @@ class Output:
 
 @dataclass
 class Reexec(BaseException):
-    """Raised to run the same command, with one more option, under another Python's Pinfold.
+    """Raised to run the same command again with other packages, and perhaps more options.
 
-    That may be any earlier version, so the two share nothing but the public command line.
+    Its Pinfold may be any earlier version, so the two share nothing but the public command line.
     """
 
     python: Path
     variables: dict[str, str]
-    option: str
+    options: tuple[str, ...] = ()
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
@@ -112,13 +113,16 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], None]:
                 with _stdout_to_stderr():
                     output = _call(function, context, arguments)
             except Reexec as to:
-                words = [str(to.python), "-P", "-m", "pinfold", *sys.argv[1:], to.option]
+                words = [str(to.python), "-P", "-m", "pinfold", *sys.argv[1:], *to.options]
                 os.execve(to.python, words, to.variables)
             if as_json:
                 from pinfold.history.serialization import to_json
+                from pinfold.secrets import map_strings
 
                 keys = output.value if isinstance(output.value, dict) else to_json(output.value)
-                print(json.dumps(keys | output.extra, indent=2, default=to_json))
+                document = json.loads(json.dumps(keys | output.extra, default=to_json))
+                # An earlier Pinfold stored credentials as they came.
+                print(json.dumps(map_strings(document, credentials.redact), indent=2))
             else:
                 output.render()
             raise typer.Exit(output.exit_status)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pinfold.errors import PinfoldError
+from pinfold.store.address import AS_WORKER
 
 T = TypeVar("T")
 
@@ -38,9 +39,10 @@ def worker_environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name.startswith(f"{_WORKER_PREFIX}AWS_")
     }
-    wide = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
+    wide = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE"}
+    wide |= {"AWS_DEFAULT_PROFILE", "AWS_SECURITY_TOKEN"}
     kept = {name: value for name, value in os.environ.items() if not (narrow and name in wide)}
-    return kept | narrow
+    return kept | narrow | ({AS_WORKER: "1"} if narrow else {})
 
 
 class ChildDied(PinfoldError):
@@ -50,12 +52,17 @@ class ChildDied(PinfoldError):
 class Child:
     """A child process that runs calls concurrently, and ends when its connection does."""
 
-    def __init__(self, bundle_root: Path | None = None, context: bytes | None = None) -> None:
+    def __init__(
+        self,
+        bundle_root: Path | None = None,
+        context: bytes | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.child_main", str(theirs.fileno())],
-                env=worker_environment(),
+                env={**worker_environment(), **(variables or {})},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,

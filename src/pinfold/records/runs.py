@@ -16,6 +16,9 @@ Purpose = Literal["run", "rerun", "fork", "trial"]
 StepKind = Literal["agent", "action", "field", "output", "split", "join", "group"]
 Ending = Literal["succeeded", "failed", "interrupted"]
 
+OMITTED_IF_NONE = Field(exclude_if=lambda value: value is None)
+"""An older record must encode to its own bytes again, since other records hold their hash."""
+
 
 class Distribution(Part):
     version: str
@@ -63,9 +66,9 @@ class Process(Part):
     host: str
     pid: int
     born: float
-    namespace: str | None = None
+    namespace: Annotated[str | None, OMITTED_IF_NONE] = None
     """Stands for the machine, its boot and the PID namespace. Only there does `pid` name it."""
-    start_ticks: int | None = None
+    start_ticks: Annotated[int | None, OMITTED_IF_NONE] = None
     """Its start by a clock that cannot be set. This tells it from a later one with its pid."""
 
 
@@ -179,6 +182,8 @@ class End(Record):
     counts: Counts
     steps: list[StepSummary]
     live_calls: int
+    unrecorded_connections: OmittedIfZero = 0
+    """Those that the project's code made outside any recorded call. A replay refuses them."""
     results: ResultsFile | None
     grouped_by: Annotated[list[str | None], Field(exclude_if=lambda columns: not columns)] = []
     """Where a result stands for several input items: the input column that says which, or None."""

@@ -3,16 +3,19 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from pinfold import hashes
 from pinfold.errors import ServiceError
+from pinfold.permissions import private_folder
 from pinfold.store.backend import ListEntry, Missing
 
 _STAGING = ".drafts"
+_LAYOUT = {_STAGING, "store.json", "files", "bundles", "runs", "listings", "channels", "ledger"}
+_LAYOUT |= {"evals", "experiments", "claims", "sweeps", "erasing"}
 
 
 class LocalBackend:
@@ -55,6 +58,10 @@ class LocalBackend:
             return datetime.fromtimestamp(os.fstat(file.fileno()).st_mtime, UTC)
         return datetime.now(UTC)  # For one who may only read, and so takes nothing over.
 
+    def delete_many(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.delete(key)
+
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         folder, slash, start = prefix.rpartition("/")
         with self._wrap_errors():
@@ -85,7 +92,9 @@ class LocalBackend:
         draft, target = self._root / _STAGING / secrets.token_hex(8), self._root / key
         chunks = [content] if isinstance(content, bytes) else hashes.chunks(content)
         with self._wrap_errors():
-            draft.parent.mkdir(parents=True, exist_ok=True)
+            private_folder(self._root, _STAGING, _LAYOUT)
+            if "/" in key:
+                private_folder(self._root, key.partition("/")[0], _LAYOUT)
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with draft.open("wb") as file:

@@ -1,7 +1,6 @@
 """A worker's child process, which is given ids and fetches all else from the store."""
 
 import atexit
-import os
 import socket
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
@@ -15,23 +14,26 @@ from pinfold.engine import loader, planner
 from pinfold.engine.context import RunContext
 from pinfold.engine.job import Job
 from pinfold.engine.steps.agent import AgentStep
-from pinfold.environments import lockfile
+from pinfold.environments import mismatches
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.prefect_api import internals
+from pinfold.recording.seal import Seal
 from pinfold.store import Store, runs
+from pinfold.store.address import adopt_store
 from pinfold.store.backend import Missing
 from pinfold.workers.consumer import Consumer
 from pinfold.workers.reference import TaskReference
 from pinfold.workers.work_queue import WorkQueue
 
 _worker: "_Worker | None" = None
+_seal = Seal(replay=False, forwards=True)
 
 
 def consume(reference: TaskReference, prefect_context: bytes) -> None:
     global _worker
     with loader.importing:
         _worker = _worker or _Worker(reference)
-    with internals.restored_context(prefect_context):
+    with internals.restored_context(prefect_context), _seal.applied():
         try:
             _worker.consume(reference)
         except CancelledError:
@@ -59,13 +61,14 @@ class _Worker:
         atexit.register((until_exit := ExitStack()).close)
         scratch = until_exit.enter_context(cache.scratch())
         bundle = transfer.materialise(store, start.plan.bundle_id, scratch / "bundle")
-        lockfile.check_worker_matches(start.environment, bundle.root)
+        mismatches.check_worker_matches(start.environment, bundle.root)
         code.activate(bundle.root, permanent=True)
-        loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.
+        with _seal.applied():
+            loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.
         settings = planner.merge_settings(start.settings, {"task_runner": "threads"})
         job = Job(store, start.plan, bundle, settings, scratch)
         self._spending = SharedSpending(store, f"{folder.work}{attempt}/spent/")
-        self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending)
+        self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending, _seal)
 
     def consume(self, reference: TaskReference) -> None:
         queue = WorkQueue(self._run.folder, reference.attempt, reference.queue_id)
@@ -112,5 +115,5 @@ class _Worker:
 def _open_store(reference: TaskReference) -> Store:
     if not isinstance(reference.store, str):
         return Store(reference.store)
-    os.environ.setdefault("PINFOLD_STORE", reference.store)
+    adopt_store(reference.store)
     return Store(store_address(None))
