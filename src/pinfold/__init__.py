@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pinfold.agents.adapters.http import async_http_client, http_client
     from pinfold.agents.adapters.pydantic_ai import capability
     from pinfold.deploy.watch_flow import watch
+    from pinfold.documents.file import File
     from pinfold.engine.items import Items, Results
     from pinfold.engine.steps.action import action
     from pinfold.engine.steps.agent import agent
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CallFailed",
     "Draft",
+    "File",
     "Item",
     "Items",
     "Results",
@@ -52,6 +54,7 @@ _MODULES = {
     "agents.adapters.http": ("async_http_client", "http_client"),
     "agents.adapters.pydantic_ai": ("capability",),
     "deploy.watch_flow": ("watch",),
+    "documents.file": ("File",),
     "engine.items": ("Items", "Results"),
     "engine.steps.action": ("action",),
     "engine.steps.agent": ("agent",),

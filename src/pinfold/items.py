@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import JsonValue
 
+from pinfold.documents.file import restore
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Failure, Outcome, Status, Violation
 
@@ -64,10 +65,12 @@ class Stop(Part):
 
 
 class ItemState(Part):
-    """An item with its status so far. The input snapshot has only `id` and `fields`."""
+    """An item with its status so far. The input snapshot has `id`, `fields` and `files`."""
 
     id: str
     fields: dict[str, JsonValue]
+    files: list[str] = []
+    """The hashes of the files that `fields` refers to."""
     outputs: dict[str, JsonValue] = {}
     stops: list[Stop] = []
     """Why it is not accepted, the reason to report first. A rescue makes up for all of them."""
@@ -94,9 +97,10 @@ class ItemState(Part):
 
     @property
     def item(self) -> Item:
+        fields = restore(self.fields, self.files)
         if self.parent is None:
-            return Item(self.id, self.fields, self.outputs)
-        return ItemPart(self.id, self.fields, self.outputs, parent_id=self.parent)
+            return Item(self.id, fields, self.outputs)
+        return ItemPart(self.id, fields, self.outputs, parent_id=self.parent)
 
     @property
     def active(self) -> bool:

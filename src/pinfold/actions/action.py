@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter
 
+from pinfold.documents.file import restore
 from pinfold.errors import UsageError
 from pinfold.items import Item, ItemPart
 from pinfold.recording.tools import JsonFunction
@@ -55,8 +56,8 @@ class Action(JsonFunction):
             )
 
     def arguments_of(self, request: ActionRequest) -> dict[str, Any]:
-        restore = _ITEMS.validate_python if request.mapped else self.bind
-        return restore(request.arguments)
+        parse = _ITEMS.validate_python if request.mapped else self.bind
+        return parse(restore(request.arguments, request.files))
 
     def key(self, arguments: Mapping[str, Any], channel: str | None) -> str:
         key = self._apply(self._key, arguments)

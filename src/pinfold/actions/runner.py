@@ -20,6 +20,7 @@ from pinfold.actions.action import Action
 from pinfold.actions.context import ActionContext
 from pinfold.actions.ledger import KeyHistory, Owner
 from pinfold.actions.slots import RequestSlots
+from pinfold.documents.file import hashes_in
 from pinfold.errors import ServiceError
 from pinfold.items import Item
 from pinfold.recording.journal import Journal
@@ -229,6 +230,7 @@ class ActionRunner:
             arguments=self._secrets.clean(as_json(arguments)),
             mapped=any(isinstance(each, Item) for each in arguments.values()),
             reversible=action.reversible,
+            files=hashes_in([each.fields for each in arguments.values() if isinstance(each, Item)]),
         )
         with self._lock:
             if action.name not in self._slots:

@@ -39,6 +39,10 @@ def media_type(path: Path, name: str) -> str:
     for found, signature in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
             return found
+    return by_ending(name)
+
+
+def by_ending(name: str) -> str:
     return _ENDINGS.get(PurePosixPath(name).suffix.lower(), "application/octet-stream")
 
 

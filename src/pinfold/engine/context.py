@@ -32,6 +32,7 @@ from pinfold.records.recording import Outcome
 from pinfold.secrets import Secrets
 from pinfold.store import Store, runs
 from pinfold.store.fencing import Fence
+from pinfold.store.file_cache import FileCache
 
 
 class RunContext:
@@ -73,6 +74,7 @@ class RunContext:
             if catalog.has_budget:
                 self.spending.carry_over(self.recordings[0].replies())
         self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
+        FileCache(store).serve()
         log.scrub = self.secrets.scrub
         internals.redact_outgoing()
         self.tallies: list[StepTally] = []

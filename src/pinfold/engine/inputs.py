@@ -12,6 +12,7 @@ from typing import Any
 from pinfold import hashes, tables
 from pinfold.artifacts import code
 from pinfold.bundles.bundle import Bundle, activated
+from pinfold.documents.file import hashes_in, restore
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Input
@@ -98,15 +99,18 @@ def stored_rows(run: runs.Run, scratch: Path) -> Iterator[tables.Row]:
     run.download_input(path := scratch / f"input-{run.id}.jsonl")
     with path.open("rb") as file:
         for number, row in enumerate(map(json.loads, file), 1):
-            yield tables.Row(row["id"], row["fields"], number)
+            yield tables.Row(row["id"], restore(row["fields"], row.get("files", ())), number)
 
 
 def snapshot(source: str, read: Iterable[tables.Row], target: Path) -> Input:
-    items = 0
+    items = with_files = 0
 
     def lines() -> Iterator[bytes]:
-        nonlocal items
+        nonlocal items, with_files
         for items, row in enumerate(read, 1):  # noqa: B007
-            yield dumps({"id": row.id, "fields": row.fields}).encode() + b"\n"
+            line: dict[str, Any] = {"id": row.id, "fields": row.fields}
+            if files := hashes_in(row.fields):
+                line["files"], with_files = files, with_files + 1
+            yield dumps(line).encode() + b"\n"
 
-    return Input(source=source, sha256=hashes.save(lines(), target), items=items)
+    return Input(source=source, sha256=hashes.save(lines(), target), items=items, files=with_files)

@@ -10,6 +10,7 @@ from pinfold.bundles.bundle import activated
 from pinfold.errors import UsageError
 from pinfold.log import logger
 from pinfold.records.encoding import Part, Record
+from pinfold.store.file_cache import FileCache
 from pinfold.store.runs import Run
 
 
@@ -42,6 +43,7 @@ def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
     plan = _plan(run, actions)
     if not (actions and confirm(plan)):
         return plan
+    FileCache(store).serve()
     with (
         cache.scratch() as scratch,
         activated(transfer.materialise(store, run.plan.bundle_id, scratch)),

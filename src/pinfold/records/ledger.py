@@ -1,9 +1,9 @@
 """The stored requests of actions, and the entries of their ledger."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from pinfold import hashes
 from pinfold.records.encoding import Record
@@ -31,6 +31,8 @@ class ActionRequest(Record):
     mapped: bool
     """The one argument is a whole item."""
     reversible: bool
+    files: Annotated[list[str], Field(exclude_if=lambda hashes: not hashes)] = []
+    """The hashes of the files that the item refers to."""
 
 
 class LedgerEntry(Record):

@@ -41,6 +41,8 @@ class Input(Part):
     items: int
     read: bool = True
     """False where a scheduled run failed before it had its input. The snapshot is then empty."""
+    files: OmittedIfZero = 0
+    """How many items have files. Each one's line in the snapshot lists their hashes."""
 
 
 class Plan(Part):

@@ -19,6 +19,7 @@ from pinfold.store.address import Address
 from pinfold.store.backend import ListEntry, Missing
 
 IDENTITY = "store.json"
+INPUT_FILES = "files/sha256/"
 SWEEP_TTL = timedelta(minutes=15)
 """After this long, a sweep marker has expired, and its `gc` deletes no more."""
 
@@ -33,6 +34,11 @@ def in_parallel(function: Callable[[A], B], values: Iterable[A]) -> list[B]:
 
 def bundle_key(bundle_id: str) -> str:
     return f"bundles/{bundle_id}.json"
+
+
+def file_key(sha256: str) -> str:
+    """Where an input file is. Not by MD5, which two files from strangers may be made to share."""
+    return f"{INPUT_FILES}{sha256[:2]}/{sha256[2:]}"
 
 
 def bundle_keys(manifest: Manifest) -> list[str]:

@@ -17,8 +17,9 @@ import secrets
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pinfold.documents.file import hashes_in, restore
 from pinfold.engine.executor import ItemResult
 from pinfold.items import Item
 from pinfold.recording.divergence import Diverged, Divergence
@@ -45,6 +46,11 @@ class QueuedStep(Record):
 
 class _Chunk(Record):
     items: list[Item]
+    files: dict[str, list[str]] = {}
+    """By item, the hashes of the files that its fields refer to."""
+
+    def restored(self) -> list[Item]:
+        return [replace(i, fields=restore(i.fields, self.files.get(i.id, ()))) for i in self.items]
 
 
 class _Claim(Record):
@@ -112,7 +118,8 @@ class WorkQueue:
         in_parallel(self._store.backend.delete, self._store.keys(self._prefix))
 
     def put(self, number: int, items: list[Item]) -> None:
-        self._store.create(self._key(number, "items"), _Chunk(items=items))
+        files = {item.id: found for item in items if (found := hashes_in(item.fields))}
+        self._store.create(self._key(number, "items"), _Chunk(items=items, files=files))
 
     def mark_complete(self) -> None:
         self._store.backend.create(f"{self._prefix}complete", b"")
@@ -125,7 +132,7 @@ class WorkQueue:
         key = self._key(number, "claim")
         try:
             if self._store.create(key, _Claim(task_id=task_id)):
-                return self._store.read(self._key(number, "items"), _Chunk).items
+                return self._store.read(self._key(number, "items"), _Chunk).restored()
         except Missing:  # The flow has removed the chunk since it was listed.
             self._store.backend.delete(key)
         return None

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from pinfold.documents.file import check_passed_on
 from pinfold.engine.context import RunContext
 from pinfold.engine.steps.function import FunctionStep
 from pinfold.engine.tally import StepTally
@@ -24,7 +25,8 @@ class FieldStep(FunctionStep):
         return StepTally(self.label, "field", Policy().max_not_accepted)
 
     def compute(self, item: Item) -> dict[str, Any]:
-        return {"output": to_json(self._function(item))}
+        check_passed_on(value := self._function(item), item.fields)
+        return {"output": to_json(value)}
 
     def apply(self, state: ItemState, output: JsonValue) -> ItemState:
         # A field makes up for a field that failed, but never for an answer.

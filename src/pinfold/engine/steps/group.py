@@ -79,13 +79,14 @@ def _make(
 ) -> tuple[ItemState, Outcome] | None:
     """A group and its outcome, unless it would have no member."""
     first, members, ids = None, list[Any](), list[str]()
-    inputs, left_out = dict[str, None](), dict[str, None]()
+    inputs, left_out, files = dict[str, None](), dict[str, None](), dict[str, None]()
     for state in states:
         left_out |= dict.fromkeys(state.left_out if state.active else state.input_ids)
         if state.active:
             first = first or state
             ids.append(state.id)
             inputs |= dict.fromkeys(state.input_ids)
+            files |= dict.fromkeys(state.files)
             member = state.fields | {"id": state.id, "output": state.item.output}
             members += [] if too_large else [member]
     if first is None:
@@ -94,6 +95,7 @@ def _make(
     state = ItemState(
         id=key,
         fields=fields | {"members": members, "left_out": list(left_out)},
+        files=list(files),
         position=_AFTER_ALL_INPUTS + first.position.replace(".", "-"),
         inputs=list(inputs),
         left_out=list(left_out),

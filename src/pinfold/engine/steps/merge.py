@@ -81,4 +81,5 @@ def _united(ours: ItemState, theirs: ItemState) -> ItemState:
         ours, theirs = theirs, ours
     others = {name: each for name, each in theirs.outputs.items() if name not in ours.outputs}
     fields = ours.fields | {k: v for k, v in theirs.fields.items() if k not in ours.fields}
-    return ours.but(fields=fields, outputs=others | ours.outputs)
+    files = list(dict.fromkeys(ours.files + theirs.files))
+    return ours.but(fields=fields, files=files, outputs=others | ours.outputs)

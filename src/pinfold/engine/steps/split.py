@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes
+from pinfold.documents.file import check_passed_on, hashes_in, restore
 from pinfold.engine.context import RunContext
 from pinfold.engine.steps.function import FunctionStep
 from pinfold.engine.steps.group import GROUP_FIELDS, is_group
@@ -54,6 +55,7 @@ class SplitStep(FunctionStep):
                 if not isinstance(fields := to_json(part), dict):
                     kind = type(part).__name__
                     raise TypeError(f'part {count} is a {kind}; yield a dict, like {{"text": …}}')
+                check_passed_on(part, item.fields)
                 if count > MAX_PARTS:
                     raise ValueError(f"it has more than {MAX_PARTS:,} parts")
                 file.write(line := dumps(fields).encode() + b"\n")
@@ -73,11 +75,13 @@ class SplitStep(FunctionStep):
             return
         own = GROUP_FIELDS if is_group(parent) else ()  # Else each part would hold all members.
         inherited = {name: value for name, value in parent.fields.items() if name not in own}
+        known = set(parent.files)
         with self._spool(parent.id).open("rb") as file:
             for number, line in enumerate(file, 1):
                 yield ItemState(
                     id=f"{parent.id}/{number}",
-                    fields=inherited | json.loads(line),
+                    fields=(fields := inherited | json.loads(line)),
+                    files=hashes_in(restore(fields, known)),
                     outputs=parent.outputs,
                     escalated=parent.escalated,
                     position=f"{parent.position}.{number:06d}",
