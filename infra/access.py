@@ -17,7 +17,7 @@ from typing import Any
 
 STORE = "s3://pinfold/store"
 
-_RUNS = ["store.json", "files/md5/*", "bundles/*", "runs/*", "listings/*", "ledger/*", "claims/*"]
+_RUNS = ["store.json", "files/*", "bundles/*", "runs/*", "listings/*", "ledger/*", "claims/*"]
 WRITES = {
     "reader": [],
     "worker": [*_RUNS, "experiments/shadows/*"],

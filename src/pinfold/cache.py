@@ -19,6 +19,7 @@ _FOLDERS = {
     OVERLAYS,
     "embeddings",
     "environments",
+    "files",
     "gguf",
     "journals",
     "locks",

@@ -349,6 +349,8 @@ class RunSettings(Spec):
     input: str | None = None
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
+    files: list[str] = []
+    """The input's columns that hold paths of files, each from the table's folder."""
     output: str | None = None
     actions: bool = True
     """False takes none, as for a staging deployment."""
@@ -401,6 +403,8 @@ class Suite(Spec):
     """A table. The flow gets every column but those in `withheld`."""
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
+    files: list[str] | None = None
+    """The columns that hold paths of files. The default is the flow's run setting."""
     withheld: list[str] = ["expected"]
     """Columns hidden from the flow, as is any whose name begins with `expected`."""
     expect: dict[Name, str | Expectation] = {}

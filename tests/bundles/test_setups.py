@@ -89,7 +89,7 @@ def test_an_input_file_that_dvc_does_not_watch_is_warned_of(
 ):
     project.items(["a"], source)
     monkeypatch.setenv("DVC_STAGE", "run")
-    dvc_pipeline.warn_of_untracked_input(projects.Project(project.root), source)
+    dvc_pipeline.warn_of_untracked_input(projects.Project(project.root), [source])
     assert ("add it to the deps of the stage run" in capsys.readouterr().err) == warned
 
 

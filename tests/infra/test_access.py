@@ -17,6 +17,7 @@ ROLES = ("reader", "worker", "releaser")
 OF_RUNS = {
     "store.json",
     "files/md5/ab/cdef",
+    "files/sha256/ab/cdef",
     "bundles/a.json",
     "runs/a/start-1.json",
     "runs/a/work/1/queues/a/0.claim",

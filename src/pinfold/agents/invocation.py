@@ -4,6 +4,7 @@ A spec's loop and a project's own function both work through it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol, cast
 
 from pydantic import JsonValue, ValidationError
@@ -14,6 +15,7 @@ from pinfold.actions.runner import ActionRunner
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending, unenforceable
 from pinfold.artifacts import code
+from pinfold.documents.file import check_intact, check_usable, files_in, hashes_in, restore
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.draft import CONTEXT, Draft
@@ -106,10 +108,14 @@ class Invocation:
     async def _gather_context(self, item: Item) -> None:
         agent, render = self.agent, self.agent.templates
         self.draft.item.update(agent.visible_fields(item))
+        for file in files_in(self.draft.item):
+            check_usable(file)
+            if not agent.function:  # A function may have a password, or a parser of its own.
+                await threads.to_thread(partial(check_intact, file))
         for name, tool in agent.lookups.items():
             rendered = render.value(agent.spec.lookups[name].arguments, self.variables)
             try:
-                arguments = tool.bind(cast(dict[str, JsonValue], rendered))
+                arguments = tool.bind(restore(rendered, hashes_in(self.draft.item)))
             except ValidationError as error:
                 reasons = "; ".join(parsing.explain(error, tool.signature.parameters))
                 raise UsageError(f"the item does not fit the lookup {name}: {reasons}") from None

@@ -97,12 +97,13 @@ def read_graph(project: Project) -> Graph:
         )
 
 
-def warn_of_untracked_input(project: Project, source: str) -> None:
+def warn_of_untracked_input(project: Project, sources: Iterable[str]) -> None:
     """Inside a stage: DVC would skip it next time, though its input had changed."""
     stage = os.environ["DVC_STAGE"]
     with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
-        if repo.notices(stage, source):
-            return
+        source = next((each for each in sources if not repo.notices(stage, each)), None)
+    if source is None:
+        return
     fix = (
         "add it to the deps of"
         if (project.root / source).exists()

@@ -40,9 +40,15 @@ def diff(
             terminal.heading("Drifted underneath" if drift else "Nothing drifted underneath.")
             terminal.table(None, ([each.kind, each.name, each.description] for each in drift))
             terminal.heading("Outcomes" if report.same_input else "Outcomes, on inputs that differ")
+            if ids := report.changed_files:
+                terminal.line(f"A file has changed in: {_listed(ids)}")
             print_agreement(report.agreement, ("A", "B"))
 
     return Output(report, render)
+
+
+def _listed(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:_MOST_IDS]) + (", …" if len(ids) > _MOST_IDS else "")
 
 
 def print_changes(changes: "Sequence[FileChange]") -> None:
@@ -52,8 +58,7 @@ def print_changes(changes: "Sequence[FileChange]") -> None:
         terminal.diff(change.diff)
         for how, ids in change.documents or ():
             if ids:
-                listed = ", ".join(ids[:_MOST_IDS]) + (", …" if len(ids) > _MOST_IDS else "")
-                terminal.indented(f"{counted(len(ids), 'document')} {how}: {listed}")
+                terminal.indented(f"{counted(len(ids), 'document')} {how}: {_listed(ids)}")
         if change.documents and not any(ids for _, ids in change.documents):
             terminal.indented("the same documents, indexed in another way")
 

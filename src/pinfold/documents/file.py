@@ -4,16 +4,18 @@ A reference is never recognised by its shape alone, which a table or a model cou
 Whatever holds references also lists their hashes, and `restore` is given that list.
 """
 
+import hashlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic_core import core_schema
 
 from pinfold import hashes
-from pinfold.documents import limits, media_types, reader
+from pinfold.documents import limits, media_types, pdf, reader
 from pinfold.documents.errors import UnreadableDocument
 from pinfold.errors import UsageError
 
@@ -36,15 +38,10 @@ class File(dict[str, Any]):
         path = Path(path).absolute()
         name = name or path.name
         with media_types.opened(path, name) as file:
-            size = os.fstat(file.fileno()).st_size
-            if problem := size_problem(size):
-                super().__init__(unusable(name, problem, size))
-                return
-            sha256 = hashes.sha256_chunks(iter(lambda: file.read(hashes.CHUNK), b""))
-            size = file.tell()
-        kind = media_types.media_type(path, name)
-        super().__init__(name=name, media_type=kind, size=size, sha256=sha256)
-        self._origin = str(path)
+            chunks = iter(lambda: file.read(hashes.CHUNK), b"")
+            read = from_chunks(name, os.fstat(file.fileno()).st_size, chunks, str(path))
+        super().__init__(read)
+        self._origin = read._origin
 
     @classmethod
     def _of(cls, reference: Mapping[str, Any], origin: str | None = None) -> Self:
@@ -90,7 +87,7 @@ class File(dict[str, Any]):
     @contextmanager
     def _local(self) -> Iterator[Path]:
         check_usable(self)
-        if self._origin and os.path.isfile(self._origin):
+        if self._origin and Path(self._origin).is_file():
             yield Path(self._origin)
         elif File._fetch:
             with File._fetch(self) as path:
@@ -107,7 +104,21 @@ class File(dict[str, Any]):
         return core_schema.is_instance_schema(cls)
 
 
-def size_problem(size: int) -> str | None:
+def from_chunks(name: str, size: int, chunks: Iterable[bytes], origin: str) -> File:
+    """All of the reference comes from one reading. A file of too large a `size` is not read."""
+    hashed, start = hashlib.sha256(), b""
+    if size <= limits.MAX_FILE_BYTES:
+        size = 0
+        for chunk in chunks:
+            hashed.update(chunk)
+            start, size = (start + chunk[:16])[:16], size + len(chunk)
+    if problem := _size_problem(size):
+        return unusable(name, problem, size)
+    reference = {"name": name, "media_type": media_types.by_content(start, name), "size": size}
+    return File._of(reference | {"sha256": hashed.hexdigest()}, origin)
+
+
+def _size_problem(size: int) -> str | None:
     if size > limits.MAX_FILE_BYTES:
         return f"has over {limits.MAX_FILE_BYTES:,} bytes; split it into smaller files"
     return None if size else "is empty; save or download it again"
@@ -119,9 +130,21 @@ def unusable(name: str, problem: str, size: int = 0) -> File:
     return File._of(reference | {"sha256": "", "problem": problem})
 
 
+def is_absent(file: File) -> bool:
+    """Whether it could not even be opened."""
+    return file.get("problem") not in (None, _size_problem(file.size))
+
+
 def check_usable(file: File) -> None:
     if problem := file.get("problem"):
         raise UnreadableDocument(f"{file.name}: {problem}")
+
+
+def check_intact(file: File) -> None:
+    """Spare a model a PDF that is encrypted or damaged. Without the extra, its provider judges."""
+    if file.media_type == media_types.PDF and find_spec("pypdf"):
+        with file._local() as path, path.open("rb") as content:
+            pdf.check_opens(content, file.name)
 
 
 def files_in(value: object) -> Iterator[File]:

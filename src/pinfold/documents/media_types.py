@@ -35,7 +35,10 @@ _ENDINGS = {
 def media_type(path: Path, name: str) -> str:
     """From the first bytes of a PDF or an image, and otherwise from the ending of `name`."""
     with opened(path, name) as file:
-        start = file.read(16)
+        return by_content(file.read(16), name)
+
+
+def by_content(start: bytes, name: str) -> str:
     for found, signature in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
             return found

@@ -1,6 +1,7 @@
 """The text layer of a PDF, page by page. pypdf keeps a reader's state to that reader."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from pinfold.documents import limits
@@ -12,6 +13,21 @@ _PAGES_NAMED = 20
 
 
 def read_pages(file: BinaryIO, name: str) -> list[str]:
+    with _opened(file, name) as pages:
+        limits.check(len(pages), limits.MAX_PAGES, "pages", name)
+        _check_content_size(pages, name)
+        texts = _extract(pages, name)
+    _report_pages_without_text(texts, name)
+    return texts
+
+
+def check_opens(file: BinaryIO, name: str) -> None:
+    with _opened(file, name):
+        pass
+
+
+@contextmanager
+def _opened(file: BinaryIO, name: str) -> Iterator[Sequence[Any]]:
     pypdf = require("pypdf", extra="documents", purpose=f"Reading {name}")
     # By default it salvages what it can of a damaged stream, and the page comes out short.
     no_salvage = pypdf.apply_configuration(zlib_maximum_recovery_input_length=0)
@@ -22,17 +38,13 @@ def read_pages(file: BinaryIO, name: str) -> list[str]:
             pages = reader.pages
             if len(pages) < (_entry(reader.root_object["/Pages"], "/Count") or 0):
                 raise pypdf.errors.PdfReadError("pypdf has passed over a damaged page")
-            limits.check(len(pages), limits.MAX_PAGES, "pages", name)
-            _check_content_size(pages, name)
-            texts = _extract(pages, name)
+            yield pages
         except pypdf.errors.FileNotDecryptedError:
             raise UnreadableDocument(f"{name}: is encrypted; save it with no password") from None
         except pypdf.errors.LimitReachedError as error:
             raise UnreadableDocument(
                 f"{name}: is damaged, or unpacks to too much ({error}); save or download it again"
             ) from error
-    _report_pages_without_text(texts, name)
-    return texts
 
 
 def _check_content_size(pages: Sequence[Any], name: str) -> None:

@@ -33,7 +33,7 @@ from pinfold.records.bundles import Blob
 from pinfold.records.encoding import now
 from pinfold.records.recording import FLOW, Outcome
 from pinfold.records.runs import Counts, End, Ending, Start
-from pinfold.store import liveness, runs
+from pinfold.store import input_files, liveness, runs
 from pinfold.store.fencing import Fenced, Superseded
 
 INTERRUPTED = 130
@@ -163,7 +163,10 @@ def begin(job: Job) -> int:
     wheel = Blob(**hashes.hash_file(wheel_path)._asdict())
     # Resumed, a fork, rerun or trial must not write over the results of a real run.
     no_output = {} if job.plan.purpose == "run" else {"output": None}
-    with transfer.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key):
+    with (
+        transfer.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key),
+        input_files.publishing(store, job.input, job.plan.input),
+    ):
         if earlier := folder.attempts():
             _check_resumable(runs.load(store, folder.run_id))
             folder.delete_work()
@@ -173,6 +176,8 @@ def begin(job: Job) -> int:
             store.backend.create(folder.input_key, job.input)
         folder.begin(
             Start(
+                # A `gc` that reads only format 1 would delete the run's files.
+                format=2 if job.plan.input.files else 1,
                 plan=job.plan,
                 attempt=earlier + 1,
                 started_at=now(),

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -12,11 +12,13 @@ from typing import Any
 from pinfold import hashes, tables
 from pinfold.artifacts import code
 from pinfold.bundles.bundle import Bundle, activated
-from pinfold.documents.file import hashes_in, restore
+from pinfold.documents.file import files_in, hashes_in, restore
+from pinfold.engine import file_inputs
 from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.log import logger
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Input
-from pinfold.store import Address, Store, runs
+from pinfold.store import Store, input_files, runs
 from pinfold.store.backend import Missing
 
 UNREADABLE = "the input cannot be read: "
@@ -26,27 +28,39 @@ _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a run is to read: a table, `run:ID`, or `module:function`."""
+    """What a run is to read: a table, a folder, a glob, `run:ID`, or `module:function`."""
 
     source: str
     moment: datetime
     """The time that fills in `{scheduled}`, and that a function is called with."""
     encoding: str | None = None
+    files: Sequence[str] = ()
+    """The columns that hold paths."""
 
 
 def table_rows(
-    source: str, base: Path, store: Store, scratch: Path, **options: Any
+    source: str,
+    base: Path,
+    store: Store,
+    scratch: Path,
+    *,
+    needs: Sequence[str] = (),
+    encoding: str | None = None,
+    files: Sequence[str] = (),
 ) -> Iterator[tables.Row]:
     """`source` is a path from `base`, or an s3:// URL that the store's credentials reach."""
     path = base / Path(source).expanduser()
+    place = source if source.startswith("s3://") else str(path.absolute())
+    if file_inputs.names_files(place, store):
+        return file_inputs.folder_rows(place, source, store, needs)
     if source.startswith("s3://"):
-        folder, _, key = source.rpartition("/")
+        backend, key = input_files.locate(source, store)
         try:
-            backend = Address(folder, store.address.options).backend()
             hashes.save(backend.read(key), path := scratch / "download")
         except Missing:
             raise UsageError(f"{source} does not exist; check the name") from None
-    return tables.read(path, name=source, **options)
+    rows = tables.read(path, name=source, needs=[*needs, *files], encoding=encoding)
+    return file_inputs.with_files(rows, files, place.rpartition("/")[0] or "/", source, store)
 
 
 def project_root() -> Path:
@@ -77,22 +91,52 @@ def read_input(
     source, needs = spec.source, bundle.manifest.flows[flow].needs
     if (base / source).exists() or not _FUNCTION.fullmatch(source):
         source = fill_time(source, spec.moment)
-        rows = table_rows(source, base, store, target.parent, needs=needs, encoding=spec.encoding)
-        return snapshot(source, rows, target)
+        rows = table_rows(
+            source,
+            base,
+            store,
+            target.parent,
+            needs=needs,
+            encoding=spec.encoding,
+            files=spec.files,
+        )
+        return snapshot(source, _warning_of_files(rows), target)
     if source.startswith("run:"):
         earlier = runs.find(store, source.removeprefix("run:"))
         earlier.download_input(target)
         return earlier.plan.input.model_copy(update={"source": f"run:{earlier.id}"})
+    folder = str(base.absolute())
     with activated(bundle):
         function = code.resolve(source, "the input")
         try:
-            read = tables.from_records(function(spec.moment), name=source, needs=needs)
-            return snapshot(source, read, target)
+            records = (_without_files(each, source) for each in function(spec.moment))
+            rows = tables.from_records(records, name=source, needs=[*needs, *spec.files])
+            rows = file_inputs.with_files(rows, spec.files, folder, source, store)
+            return snapshot(source, _warning_of_files(rows), target)
         except PinfoldError:
             raise
         except Exception as error:
             cause = code.describe_error(error)
             raise ServiceError(f"the source {source} failed: {cause}") from None
+
+
+def _without_files(record: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+    if file := next(files_in(record), None):
+        raise UsageError(
+            f"{source} gives {file!r}; give its path, and name the column in the run setting files"
+        )
+    return record
+
+
+def _warning_of_files(rows: Iterable[tables.Row]) -> Iterator[tables.Row]:
+    count, first = 0, ""
+    for row in rows:
+        for file in files_in(row.fields):
+            if problem := file.get("problem"):
+                count, first = count + 1, first or f"{file.name}: {problem}"
+        yield row
+    if count:
+        logger.warning(first + (f" (and {count - 1:,} more cannot be used)" if count > 1 else ""))
 
 
 def stored_rows(run: runs.Run, scratch: Path) -> Iterator[tables.Row]:
@@ -111,6 +155,10 @@ def snapshot(source: str, read: Iterable[tables.Row], target: Path) -> Input:
             line: dict[str, Any] = {"id": row.id, "fields": row.fields}
             if files := hashes_in(row.fields):
                 line["files"], with_files = files, with_files + 1
+                for file in files_in(row.fields):
+                    origins.add(file)
             yield dumps(line).encode() + b"\n"
 
-    return Input(source=source, sha256=hashes.save(lines(), target), items=items, files=with_files)
+    with input_files.Origins(target) as origins:
+        sha256 = hashes.save(lines(), target)
+    return Input(source=source, sha256=sha256, items=items, files=with_files)

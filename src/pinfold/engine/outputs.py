@@ -49,6 +49,11 @@ def check_not_input(source: str, destination: str) -> None:
     """Each is a URL, or a path from the working directory."""
     if os.path.realpath(source) == os.path.realpath(destination):
         raise UsageError(f"{destination} is the input too; write the results to another file")
+    if Path(os.path.realpath(destination)).is_relative_to(os.path.realpath(source)):
+        raise UsageError(
+            f"{destination} is in the input's folder, so the next run would read it; "
+            "write the results to another folder"
+        )
 
 
 def write_results(results: Path, destination: str, store: Store) -> None:

@@ -13,14 +13,14 @@ from pinfold.bundles import dvc_pipeline, transfer, workspace
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
-from pinfold.engine import inputs
+from pinfold.engine import file_inputs, inputs
 from pinfold.engine.job import INPUT, Job
 from pinfold.errors import UsageError, suggest
 from pinfold.log import logger
 from pinfold.records.encoding import now
 from pinfold.records.runs import Plan
 from pinfold.specs import RunSettings
-from pinfold.store import Store, audit, runs
+from pinfold.store import Store, audit, input_files, runs
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,21 @@ def new_job(
     if settings.input is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
     base = project.root if project and not overrides.get("input") else Path.cwd()
-    if pinned.exported and not overrides.get("input") and not (base / settings.input).exists():
+    place, _ = file_inputs.split_glob(str(base / settings.input))
+    if pinned.exported and not overrides.get("input") and not Path(place).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
-    if project and dvc_pipeline.inside_stage() and not overrides.get("input"):
-        dvc_pipeline.warn_of_untracked_input(project, settings.input)
-    spec = inputs.InputSpec(settings.input, moment := at or now(), settings.encoding)
+    in_stage = dvc_pipeline.inside_stage() and not overrides.get("input")
+    if project and in_stage:
+        dvc_pipeline.warn_of_untracked_input(
+            project, [file_inputs.split_glob(settings.input)[0] or "."]
+        )
+    spec = inputs.InputSpec(
+        settings.input, moment := at or now(), settings.encoding, settings.files
+    )
     taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
+    if project and in_stage and settings.files:
+        with input_files.Origins(scratch / INPUT) as origins:
+            dvc_pipeline.warn_of_untracked_input(project, origins)
     # The configured file is for the flow's real and present work, unless it is asked for by name.
     explicit_only = not actions or taken.source.startswith("run:")
     output = overrides.get("output") if explicit_only else settings.output

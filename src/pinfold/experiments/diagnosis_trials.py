@@ -165,7 +165,7 @@ class DiagnosisTrials:
         try:
             if not plan.input.read:
                 moment, encoding = plan.scheduled_for or now(), self._settings.encoding
-                spec = inputs.InputSpec(plan.input.source, moment, encoding)
+                spec = inputs.InputSpec(plan.input.source, moment, encoding, self._settings.files)
                 self._runner.prepare(arm.bundle, spec)
             elif fatal := self._trial(arm, []).fatal:
                 raise fatal

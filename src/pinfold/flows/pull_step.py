@@ -147,7 +147,9 @@ def _plan_job(
     retried = earlier and earlier.start.prefect_run_id == str(flow_run.id)
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = transfer.materialise(store, pin.bundle_id, scratch / "bundle")
-    spec = inputs.InputSpec(inputs.from_project_root(settings.input), moment, settings.encoding)
+    spec = inputs.InputSpec(
+        inputs.from_project_root(settings.input), moment, settings.encoding, settings.files
+    )
     snapshot, overlay, error = scratch / INPUT, None, None
     try:
         overlay = overlays.for_bundle(bundle.root)

@@ -1,10 +1,12 @@
 """Comparing two bundles or runs: what the team changed, what drifted, and which results differ."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from pinfold import cache, hashes
 from pinfold.bundles import diff as bundle_diff
@@ -19,7 +21,7 @@ from pinfold.progress import counted
 from pinfold.recording.reader import Recording
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call
-from pinfold.store import Store
+from pinfold.store import Store, input_files
 from pinfold.store.runs import Run
 
 MOST_LISTED = 1000
@@ -64,7 +66,7 @@ class DiffSide(Part):
 
 
 class DiffReport(Part):
-    """The last three fields are None unless both sides are runs."""
+    """`drift`, `same_input` and `agreement` are None unless both sides are runs."""
 
     a: DiffSide
     b: DiffSide
@@ -72,6 +74,8 @@ class DiffReport(Part):
     drift: list[Drift] | None
     same_input: bool | None
     agreement: Agreement | None
+    changed_files: Annotated[list[str], Field(exclude_if=lambda ids: not ids)] = []
+    """The items of both runs whose files have other bytes. At most `MOST_LISTED`."""
 
 
 def diff(store: Store, project: Project | None, a: str, b: str, flow: str | None) -> DiffReport:
@@ -90,7 +94,16 @@ def diff_references(a: Reference, b: Reference) -> DiffReport:
         drift=drift(*runs, (a.bundle, b.bundle)) if runs else None,
         same_input=runs[0].plan.input.sha256 == runs[1].plan.input.sha256 if runs else None,
         agreement=compare_results(*runs) if runs else None,
+        changed_files=_changed_files(*runs) if runs else [],
     )
+
+
+def _changed_files(before: Run, after: Run) -> list[str]:
+    old, new = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for run, by_item in (before, old), (after, new):
+        for item, file in input_files.of_run(run.folder, run.plan.input):
+            by_item[item].append(file.sha256)
+    return [item for item in new if item in old and old[item] != new[item]][:MOST_LISTED]
 
 
 def _side(side: Reference) -> DiffSide:

@@ -1,11 +1,11 @@
-"""`pinfold gc`: plan a deletion, confirm it, and apply it to the store and the local journals."""
+"""`pinfold gc`: plan a deletion, confirm it, and apply it to the store and the local cache."""
 
 from collections.abc import Callable
 
 from pinfold.history.serialization import NotInJson
 from pinfold.recording import journal
 from pinfold.records.encoding import Part
-from pinfold.store import Store, gc
+from pinfold.store import Store, file_cache, gc
 
 
 class GcReport(Part):
@@ -28,6 +28,7 @@ def collect_garbage(
     swept = gc.sweep(store, retention, garbage)
     for run_id in swept.runs:
         journal.erase(run_id)
+    file_cache.forget(swept.files)
     return _report(swept, deleted=True)
 
 

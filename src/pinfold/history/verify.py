@@ -8,13 +8,15 @@ from typing import Literal
 
 from pinfold import cache, hashes
 from pinfold.bundles.project import Project
+from pinfold.documents.file import File, files_in
+from pinfold.engine import inputs, planner
 from pinfold.environments import wheels
 from pinfold.errors import PinfoldError
 from pinfold.records.bundles import BUNDLE_FOLDER
 from pinfold.records.encoding import Part, Record, seal
-from pinfold.store import Store, runs
+from pinfold.store import Store, file_cache, input_files, runs
 from pinfold.store.audit import Audit, Problem
-from pinfold.store.objects import IDENTITY
+from pinfold.store.objects import IDENTITY, INPUT_FILES
 
 
 class StoreProblem(Part):
@@ -64,6 +66,8 @@ def _audit(store: Store, run_id: str | None) -> Audit:
 class _Restorer:
     def __init__(self, store: Store, project: Project | None, scratch: Path) -> None:
         self._store, self._project, self._checked = store, project, scratch / "checked"
+        self._originals: dict[str, File] = {}
+        self._searched: set[str] = set()
 
     def restore(self, problem: Problem) -> bool:
         with suppress(PinfoldError):
@@ -93,6 +97,9 @@ class _Restorer:
     def _candidates(self, problem: Problem) -> Iterator[Iterator[bytes]]:
         yield hashes.chunks(cache.folder("objects") / str(problem.sha256))
         yield iter([wheels.own_wheel()])
+        if problem.key.startswith(INPUT_FILES):
+            yield hashes.chunks(file_cache.path_of(str(problem.sha256)))
+            yield self._original(problem)
         if self._project is None:
             return
         if problem.key.startswith("files/"):
@@ -102,6 +109,28 @@ class _Restorer:
                     yield remote.backend().read(problem.key)
         if found := self._local_files.get(str(problem.sha256)):
             yield hashes.chunks(found)
+
+    def _original(self, problem: Problem) -> Iterator[bytes]:
+        """An input file, from where one of its runs read it."""
+        scratch, base = self._checked.parent, self._project.root if self._project else Path.cwd()
+        for run in (runs.load(self._store, run_id) for run_id in problem.runs):
+            if (source := run.plan.input.source) not in self._searched:
+                self._searched.add(source)
+                settings = planner.merge_settings(run.start.settings, {})
+                with suppress(PinfoldError):
+                    for row in inputs.table_rows(
+                        source,
+                        base,
+                        self._store,
+                        scratch,
+                        encoding=settings.encoding,
+                        files=settings.files,
+                    ):
+                        self._originals |= {each.sha256: each for each in files_in(row.fields)}
+            if file := self._originals.get(str(problem.sha256)):
+                input_files.copy_original(file, str(file._origin), self._store, scratch / "copy")
+                yield from hashes.chunks(scratch / "copy")
+                return
 
     @cached_property
     def _local_files(self) -> dict[str, Path]:

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Literal, TypeVar
 
 from pinfold import hashes, progress
+from pinfold.documents.file import File
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.encoding import R, Record, unseal
-from pinfold.records.runs import End, Marker, Start
-from pinfold.store import runs
+from pinfold.records.runs import End, Input, Marker, Start
+from pinfold.store import input_files, runs
 from pinfold.store.backend import ListEntry, Missing
-from pinfold.store.objects import IDENTITY, Store, bundle_key, in_parallel
+from pinfold.store.objects import IDENTITY, Store, bundle_key, file_key, in_parallel
 from pinfold.store.runs import RunFolder
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class Audit:
         self._checked: set[str] = set()
         self._hashes: dict[str, str] = {}
         self._bundles: dict[str, list[str]] = {}
+        self._inputs: dict[str, Input] = {}
         self._affected: dict[str, set[str]] = defaultdict(set)
         self._next_wave: dict[tuple[str, str | None], Callable[[], object]] = {}
 
@@ -92,6 +94,7 @@ class Audit:
         self._read_queued()
         whole = []
         for run_id, keys in zip(run_ids, named, strict=True):
+            keys.extend(self._check_files(RunFolder(self._store, run_id)))
             touched = dict.fromkeys(each for key in keys for each in self._bundles.get(key, [key]))
             for key in touched.keys() & self._problems.keys():
                 self._affected[key].add(run_id)
@@ -118,6 +121,7 @@ class Audit:
         if first:
             keys.append(self._queue_bundle(first.plan.bundle_id))
             keys.append(self._queue(folder.input_key, first.plan.input.sha256, "a run's input"))
+            self._inputs[folder.run_id] = first.plan.input
         for attempt in range(1, last + 1):
             keys += self._check_end(folder, attempt, first, present)
         for key in sorted(present.difference(keys)):
@@ -126,6 +130,19 @@ class Audit:
             elif key.endswith(".json") and not key.startswith(folder.work):
                 keys.append(self._queue_record(key, f"a record of run {folder.run_id}"))
         return keys
+
+    def _check_files(self, folder: RunFolder) -> Iterator[str]:
+        """Call it once the run's input has been checked, since that lists the files."""
+
+        def check(file: File) -> str:
+            key = file_key(file.sha256)
+            self._compare(key, file.sha256, f"the input file {file.name}")
+            return key
+
+        taken = self._inputs.pop(folder.run_id, None)
+        if taken and folder.input_key not in self._problems:
+            files = (file for _, file in input_files.of_run(folder, taken))
+            yield from input_files.for_each(check, files)
 
     def _check_end(
         self, folder: RunFolder, attempt: int, first: Start | None, present: set[str]
@@ -177,14 +194,17 @@ class Audit:
         return key
 
     def _queue(self, key: str, sha256: str, what: str) -> str:
+        self._next_wave.setdefault((key, sha256), partial(self._compare, key, sha256, what))
+        return key
+
+    def _compare(self, key: str, sha256: str, what: str) -> None:
         def compare() -> None:
             if key not in self._hashes:
                 self._hashes[key] = hashes.sha256_chunks(self._store.backend.read(key))
             if self._hashes[key] != sha256:
                 raise DamageError(key)
 
-        self._next_wave.setdefault((key, sha256), partial(self._check, key, what, compare, sha256))
-        return key
+        self._check(key, what, compare, sha256)
 
     def _unseal(self, key: str, model: type[R], what: str) -> R | None:
         def read() -> R:

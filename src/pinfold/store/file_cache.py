@@ -9,6 +9,7 @@ from pathlib import Path
 from pinfold import cache, hashes
 from pinfold.documents.file import File
 from pinfold.errors import DamageError
+from pinfold.store import input_files
 from pinfold.store.objects import Store, file_key
 
 MAX_BYTES = 1 << 30
@@ -30,7 +31,7 @@ class FileCache:
     @contextmanager
     def lend(self, file: File) -> Iterator[Path]:
         with cache.scratch() as scratch:
-            path, kept = scratch / "file", _folder() / file.sha256
+            path, kept = scratch / "file", path_of(file.sha256)
             if not _take(kept, path):
                 self._download(file, path)
                 self._make_room(file.size)
@@ -40,7 +41,10 @@ class FileCache:
 
     def _download(self, file: File, path: Path) -> None:
         try:
-            self._store.download(file_key(file.sha256), file.sha256, path)
+            if file._origin:  # A suite's judge reads files that no run need have stored.
+                input_files.copy_original(file, file._origin, self._store, path)
+            else:
+                self._store.download(file_key(file.sha256), file.sha256, path)
         except DamageError as error:
             raise DamageError(f"{file.name}: {error}; see: pinfold verify") from None
         path.chmod(0o400)
@@ -57,14 +61,17 @@ class FileCache:
                     path.unlink(missing_ok=True)
 
 
+def path_of(sha256: str) -> Path:
+    return _folder() / sha256
+
+
 def forget(sha256s: Iterable[str]) -> None:
     for sha256 in sha256s:
-        (_folder() / sha256).unlink(missing_ok=True)
+        path_of(sha256).unlink(missing_ok=True)
 
 
 def _folder() -> Path:
-    (path := cache.folder("files")).chmod(0o700)
-    return path
+    return cache.folder("files")
 
 
 def _take(kept: Path, path: Path) -> bool:

@@ -11,10 +11,10 @@ from datetime import timedelta
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.bundles import Claim
 from pinfold.records.encoding import Record, now
-from pinfold.store import audit, channels, receipts, runs
+from pinfold.store import audit, channels, input_files, receipts, runs
 from pinfold.store.backend import DELETE_BATCH, ListEntry
 from pinfold.store.local import LocalBackend
-from pinfold.store.objects import SWEEP_TTL, Store, bundle_keys, in_parallel
+from pinfold.store.objects import INPUT_FILES, SWEEP_TTL, Store, bundle_keys, file_key, in_parallel
 
 SETTLE_SECONDS = 2.0
 """For a shared folder, whose listings may lag behind a write. S3's never do."""
@@ -51,6 +51,12 @@ class Garbage:
     @property
     def size(self) -> int:
         return sum(self.sizes[key] for key in self.keys)
+
+    @property
+    def files(self) -> list[str]:
+        """The hashes of the input files."""
+        keys = (key for key in self.others if key.startswith(INPUT_FILES))
+        return [key.removeprefix(INPUT_FILES).replace("/", "") for key in keys]
 
     @property
     def bundles(self) -> list[str]:
@@ -157,6 +163,13 @@ def _keys_to_keep(
     needed = {*claimed, *(wheel.key for wheel in wheels if wheel)}
     for manifest in in_parallel(store.manifest, released | {run.plan.bundle_id for run in kept}):
         needed |= set(bundle_keys(manifest))
+    with_files = {run.plan.input.sha256: run for run in kept if run.plan.input.files}
+
+    def add_files(run: runs.Run) -> None:
+        for _, file in input_files.of_run(run.folder, run.plan.input):
+            needed.add(file_key(file.sha256))
+
+    in_parallel(add_files, with_files.values())
     return needed
 
 

@@ -15,6 +15,7 @@ from pinfold.artifacts import code
 from pinfold.artifacts.variables import shape_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
+from pinfold.documents.file import files_in, is_absent
 from pinfold.engine import inputs
 from pinfold.engine.outputs import failure_reason
 from pinfold.errors import UsageError, suggest
@@ -24,6 +25,7 @@ from pinfold.items import Item
 from pinfold.secrets import Secrets
 from pinfold.specs import Factors, Suite
 from pinfold.store import Store
+from pinfold.store.file_cache import FileCache
 
 FOLDER = "evals"
 
@@ -93,10 +95,18 @@ def load(
     needs = [column for each in bundles for column in each.manifest.flows[flow].needs]
     base = Path.cwd() if "cases" in given else project.root
     with cache.scratch() as scratch:
-        options = {"needs": needs, "encoding": spec.encoding}
+        files = project.section(flow).run.files if spec.files is None else spec.files
+        options: dict[str, Any] = {"needs": needs, "encoding": spec.encoding, "files": files}
         rows = list(inputs.table_rows(spec.cases, base, store, scratch, **options))
     if not rows:
         raise UsageError(f"{spec.cases} has no case; add some")
+    for row in rows:
+        # An empty or oversized file may be the point of a case. A wrong path never is.
+        if absent_file := next(filter(is_absent, files_in(row.fields)), None):
+            raise UsageError(
+                f"{spec.cases}:{row.line}: {absent_file.name}: {absent_file['problem']}"
+            )
+    FileCache(store).serve()
 
     def withheld(column: str) -> bool:
         return column in spec.withheld or column.lower().startswith("expected")
@@ -123,7 +133,7 @@ def load(
         for where in [document.where("expect", name)]
     }
     full_cases = {row.id: {"id": row.id, **row.fields} for row in rows}
-    judging = spec.model_dump(exclude={"cases", "factors", "margin"})
+    judging = spec.model_dump(exclude={"cases", "files", "factors", "margin"})
     digest = hashes.digest([judging, full_cases, _code_hashes(project, spec)])
     cases = [
         tables.Row(row.id, {k: v for k, v in row.fields.items() if not withheld(k)}, row.line)
