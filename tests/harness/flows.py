@@ -94,7 +94,9 @@ class Flows(ExitStack):
         self.store, self._folder, self.acted = project.store, folder, []
         self._bundle, _ = workspace.pin(Project(project.root), folder / "bundle", push=False)
         self.hooks = SimpleNamespace(acted=self.acted)
-        self.enter_context(mock.patch.dict(sys.modules, pinfold_test_hooks=self.hooks))
+        # `mock.patch.dict` would also unload all that is imported meanwhile, such as boto3.
+        sys.modules["pinfold_test_hooks"] = self.hooks
+        self.callback(sys.modules.pop, "pinfold_test_hooks", None)
         self.enter_context(mock.patch.object(executor, "task", lambda function, *_: function))
 
     def run(self, body, rows, verdicts=()):
