@@ -349,7 +349,7 @@ class RunSettings(Spec):
     input: str | None = None
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
-    files: list[str] = []
+    files: tuple[str, ...] = ()
     """The input's columns that hold paths of files, each from the table's folder."""
     output: str | None = None
     actions: bool = True

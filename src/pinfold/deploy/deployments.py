@@ -184,7 +184,7 @@ def _validate(
         if not (file.is_file() and name in re.findall(r"\w+", file.read_text(errors="replace"))):
             raise UsageError(f"{where('entrypoint')}: it must be a flow's FILE:FUNCTION")
         # A worker has no params.yaml, so the run settings travel with the deployment.
-        settings = project.section(name).run.model_dump(exclude_defaults=True)
+        settings = project.section(name).run.model_dump(mode="json", exclude_defaults=True)
         parameters = {key: settings.pop(key, None) for key in ("input", "output")} | parameters
         parameters["settings"] = settings | (parameters.get("settings") or {})
         planner.merge_settings({}, parameters["settings"])

@@ -103,6 +103,10 @@ class File(dict[str, Any]):
         """Lets a tool's parameter be a `File`, which no JSON from a model can then fill."""
         return core_schema.is_instance_schema(cls)
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: object) -> dict[str, Any]:
+        return {"type": "object"}
+
 
 def from_chunks(name: str, size: int, chunks: Iterable[bytes], origin: str) -> File:
     """All of the reference comes from one reading. A file of too large a `size` is not read."""

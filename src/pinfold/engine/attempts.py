@@ -183,7 +183,7 @@ def begin(job: Job) -> int:
                 started_at=now(),
                 started_by=liveness.this_process(),
                 prefect_run_id=runtime.flow_run.id,
-                settings=job.settings.model_dump() | no_output,
+                settings=job.settings.model_dump(mode="json") | no_output,
                 environment=snapshot.current(wheel, job.startup_packages),
             )
         )
