@@ -241,6 +241,8 @@ class AgentSpec(Spec):
     policy: Name | None = None
     sees: list[str]
     """The input fields and earlier agents' outputs that reach this agent. No others do."""
+    history: str | None = None
+    """The field, among those seen, that holds the earlier turns of a conversation."""
     retrieve: Retrieve | None = None
     lookups: dict[Name, LookupSpec] = {}
     """Tools called before the model. Their results are `tools.NAME` in templates and rules."""
@@ -265,6 +267,12 @@ class AgentSpec(Spec):
         }
         if self.function and (keys := [key for key, value in for_a_model.items() if value]):
             raise ValueError(f'a "function" talks to its model itself; remove "{keys[0]}"')
+        return self
+
+    @model_validator(mode="after")
+    def _check_history_is_seen(self) -> Self:
+        if self.history is not None and self.history not in self.sees:
+            raise ValueError(f'"history" names the field "{self.history}"; add it to "sees"')
         return self
 
 

@@ -12,6 +12,7 @@ from pydantic import JsonValue, ValidationError
 from pinfold import threads
 from pinfold.actions.action import Action
 from pinfold.actions.runner import ActionRunner
+from pinfold.agents import conversation
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending, unenforceable
 from pinfold.artifacts import code
@@ -112,6 +113,8 @@ class Invocation:
             check_usable(file)
             if not agent.function:  # A function may have a password, or a parser of its own.
                 await threads.to_thread(partial(check_intact, file))
+        if (field := agent.spec.history) is not None:
+            self.draft.item[field] = conversation.read_turns(self.draft.item[field], field)
         for name, tool in agent.lookups.items():
             rendered = render.value(agent.spec.lookups[name].arguments, self.variables)
             try:

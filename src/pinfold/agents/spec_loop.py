@@ -13,6 +13,7 @@ from pinfold import hashes
 from pinfold.actions.action import Action
 from pinfold.agents.invocation import Invocation, Rejected
 from pinfold.agents.mcp import McpTool
+from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
 from pinfold.models import pointers, unwrapping
@@ -63,12 +64,7 @@ class SpecLoop:
                 shown = context | {"doc": doc}
                 messages.append({"role": "user", "text": render.text(turns.user, shown)})
                 messages.append({"role": "assistant", "text": render.text(turns.assistant, shown)})
-        if agent.spec.message is not None:
-            text = render.text(agent.spec.message, context)
-        else:
-            values = list(self.invocation.draft.item.values())
-            lone = len(values) == 1 and isinstance(values[0], str)
-            text = values[0] if lone else dumps(self.invocation.draft.item)
+        messages += self._item_messages()
         assert agent.spec.instructions
         written_as = parsing.field_names(agent.output_model) if agent.spec.choices else {}
         choices = {written_as[name]: each for name, each in self.invocation.choices.items()}
@@ -78,7 +74,28 @@ class SpecLoop:
             tools=agent.tool_schemas,
             output=_with_choices(agent.output_schema, choices),
         )
-        return setup, [*messages, {"role": "user", "text": text}]
+        return setup, messages
+
+    def _item_messages(self) -> list[Message]:
+        """The item's earlier turns, and then the user's message, unless the last turn is that."""
+        spec, fields = self.agent.spec, dict(self.invocation.draft.item)
+        turns = [] if spec.history is None else fields.pop(spec.history)
+        earlier: list[Message] = [{"role": each["role"], "text": each["content"]} for each in turns]
+        if spec.message is not None:
+            text = self.agent.templates.text(spec.message, self.invocation.variables)
+        else:
+            values = list(fields.values())
+            lone = len(values) == 1 and isinstance(values[0], str)
+            text = values[0] if lone else dumps(fields) if fields or spec.history is None else ""
+        if spec.history is None or text.strip():
+            return [*earlier, _user(text)]
+        # A provider would take a last turn of the assistant's for the start of the answer.
+        if not earlier or earlier[-1]["role"] != "user":
+            raise UsageError(
+                f'there is nothing to answer: "{spec.history}" does not end with a turn of the '
+                'user\'s; add one, or give the agent a "message"'
+            )
+        return earlier
 
     async def answer(self) -> Verdict:
         invocation, history = self.invocation, list[Message | Reply]()
