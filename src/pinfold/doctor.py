@@ -130,7 +130,9 @@ def _model(catalog: Catalog, name: str) -> str:
     else:
         from pinfold.models.providers import connecting
 
-        connecting.connect(pointer, where("api_key_env"))
+        embeds = any(spec.model == name for spec in catalog.indexes.values())
+        connect = connecting.connect_embedder if embeds else connecting.connect
+        connect(pointer, where("api_key_env"))
     if warning := pointers.drift_warning(pointer):
         raise _CheckWarning(f"{where('name')}: {warning}")
     return f"{pointers.title(pointer)} is set up (it was not called)"

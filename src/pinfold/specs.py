@@ -177,14 +177,20 @@ class IndexSpec(Spec):
     search: Literal["lexical", "dense", "hybrid"] = "lexical"
     embedder: Weights | None = None
     """The ONNX embedding model, for `dense` and `hybrid`."""
+    model: Name | None = None
+    """In place of `embedder`: the model pointer of a hosted embedding model."""
     pooling: Literal["mean", "cls"] = "mean"
     """How the embedder's token vectors become one."""
     chunk: Chunking = Chunking()
 
     @model_validator(mode="after")
     def _check_embedder(self) -> Self:
-        if self.search != "lexical" and self.embedder is None:
-            raise ValueError(f'"search: {self.search}" needs an "embedder"')
+        if self.search != "lexical" and not (self.embedder or self.model):
+            raise ValueError(f'"search: {self.search}" needs an "embedder", or a hosted "model"')
+        if self.model and self.embedder:
+            raise ValueError('give one of "embedder" and "model"')
+        if self.model and self.search == "lexical":
+            raise ValueError('a lexical search uses no "model"; set "search" to dense or hybrid')
         return self
 
 

@@ -17,7 +17,7 @@ from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending
 from pinfold.agents.invocation import Invocation
 from pinfold.agents.spec_loop import SpecLoop
-from pinfold.artifacts.catalog import Catalog, path_of
+from pinfold.artifacts.catalog import Catalog, embedder_pointer, path_of
 from pinfold.items import Item
 from pinfold.models.client import Connections, ModelClient
 from pinfold.recording import scope
@@ -59,7 +59,10 @@ def action_runner(store, run="run", attempt=1, channel=None):
 class Bench:
     """Other keywords are the agent spec's. A function or class stands for its reference."""
 
-    def __init__(self, root, endpoint, *, policy=(), pointer=(), prompt="Go.", docs=(), **spec):
+    def __init__(
+        self, root, endpoint, *, policy=(), pointer=(), prompt="Go.", docs=(), files=(), **spec
+    ):
+        """`files` are more of the project's files, by path."""
         self.root, self.endpoint, self.calls = root, endpoint, []
         pointer = {"provider": "openai", "name": "scripted", **dict(pointer)}
         path = "/v1" if pointer["provider"] == "openai" else ""
@@ -71,10 +74,13 @@ class Bench:
         if docs:
             self._write("docs.jsonl", "".join(f"{json.dumps(each)}\n" for each in docs))
             self._write(path_of("index-spec", "docs"), {"source": "docs.jsonl"})
+        for path, content in dict(files).items():
+            self._write(path, content)
         self.catalog = Catalog.read(root)
         for name, index in self.catalog.indexes.items():
             (root / path_of("index", name)).parent.mkdir(parents=True, exist_ok=True)
-            retrieval.build(index, root, root / path_of("index", name))
+            target, embedder = root / path_of("index", name), embedder_pointer(root, name)
+            self.built = retrieval.build(index, root, target, pointer=embedder)
         for path, content in validation.freeze_schemas(
             [Agent(root, self.catalog, "it", {})]
         ).items():

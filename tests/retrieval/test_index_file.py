@@ -100,6 +100,6 @@ def test_a_missing_or_cut_off_file_is_damage(index_of: IndexOf, size: int | None
 
 def test_a_newer_format_is_refused_by_name(tmp_path: Path) -> None:
     with zipfile.ZipFile(tmp_path / "new.zip", "w") as archive:
-        archive.writestr("index.json", '{"format": 2}')
-    with pytest.raises(UsageError, match=r"new\.zip has index format 2.*upgrade Pinfold"):
+        archive.writestr("index.json", '{"format": 3}')
+    with pytest.raises(UsageError, match=r"new\.zip has index format 3.*upgrade Pinfold"):
         Index(tmp_path / "new.zip").prepare()

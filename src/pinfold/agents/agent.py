@@ -19,6 +19,7 @@ from pinfold.artifacts.templates import Templates
 from pinfold.errors import UsageError
 from pinfold.gate.verdict import Gate
 from pinfold.items import Item
+from pinfold.models import pointers
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed
 from pinfold.recording.tools import Tool
@@ -114,6 +115,25 @@ class Agent:
                 f"{where}: {path_of('index', name)} is not in the bundle; dvc.yaml needs the "
                 "stage `index`, and build/indexes among the deps of the stage `bundle`"
             )
+        self.embedder_of(name)
+
+    def embedder_of(self, index: str) -> str | None:
+        """The pointer that embeds an index's queries, which must be as it was at the build."""
+        if (built := self.indexes[index].hosted) is None:
+            return None
+        now = pointers.identity(self.pointers.need(built.pointer, path_of("index", index)))
+        if changed := [key for key in now | built.model if now.get(key) != built.model.get(key)]:
+            raise UsageError(
+                f"{self.pointers.documents[built.pointer].where(changed[0])}: "
+                f'{path_of("index", index)} was built with another "{changed[0]}"; restore it, or '
+                "build the index again with: dvc repro --force index"
+            )
+        return built.pointer
+
+    @property
+    def embedder_names(self) -> list[str]:
+        """The pointers of the indexes that it is known to search."""
+        return sorted(filter(None, map(self.embedder_of, self.index_names)))
 
     def index_sha256(self, name: str) -> str:
         return self._index_hashes.get(name) or hashes.hash_file(self.indexes[name].path).sha256

@@ -22,7 +22,7 @@ from pinfold.gate import parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
-from pinfold.models import prices
+from pinfold.models import embeddings, pointers, prices
 from pinfold.models.client import LiveRequest, ModelClient
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape
@@ -129,15 +129,25 @@ class Invocation:
             await self.retrieve(spec.index, render.text(spec.query, self.variables), spec.k)
 
     async def retrieve(self, name: str, query: str, k: int) -> list[dict[str, Any]]:
-        index = self.agent.indexes[name]
+        index, embedder = self.agent.indexes[name], self.agent.embedder_of(name)
+        vector = await self._embed(embedder, query) if embedder and k and query.strip() else None
         found = await self.tape.acall(
             "retrieval",
             name,
             {"query": query, "k": k, "index": self.agent.index_sha256(name)},
-            lambda: threads.to_thread(lambda: index.search(query, k)),
+            lambda: threads.to_thread(lambda: index.search(query, k, vector)),
         )
         self.draft.retrieved.extend(hits := cast(list[dict[str, Any]], found))
         return hits
+
+    async def _embed(self, name: str, query: str) -> bytes:
+        """It counts in the usage and the budget, but is no turn of the agent's own model."""
+        pointer = self.agent.pointers[name]
+        request: JsonValue = {"model": pointers.identity(pointer), "embed": query}
+        live = embeddings.live_request(pointer, [query], "query")
+        reply = Reply.model_validate(await self._paid_call(name, request, live))
+        self._account_for(reply)
+        return embeddings.vectors_of(reply)[0]
 
     def evaluate_choices(self) -> None:
         for name, expression in self.agent.spec.choices.items():
@@ -162,7 +172,17 @@ class Invocation:
 
     async def call_model(self, request: JsonValue, live: LiveRequest) -> JsonValue:
         """One model call, as its recorded `Reply`. `live` is sent if the recording lacks it."""
+        self.count("model_calls")
+        response = await self._paid_call(self.agent.spec.model, request, live)
+        reply = Reply.model_validate(response)
+        if reply.model or not reply.rejection:
+            self._answered_by[reply.model or "unknown"] = None
+        self._fallbacks |= {reply.fallback} if reply.fallback else set()
+        self._last_tokens = reply.input_tokens + reply.output_tokens
+        self._account_for(reply)
+        return response
 
+    async def _paid_call(self, pointer: str, request: JsonValue, live: LiveRequest) -> JsonValue:
         async def send() -> Reply:
             assert self.run.models
             if refusal := await self.run.spending.refusal(self.agent.policy, self.tape.step):
@@ -177,19 +197,16 @@ class Invocation:
             self.run.spending.add(self.tape.step, reply)
             return reply
 
-        self.count("model_calls")
-        response = await self.tape.acall("model", self.agent.spec.model, request, send)
-        self._usage += Usage.of(reply := Reply.model_validate(response))
-        if reply.model or not reply.rejection:
-            self._answered_by[reply.model or "unknown"] = None
-        self._fallbacks |= {reply.fallback} if reply.fallback else set()
-        self._last_tokens = reply.input_tokens + reply.output_tokens
+        return await self.tape.acall("model", pointer, request, send)
+
+    def _account_for(self, reply: Reply) -> None:
+        """Add its usage, and raise if it ends the item."""
+        self._usage += Usage.of(reply)
         if failure := unenforceable(self.agent.policy, self.tape.step, reply):
             raise CallFailed(failure)
         if reply.rejection:  # No repair is tried, since it would only get the same reply.
             raise Rejected([reply.rejection])
         self._check_limit("tokens", self._usage.tokens)
-        return response
 
     def admit(self, tool: str, arguments: JsonValue, written: str) -> dict[str, Any]:
         """Judge a tool call, and give its entry in the rules' `calls`. Raises `Rejected`."""

@@ -76,7 +76,8 @@ class Tracer:
             match call.request:
                 case {"body": {"model": str(asked)}} | {"model": {"name": str(asked)}}:
                     known["gen_ai.request.model"] = asked
-            operation, name = "chat", known["gen_ai.request.model"]
+            embeds = isinstance(call.request, dict) and "embed" in call.request
+            operation, name = "embeddings" if embeds else "chat", known["gen_ai.request.model"]
         elif call.kind == "retrieval":
             operation, known = "retrieval", {"gen_ai.data_source.id": name}
         elif call.kind in ("tool", "action"):
@@ -101,10 +102,11 @@ class Tracer:
         self, operation: str, subject: str, of: Tape | LiveCall, known: Mapping[str, str]
     ) -> Iterator[trace.Span]:
         place = {"pinfold.step": of.step, "pinfold.item.id": log.scrub(of.item)}
+        is_remote = operation in ("chat", "embeddings")
         # An exception's text may quote a message, so only its type is kept.
         with self._tracer.start_as_current_span(
             f"{operation} {subject}",
-            kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            kind=trace.SpanKind.CLIENT if is_remote else trace.SpanKind.INTERNAL,
             attributes={"gen_ai.operation.name": operation, **known, **self._ids, **place},
             record_exception=False,
             set_status_on_exception=False,

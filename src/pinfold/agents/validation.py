@@ -157,6 +157,7 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
                 raise UsageError(f"{where}: it names itself; name another")
     if agent.policy.budget.usd:
         names = {*agent.pointer_names, *(spec.model for spec in catalog.agents.values())}
+        names |= {spec.model for spec in catalog.indexes.values() if spec.model}
         names &= catalog.pointers.keys()
         names |= {fallback for name in names for fallback in catalog.pointers[name].fallback}
         for name in sorted(names & catalog.pointers.keys()):

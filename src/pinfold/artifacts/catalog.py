@@ -74,6 +74,15 @@ def index_specs(root: Path) -> SpecsByName[IndexSpec]:
     return SpecsByName(root, "index-spec", IndexSpec)
 
 
+def embedder_pointer(root: Path, index: str) -> tuple[Pointer, str] | None:
+    """The pointer that an index's spec names as its `model`, with its place for errors."""
+    specs = index_specs(root)
+    if (name := specs[index].model) is None:
+        return None
+    known = SpecsByName(root, "model", Pointer)
+    return known.need(name, specs.documents[index].where("model")), known.documents[name].where()
+
+
 @dataclass(frozen=True)
 class Catalog:
     """The specs and prompts under one root folder, by name."""

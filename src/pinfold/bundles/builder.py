@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from pinfold import hashes
-from pinfold.artifacts.catalog import Catalog, identify, index_specs
+from pinfold.artifacts.catalog import Catalog, identify, index_specs, path_of
 from pinfold.bundles import dvc_pipeline, placeholders, secret_scan
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
@@ -89,6 +89,17 @@ def _check_graph(project: Project, graph: dvc_pipeline.Graph) -> None:
                 f"{indexes.documents[name].where('source')}: DVC would not notice a change to "
                 f"{spec.source}; add it to the deps of the index stage in dvc.yaml"
             )
+        if spec.model:
+            _check_embedder_deps(graph, spec.model, indexes.documents[name].where("model"))
+
+
+def _check_embedder_deps(graph: dvc_pipeline.Graph, pointer: str, where: str) -> None:
+    path = next((each for each in graph.files if identify(each) == ("model", pointer)), None)
+    if not (path and dvc_pipeline.containing_path(path, graph.earlier_deps)):
+        raise UsageError(
+            f"{where}: DVC would not notice a change to {path or path_of('model', pointer)}; add "
+            f"it to the deps of the {'index' if path else 'bundle'} stage in dvc.yaml"
+        )
 
 
 def _check_flow_params(project: Project, flows: Iterable[str], bundled: Container[str]) -> None:

@@ -42,6 +42,8 @@ class Graph(BaseModel):
     params: list[str]
     earlier_params: list[str]
     """The keys of params.yaml that earlier stages depend on."""
+    earlier_deps: list[str] = []
+    """The deps of earlier stages, such as `index`."""
     sources: list[str]
     """The deps of this and earlier stages that no stage makes, and the files that define them."""
     source_files: list[str]
@@ -87,6 +89,7 @@ def read_graph(project: Project) -> Graph:
             files=files(bundle.deps),
             params=sorted(key for keys in bundle.params for key in keys),
             earlier_params=[key for stage in earlier for keys in stage.params for key in keys],
+            earlier_deps=[dep for stage in earlier for dep in stage.deps],
             sources=sources,
             source_files=files(sources),
             skipped=sorted({each for path in sources for each in repo.skipped(path)}),

@@ -65,6 +65,9 @@ class AgentLoader:
                 connections_for(job.settings).connect(catalog.pointers[name], where)
             elif not job.on_other_machines:
                 pointers.api_key(catalog.pointers[name], where)
+        for name in agent.embedder_names if not job.on_other_machines else ():
+            where = catalog.pointers.documents[name].where("api_key_env")
+            connections_for(job.settings).embedder(catalog.pointers[name], where)
         if not job.on_workers:
             for index in agent.index_names:
                 agent.indexes[index].prepare()

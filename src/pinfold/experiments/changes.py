@@ -74,15 +74,23 @@ def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     for file in filter(_is_checked, [*good.manifest.files, *bad.manifest.files]):
         if (change := shown.get(file.path)) and change.change != "changed":
             found.append(_file_change(bad, file, change))
+    rebuilt = (file for file in bad.manifest.files if old.get(file.path, file) != file)
+    with_an_index = [pointer for file in rebuilt for pointer in _embedder_files(bad, file)]
     for file in bad.manifest.files:
         if old.get(file.path, file) == file or _is_generated(file):
             continue
         if split_changes := {"prompt": _prompt_changes, "policy": _policy_changes}.get(file.kind):
             a, b = (yaml_reader.read_text(each.root / file.path, file.path) for each in (good, bad))
             found += split_changes(file, (a, b))
-        elif file.kind != "index-spec":
+        elif file.kind != "index-spec" and file not in with_an_index:
             found.append(_file_change(bad, file, shown[file.path]))
     return [*found, *_package_changes(good, bad), *_param_changes(good, bad, flow)]
+
+
+def _embedder_files(bundle: Bundle, file: File) -> list[File]:
+    """An index works only with the pointer that it was built with, so the two are one change."""
+    name = bundle.catalog.indexes[file.name].model if file.kind == "index" else None
+    return [each for each in bundle.manifest.files if (each.kind, each.name) == ("model", name)]
 
 
 def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
@@ -90,12 +98,14 @@ def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
         if shown.change == "removed":
             variant.drop(file.path)
         else:
-            variant.take(bad, file)
+            for each in [file, *_embedder_files(bad, file)]:
+                variant.take(bad, each)
 
     name = f"{file.kind}:{file.name}"
     factor, paths, text = Factor(name, _FROM_BAD, take), [file.path], shown.diff
     if shown.documents is not None:
         paths = [bad.catalog.indexes[file.name].source, path_of("index-spec", file.name)]
+        paths += [each.path for each in _embedder_files(bad, file)]
         listed = [f"documents {how}: {', '.join(ids[:20])}" for how, ids in shown.documents if ids]
         text = "\n".join(listed)
     return Change(factor, paths, text)

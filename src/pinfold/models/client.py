@@ -18,6 +18,7 @@ from pinfold.specs import Pointer, RunSettings
 
 if TYPE_CHECKING:
     import httpx2
+    from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
 
 Endpoint = tuple[str, str | None]
@@ -33,6 +34,7 @@ class Connections:
         self.states = defaultdict[tuple[Endpoint, str], ModelState](ModelState)
         self.limits: dict[Endpoint, UserLimits] = {}
         self._models: dict[str, Model] = {}
+        self._embedders: dict[str, EmbeddingModel] = {}
         self._http_clients: dict[bool, httpx2.AsyncClient] = {}
         self._connecting = threading.Lock()
 
@@ -47,6 +49,14 @@ class Connections:
 
     def model(self, pointer: Pointer) -> "Model":
         return self._models[pointer.model_dump_json()]
+
+    def embedder(self, pointer: Pointer, where: str) -> "EmbeddingModel":
+        """Opened at its first use, since a function may compute the name of an index."""
+        from pinfold.models.providers import connecting
+
+        if (key := pointer.model_dump_json()) not in self._embedders:
+            self._embedders[key] = connecting.connect_embedder(pointer, where)
+        return self._embedders[key]
 
     def http(self, *, use_proxy: bool) -> "httpx2.AsyncClient":
         """A client for relaying the requests of a project's own SDK."""

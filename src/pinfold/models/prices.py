@@ -35,6 +35,11 @@ def usage_of_response(pointer: Pointer, response: "ModelResponse") -> dict[str, 
     return _usage_fields(pointer, response.usage, response.model_name, tier, has_output)
 
 
+def usage_of_embedding(pointer: Pointer, usage: Any, answered_by: str) -> dict[str, Any]:
+    """The usage fields of a `Reply`, from the usage in Pydantic AI's embedding result."""
+    return _usage_fields(pointer, usage, answered_by, _asked_tier(pointer), has_output=False)
+
+
 def usage_of_body(
     pointer: Pointer, body: Mapping[str, Any], provider: str, api: str, read: Reply
 ) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.models import pointers
 from pinfold.retrieval import chunks, index_file, sources
-from pinfold.specs import Chunking, IndexSpec
+from pinfold.specs import Chunking, IndexSpec, Pointer
 
 _RESERVED_KEYS = ("id", "chunk", "text", "score")
 
@@ -17,35 +18,54 @@ class IndexStats:
     """The rows or files of the source."""
     embedded: int
     """The chunks whose vectors were not in the cache."""
+    cost: float | None = 0.0
+    """What a hosted embedder charged for those, in US dollars, or None where that is unknown."""
 
 
 def build(
-    spec: IndexSpec, root: Path, target: Path, *, progress: Callable[[int, int], None] | None = None
+    spec: IndexSpec,
+    root: Path,
+    target: Path,
+    *,
+    pointer: tuple[Pointer, str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> IndexStats:
-    """Write the index to `target`. `progress` is called with chunks embedded and their total."""
-    from pinfold.retrieval import dense, lexical
+    """Write the index to `target`. `progress` is called with chunks embedded and their total.
+
+    `pointer` is the one that the spec's `model` names, with its place for errors.
+    """
+    from pinfold.retrieval import dense, hosted, lexical
 
     source = sources.read(spec, root)
     keys = _hit_keys(source.columns)
     parts, texts = _document_parts(source.documents, keys, spec.chunk)
-    embedding, embedded = None, 0
+    embedding, hosted_info, embedded = None, None, 0
+    cost: float | None = 0.0
     if spec.search != "dense":
         parts |= lexical.build_parts(texts)
     if spec.search != "lexical" and spec.embedder:
         embedder = dense.Embedder(*dense.fetch_embedder(spec.embedder, spec.pooling))
         embedding = embedder.embedding
         parts[index_file.VECTORS], embedded = dense.embed_all(embedder, texts, progress)
+    if spec.model:
+        assert pointer
+        remote = hosted.HostedEmbedder(*pointer)
+        hosted_info = index_file.HostedInfo(pointer=spec.model, model=pointers.identity(pointer[0]))
+        parts[index_file.VECTORS], embedded = dense.embed_all(remote, texts, progress)
+        cost = remote.usage.cost
     header = index_file.IndexHeader(
-        format=index_file.FORMAT,
+        # A reader of format 1 would search such an index by its words alone.
+        format=2 if hosted_info else 1,
         fingerprint=source.fingerprint,
         search=spec.search,
         fields=(*_RESERVED_KEYS, *keys.values()),
         documents=len(source.documents),
         chunks=len(texts),
         embedding=embedding,
+        hosted=hosted_info,
     )
     index_file.write(target, header, parts)
-    return IndexStats(len(source.documents), embedded)
+    return IndexStats(len(source.documents), embedded, cost)
 
 
 def _hit_keys(columns: Sequence[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Dense search: embedding texts with an ONNX model, and scoring them by cosine similarity."""
+"""Dense search: embedding texts, caching their vectors, and scoring them by cosine similarity."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,14 @@ _TOKENIZER = "tokenizer.json"
 # The limit of BERT-like models. A tokenizer's own limit is often 128: half a default chunk.
 _MAX_TOKENS = 512
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
-_QUEUED = 64  # Also bounds how long Ctrl-C waits.
+_BATCH = 64  # Within what the hosted embedders take at once. Also bounds how long Ctrl-C waits.
+
+
+class BatchEmbedder(Protocol):
+    identity: str
+    """The key of its vectors in the cache."""
+
+    def embed_batch(self, texts: Sequence[str]) -> list[bytes]: ...
 
 
 def fetch_embedder(
@@ -81,6 +88,10 @@ class Embedder:
         vector = rows[0] if self.embedding.pooling == "cls" else rows.mean(axis=0)
         return np.asarray(vector / (np.linalg.norm(vector) or 1), "<f4")
 
+    def embed_batch(self, texts: Sequence[str]) -> list[bytes]:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return [vector.tobytes() for vector in pool.map(self.embed, texts)]
+
     @contextmanager
     def _model_errors(self) -> Iterator[None]:
         try:
@@ -93,21 +104,25 @@ class Embedder:
 
 
 def embed_all(
-    embedder: Embedder, texts: Sequence[str], progress: Callable[[int, int], None] | None
+    embedder: BatchEmbedder, texts: Sequence[str], progress: Callable[[int, int], None] | None
 ) -> tuple[bytes, int]:
     """The texts' vectors, concatenated, and how many of them were not in the cache."""
     # A file for each vector needs no lock, and lets an interrupted build resume.
     folder = cache.folder("embeddings", embedder.identity)
     known = {text: _read_cached(_cache_path(folder, text)) for text in dict.fromkeys(texts)}
     missing = [text for text, vector in known.items() if not vector]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for first in range(0, len(missing), _QUEUED):
-            queued = missing[first : first + _QUEUED]
-            for index, vector in enumerate(pool.map(embedder.embed, queued), first):
-                known[missing[index]] = vector.tobytes()
-                _write_cached(_cache_path(folder, missing[index]), vector.tobytes())
-                if progress:
-                    progress(index + 1, len(missing))
+    for first in range(0, len(missing), _BATCH):
+        batch = missing[first : first + _BATCH]
+        for index, vector in enumerate(embedder.embed_batch(batch), first):
+            known[missing[index]] = vector
+            _write_cached(_cache_path(folder, missing[index]), vector)
+            if progress:
+                progress(index + 1, len(missing))
+    if len(set(map(len, known.values()))) > 1:
+        raise UsageError(
+            "the embedder's vectors differ in length, so its model has changed since some were "
+            f"cached; delete {folder}, and build again"
+        )
     return b"".join(known[text] for text in texts), len(missing)
 
 
@@ -133,7 +148,8 @@ def _write_cached(path: Path, vector: bytes) -> None:
 
 class DenseScorer:
     def __init__(self, file: IndexFile, built_with: EmbedderInfo) -> None:
-        self._vectors = np.frombuffer(file.part(VECTORS), "<f4")
+        self._file = file
+        file.part(VECTORS)  # Verifies its checksum.
         # The hash is compared here, where the message can name the index.
         weights = built_with.weights
         unpinned = weights.model_copy(update={"sha256": None})
@@ -151,7 +167,16 @@ class DenseScorer:
         self._embedder = Embedder(model, found)
 
     def scores(self, query: str) -> NDArray[np.float64]:
-        vector = self._embedder.embed(query)
-        # Not @: BLAS sums some rows in another order, so equal vectors would not always tie.
-        cosines = np.einsum("ij,j->i", self._vectors.reshape(-1, len(vector)), vector)
-        return np.asarray(cosines, np.float64)
+        return cosines(self._file, self._embedder.embed(query).tobytes())
+
+
+def cosines(file: IndexFile, query: bytes) -> NDArray[np.float64]:
+    """The similarity of each chunk to a query's unit vector."""
+    vectors, vector = np.frombuffer(file.part(VECTORS), "<f4"), np.frombuffer(query, "<f4")
+    if len(vectors) != file.header.chunks * len(vector):
+        raise UsageError(
+            f"the vectors in {file.path.name} are not of the query's {len(vector)} dimensions, so "
+            "the embedder has changed; name the model that built the index in its pointer"
+        )
+    # Not @: BLAS sums some rows in another order, so equal vectors would not always tie.
+    return np.asarray(np.einsum("ij,j->i", vectors.reshape(-1, len(vector)), vector), np.float64)

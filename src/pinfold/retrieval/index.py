@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic import JsonValue
 
 from pinfold.errors import UsageError
-from pinfold.retrieval.index_file import CHUNK, CHUNKS, DOCUMENTS, IndexFile
+from pinfold.retrieval.index_file import CHUNK, CHUNKS, DOCUMENTS, HostedInfo, IndexFile
 
 if TYPE_CHECKING:
     from pinfold.retrieval.ranking import Ranker
@@ -35,6 +35,11 @@ class Index:
         """The keys of every hit."""
         return self._file.header.fields
 
+    @property
+    def hosted(self) -> HostedInfo | None:
+        """The hosted embedder that it was built with, which must embed each query too."""
+        return self._file.header.hosted
+
     def __len__(self) -> int:
         """The number of source documents."""
         return self._file.header.documents
@@ -48,14 +53,19 @@ class Index:
         """Check the file and load the embedder now, so that no search is the first to fail."""
         self._load_ranker()
 
-    def search(self, query: str, k: int) -> list[dict[str, JsonValue]]:
-        """Up to `k` chunks, best first. The query is plain text."""
+    def search(self, query: str, k: int, vector: bytes | None = None) -> list[dict[str, JsonValue]]:
+        """Up to `k` chunks, best first. The query is plain text, and `vector` is `hosted`'s."""
         if k < 0:
             raise UsageError(f"cannot search {self.path} for {k} hits; k must not be negative")
         ranker = self._load_ranker()
         if k == 0 or not query.strip():
             return []
-        return [self._hit(position, score) for position, score in ranker.best(query, k)]
+        if self.hosted and not vector:
+            raise UsageError(
+                f"{self.path} has a hosted embedder; search it from an agent, with its "
+                '"retrieve" or pinfold.index'
+            )
+        return [self._hit(position, score) for position, score in ranker.best(query, k, vector)]
 
     def _hit(self, position: int, score: float) -> dict[str, JsonValue]:
         chunks, documents = self._file.part(CHUNKS), self._file.part(DOCUMENTS)

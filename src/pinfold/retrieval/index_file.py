@@ -10,15 +10,16 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, JsonValue
 
 from pinfold import files
 from pinfold.errors import DamageError, UsageError
 from pinfold.specs import Weights
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. Only an index with a hosted embedder needs more than format 1."""
 
 HEADER = "index.json"
 DOCUMENTS = "documents.jsonl"
@@ -45,6 +46,13 @@ class EmbedderInfo(BaseModel, frozen=True):
     pooling: Literal["mean", "cls"]
 
 
+class HostedInfo(BaseModel, frozen=True):
+    """The pointer that an index's vectors were made with: its name, and what it said then."""
+
+    pointer: str
+    model: dict[str, JsonValue]
+
+
 class IndexHeader(BaseModel, frozen=True):
     format: int
     fingerprint: str
@@ -53,6 +61,7 @@ class IndexHeader(BaseModel, frozen=True):
     documents: int
     chunks: int
     embedding: EmbedderInfo | None
+    hosted: Annotated[HostedInfo | None, Field(exclude_if=lambda info: info is None)] = None
 
 
 def write(target: Path, header: IndexHeader, parts: Mapping[str, bytes]) -> None:

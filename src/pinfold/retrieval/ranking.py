@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.retrieval.dense import DenseScorer
-from pinfold.retrieval.index_file import IndexFile
+from pinfold.retrieval.dense import DenseScorer, cosines
+from pinfold.retrieval.index_file import VECTORS, IndexFile
 from pinfold.retrieval.lexical import Bm25Scorer
 
 _DECIMALS = 6
@@ -18,16 +18,21 @@ Scores = NDArray[np.float64]
 
 class Ranker:
     def __init__(self, file: IndexFile) -> None:
+        self._file = file
         self._scorers: list[Bm25Scorer | DenseScorer] = []
         if file.header.search != "dense":
             self._scorers.append(Bm25Scorer(file))
         if file.header.embedding:
             self._scorers.append(DenseScorer(file, file.header.embedding))
+        if file.header.hosted:
+            file.part(VECTORS)  # Verifies its checksum.
 
-    def best(self, query: str, k: int) -> list[tuple[int, float]]:
+    def best(self, query: str, k: int, vector: bytes | None) -> list[tuple[int, float]]:
         """The positions and scores of up to `k` chunks. Ties keep the source's order."""
+        each = [scorer.scores(query) for scorer in self._scorers]
+        each += [cosines(self._file, vector)] if vector else []
         # Rounding comes first, so that scores that look equal are equal.
-        each = [scorer.scores(query).round(_DECIMALS) for scorer in self._scorers]
+        each = [scores.round(_DECIMALS) for scores in each]
         scores = each[0] if len(each) == 1 else _reciprocal_rank_fusion(each).round(_DECIMALS)
         matches = np.flatnonzero(~np.isnan(scores))
         if len(matches) > k:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from decimal import Decimal
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -11,7 +12,7 @@ from pinfold import progress, retrieval
 from pinfold.agents import validation
 from pinfold.agents.agent import Agent
 from pinfold.artifacts import code, comments, variables
-from pinfold.artifacts.catalog import INDEXES, Catalog, index_specs, path_of
+from pinfold.artifacts.catalog import INDEXES, Catalog, embedder_pointer, index_specs, path_of
 from pinfold.bundles import builder
 from pinfold.bundles.project import Project
 from pinfold.log import logger
@@ -80,7 +81,15 @@ def _build_index(project: Project, name: str, spec: IndexSpec) -> retrieval.Inde
             meters[0](done)
 
         target = project.root / path_of("index", name)
-        built = retrieval.build(spec, project.root, target, progress=advance)
+        pointer = embedder_pointer(project.root, name)
+        built = retrieval.build(spec, project.root, target, pointer=pointer, progress=advance)
     embedded = f", {built.embedded:,} newly embedded" if spec.search != "lexical" else ""
+    if spec.model and built.embedded:
+        embedded += " at an unknown cost" if built.cost is None else f" for ${_decimal(built.cost)}"
     logger.info(f"Indexed {name}: {counted(built.documents, 'document')}{embedded}")
     return built
+
+
+def _decimal(dollars: float) -> str:
+    """Two significant digits at least, so that a small cost does not show as none."""
+    return f"{dollars:,.2f}" if dollars >= 0.1 else format(Decimal(f"{dollars:.2g}"), "f")

@@ -2,10 +2,13 @@
 
 import inspect
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx2
 from pydantic_ai import exceptions
+from pydantic_ai.embeddings import EmbeddingModel, infer_embedding_model
 from pydantic_ai.models import (
     Model,
     create_async_httpx2_client,
@@ -44,6 +47,34 @@ def provider_class(pointer: Pointer, where: str) -> type[Provider[Any]]:
 def connect(pointer: Pointer, where: str) -> Model:
     if pointer.provider == "local":
         return _local(pointer)
+    provider, has_hooks = _open_provider(pointer, where)
+    api = "openai-chat" if pointer.provider == "openai" and pointer.base_url else pointer.provider
+    with _setup_errors(where):
+        model = infer_model(f"{api}:{pointer.name}", lambda _: provider)
+    if has_hooks:
+        sends_query[id(model)] = model
+    return model
+
+
+def connect_embedder(pointer: Pointer, where: str) -> EmbeddingModel:
+    provider, has_hooks = _open_provider(pointer, where)
+    if pointer.settings.get("extra_query") and not has_hooks:
+        raise UsageError(f'{where}: its SDK cannot send the setting "extra_query"; remove it')
+    with _setup_errors(where):
+        name = f"{pointer.provider}:{pointer.name}"
+        return infer_embedding_model(name, provider_factory=lambda _: provider)
+
+
+@contextmanager
+def _setup_errors(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.UserError, ImportError) as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def _open_provider(pointer: Pointer, where: str) -> tuple[Provider[Any], bool]:
+    """The provider with its SDK's client, and whether that client has Pinfold's hooks."""
     kind = provider_class(pointer, where)
     takes = inspect.signature(kind).parameters
     given: dict[str, Any] = {
@@ -64,19 +95,13 @@ def connect(pointer: Pointer, where: str) -> Model:
         options["http_client"] = with_hooks(
             create_async_httpx2_client(timeout=httpx2.Timeout(1200, connect=5), limits=_NO_LIMITS)
         )
-    api = "openai-chat" if pointer.provider == "openai" and pointer.base_url else pointer.provider
-    try:
+    with _setup_errors(where):
         provider = kind(**options)
-        model = infer_model(f"{api}:{pointer.name}", lambda _: provider)
-    except (exceptions.UserError, ImportError) as error:
-        raise UsageError(f"{where}: {error}") from None
-    if "http_client" in options:
-        sends_query[id(model)] = model
     if isinstance(getattr(provider.client, "max_retries", None), int):
         provider.client.max_retries = 0
     if pointer.provider == "bedrock":
         configure_bedrock(provider.client)
-    return model
+    return provider, "http_client" in options
 
 
 def _local(pointer: Pointer) -> Model:

@@ -70,7 +70,7 @@ async def exchange(
         response = await _ask(model, pointer, sent, with_strictness(pointer, parameters), settings)
         _check_finished(pointer, response, http)
     except Exception as error:
-        if isinstance(failure := _classify(pointer, error, http), errors.Declined):
+        if isinstance(failure := classify(pointer, error, http), errors.Declined):
             return Response(failure.reply, failure.headers)
         raise failure from None
     finally:
@@ -132,7 +132,7 @@ def _check_finished(pointer: Pointer, response: messages.ModelResponse, http: Ht
         raise TransientError(f"{pointer.name}: the stream broke off")
 
 
-def _classify(pointer: Pointer, error: Exception, http: HttpExchange) -> ProviderError:
+def classify(pointer: Pointer, error: Exception, http: HttpExchange) -> ProviderError:
     name = pointer.name
     if isinstance(error, ProviderError):
         return error
