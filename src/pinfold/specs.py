@@ -124,6 +124,10 @@ class Pointer(Weights):
     """Receive replies as streams, which keeps a slow connection alive."""
     fallback: list[Name] = []
     """Other pointers, in order, for when this one is down."""
+    accepts: list[Literal["image", "pdf"]] | None = None
+    """The files that the model takes. The default is both, unless it is known not to."""
+    max_file_bytes: PositiveInt | None = None
+    """The largest image or PDF to send. The default depends on the provider."""
 
     @field_validator("base_url")
     @classmethod
@@ -149,6 +153,12 @@ class Pointer(Weights):
     def _check_api_version(self) -> Self:
         if self.api_version and not self.provider.startswith("azure"):
             raise ValueError('"api_version" is for the provider azure; use settings.extra_query')
+        return self
+
+    @model_validator(mode="after")
+    def _check_accepts(self) -> Self:
+        if self.accepts and self.provider == "local":
+            raise ValueError('the provider local takes only text; remove "accepts"')
         return self
 
 

@@ -32,7 +32,8 @@ def provider(request, usage=True):
     if "chat/completions" in request.path:
         return GOOD
     if "inputText" in body:
-        return Raw({"embedding": vector(body["inputText"]), "inputTextTokenCount": 5})
+        counted = {"x-amzn-bedrock-input-token-count": "5"}
+        return Raw({"embedding": vector(body["inputText"])}, headers=counted)
     if "requests" in body:
         texts = [each["content"]["parts"][0]["text"] for each in body["requests"]]
         return Raw({"embeddings": [{"values": vector(text)} for text in texts]})

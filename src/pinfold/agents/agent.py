@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ from pinfold.agents.mcp import McpClient, McpTool, ToolSchema
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.templates import Templates
-from pinfold.errors import UsageError
+from pinfold.documents import media_types
+from pinfold.errors import UsageError, require
 from pinfold.gate.verdict import Gate
 from pinfold.items import Item
-from pinfold.models import pointers
+from pinfold.models import attachments, pointers
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed
 from pinfold.recording.tools import Tool
@@ -81,6 +82,18 @@ class Agent:
         """All that the agent, its tools and its gate will know of an item."""
         known = {"id": item.id} | item.fields | item.outputs
         return {name: known[name] for name in self.spec.sees}
+
+    def check_files(self, item: Item, fallbacks: Container[str]) -> None:
+        """Refuse a file that its model, or one of the run's `fallbacks` for it, cannot be sent."""
+        if self.function:
+            return
+        names = [self.spec.model, *(name for name in self.pointer.fallback if name in fallbacks)]
+        for _, file in attachments.Attachments(self.visible_fields(item)).files:
+            if file.media_type == media_types.PDF:
+                require("pypdf", extra="documents", purpose=f"Sending {file.name} to a model")
+            for name in names:
+                where = self.pointers.documents[name].where("name")
+                attachments.check_accepted(self.pointers[name], file, where)
 
     def not_allowed(self, tool: str, key: str) -> UsageError:
         return UsageError(

@@ -4,7 +4,6 @@ A spec's loop and a project's own function both work through it.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol, cast
 
 from pydantic import JsonValue, ValidationError
@@ -16,14 +15,17 @@ from pinfold.agents import conversation
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending, unenforceable
 from pinfold.artifacts import code
-from pinfold.documents.file import check_intact, check_usable, files_in, hashes_in, restore
+from pinfold.documents import UnreadableDocument
+from pinfold.documents.file import check_usable, files_in, hashes_in, restore
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
 from pinfold.models import embeddings, pointers, prices
+from pinfold.models.attachments import CHARACTERS_PER_PAGE
 from pinfold.models.client import LiveRequest, ModelClient
+from pinfold.recording import inline_files
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
@@ -53,6 +55,15 @@ class Rejected(Exception):
     def __init__(self, violations: list[Violation]) -> None:
         super().__init__(_REPAIR.format("\n".join(f"- {each.message}" for each in violations)))
         self.violations = violations
+
+
+async def _load_files(live: LiveRequest) -> None:
+    """A bad file is the call's recorded failure, so a replay finds it without the file."""
+    if (attachments := live.attachments) and attachments.files and not attachments.parts:
+        try:
+            await threads.to_thread(lambda: attachments.load(live.pointer))
+        except UnreadableDocument as error:
+            raise CallFailed(Failure(kind="exception", message=str(error))) from None
 
 
 class Invocation:
@@ -111,8 +122,7 @@ class Invocation:
         self.draft.item.update(agent.visible_fields(item))
         for file in files_in(self.draft.item):
             check_usable(file)
-            if not agent.function:  # A function may have a password, or a parser of its own.
-                await threads.to_thread(partial(check_intact, file))
+        self.tape.file_hashes = hashes_in(self.draft.item)
         if (field := agent.spec.history) is not None:
             self.draft.item[field] = conversation.read_turns(self.draft.item[field], field)
         for name, tool in agent.lookups.items():
@@ -187,17 +197,22 @@ class Invocation:
             assert self.run.models
             if refusal := await self.run.spending.refusal(self.agent.policy, self.tape.step):
                 raise CallFailed(refusal)
-            # A request that goes on from another holds only what is new.
-            earlier = (
-                self._last_tokens * 4 if isinstance(request, dict) and "after" in request else 0
-            )
-            characters = len(dumps(request)) + earlier
+            await _load_files(live)
+            characters = self._characters(request, live)
             reply = await self.run.models.call(live, characters, self.tape.time_limit)
             reply = prices.mark_unmetered(reply, live.pointer, request)
             self.run.spending.add(self.tape.step, reply)
             return reply
 
         return await self.tape.acall("model", pointer, request, send)
+
+    def _characters(self, request: JsonValue, live: LiveRequest) -> int:
+        """The request's size for the throttle, in which a file counts by its pages."""
+        text = dumps(self.tape.without_files(request))
+        size = len(text) + inline_files.pages_in(text) * CHARACTERS_PER_PAGE
+        if isinstance(request, dict) and "after" in request:  # It holds only what is new.
+            return size + self._last_tokens * 4
+        return size + (live.attachments.characters if live.attachments else 0)
 
     def _account_for(self, reply: Reply) -> None:
         """Add its usage, and raise if it ends the item."""

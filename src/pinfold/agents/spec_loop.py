@@ -13,10 +13,12 @@ from pinfold import hashes
 from pinfold.actions.action import Action
 from pinfold.agents.invocation import Invocation, Rejected
 from pinfold.agents.mcp import McpTool
+from pinfold.documents.file import File, by_name
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.verdict import Verdict
 from pinfold.models import pointers, unwrapping
+from pinfold.models.attachments import Attachments
 from pinfold.models.client import LiveRequest
 from pinfold.models.messages import ANSWER_TOOL, Message, RequestSetup
 from pinfold.recording.tools import Tool, as_json
@@ -64,7 +66,8 @@ class SpecLoop:
                 shown = context | {"doc": doc}
                 messages.append({"role": "user", "text": render.text(turns.user, shown)})
                 messages.append({"role": "assistant", "text": render.text(turns.assistant, shown)})
-        messages += self._item_messages()
+        attachments = Attachments(self.invocation.draft.item)
+        messages += self._item_messages(attachments)
         assert agent.spec.instructions
         written_as = parsing.field_names(agent.output_model) if agent.spec.choices else {}
         choices = {written_as[name]: each for name, each in self.invocation.choices.items()}
@@ -73,10 +76,11 @@ class SpecLoop:
             instructions=render.prompt(agent.spec.instructions, context),
             tools=agent.tool_schemas,
             output=_with_choices(agent.output_schema, choices),
+            attachments=attachments,
         )
         return setup, messages
 
-    def _item_messages(self) -> list[Message]:
+    def _item_messages(self, attachments: Attachments) -> list[Message]:
         """The item's earlier turns, and then the user's message, unless the last turn is that."""
         spec, fields = self.agent.spec, dict(self.invocation.draft.item)
         turns = [] if spec.history is None else fields.pop(spec.history)
@@ -84,9 +88,10 @@ class SpecLoop:
         if spec.message is not None:
             text = self.agent.templates.text(spec.message, self.invocation.variables)
         else:
-            values = list(fields.values())
-            lone = len(values) == 1 and isinstance(values[0], str)
-            text = values[0] if lone else dumps(fields) if fields or spec.history is None else ""
+            shown = {name: by_name(each) for name, each in fields.items() if not _only_files(each)}
+            text = _default_message(shown) if shown or not spec.sees else ""
+        if attachments.files:
+            return [*earlier, {"role": "user", "text": text, "files": attachments.references}]
         if spec.history is None or text.strip():
             return [*earlier, _user(text)]
         # A provider would take a last turn of the assistant's for the start of the answer.
@@ -211,6 +216,18 @@ class SpecLoop:
             result = await call.tool.invoke(self.invocation.tape, call.arguments)
         call.entry["result"] = result
         return result if isinstance(result, str) else dumps(result)
+
+
+def _only_files(value: object) -> bool:
+    entries = value if isinstance(value, list) and value else [value]
+    return all(isinstance(each, File) for each in entries)
+
+
+def _default_message(fields: Mapping[str, Any]) -> str:
+    match list(fields.values()):
+        case [str(text)]:
+            return text
+    return dumps(fields)
 
 
 def _editable(schema: dict[str, Any]) -> dict[str, Any]:

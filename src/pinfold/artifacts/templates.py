@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
+from pinfold.documents.file import File, by_name
 from pinfold.records.encoding import dumps
 
 _LONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\{\{|\}\}).)*)\}\}\s*", re.DOTALL)
@@ -34,12 +35,12 @@ class Templates:
             trim_blocks=True,
             lstrip_blocks=True,
             auto_reload=False,
-            finalize=_finalize,
+            finalize=_shown,
         )
         # What a template renders must follow from its context, or a replay could not match it.
         del self.environment.filters["random"], self.environment.globals["lipsum"]
         # Jinja's own `tojson` escapes for HTML, which a model would read as noise.
-        self.environment.filters["tojson"] = lambda value: dumps(_to_json(value))
+        self.environment.filters["tojson"] = lambda value: dumps(_to_json(_shown(value)))
         self._template = cache(self.environment.from_string)
         self._expression: Callable[[str], Callable[..., Any]] = cache(
             lambda source: self.environment.compile_expression(source, undefined_to_none=False)
@@ -65,11 +66,17 @@ class Templates:
         return source
 
 
+def _shown(value: object) -> object:
+    return by_name(_finalize(value))
+
+
 def _finalize(value: object) -> object:
     """Expand generators and reject methods: they print as addresses, which break a replay."""
     match value:
         case jinja2.Undefined():
             value._fail_with_undefined_error()
+        case File():
+            return value
         case dict():
             return {key: _finalize(each) for key, each in value.items()}
         case list() | Iterator():

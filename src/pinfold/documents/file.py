@@ -8,14 +8,13 @@ import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic_core import core_schema
 
 from pinfold import hashes
-from pinfold.documents import limits, media_types, pdf, reader
+from pinfold.documents import limits, media_types, reader
 from pinfold.documents.errors import UnreadableDocument
 from pinfold.errors import UsageError
 
@@ -144,13 +143,6 @@ def check_usable(file: File) -> None:
         raise UnreadableDocument(f"{file.name}: {problem}")
 
 
-def check_intact(file: File) -> None:
-    """Spare a model a PDF that is encrypted or damaged. Without the extra, its provider judges."""
-    if file.media_type == media_types.PDF and find_spec("pypdf"):
-        with file._local() as path, path.open("rb") as content:
-            pdf.check_opens(content, file.name)
-
-
 def files_in(value: object) -> Iterator[File]:
     """The files in a value, at any depth, in order."""
     if isinstance(value, File):
@@ -158,6 +150,15 @@ def files_in(value: object) -> Iterator[File]:
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from files_in(each)
+
+
+def by_name(value: Any) -> Any:
+    """A value as a model reads it, with each file's name in the file's place."""
+    if isinstance(value, File):
+        return value.name
+    if isinstance(value, dict):
+        return {key: by_name(each) for key, each in value.items()}
+    return [by_name(each) for each in value] if isinstance(value, list) else value
 
 
 def hashes_in(value: object) -> list[str]:

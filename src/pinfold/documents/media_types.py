@@ -13,6 +13,7 @@ DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 HTML = "text/html"
 MARKDOWN = "text/markdown"
 PLAIN = "text/plain"
+UNKNOWN = "application/octet-stream"
 
 _SIGNATURES = {
     PDF: rb"%PDF-\d",
@@ -39,14 +40,16 @@ def media_type(path: Path, name: str) -> str:
 
 
 def by_content(start: bytes, name: str) -> str:
-    for found, signature in _SIGNATURES.items():
-        if re.match(signature, start, re.DOTALL):
-            return found
-    return by_ending(name)
+    return by_signature(start) or by_ending(name)
+
+
+def by_signature(start: bytes) -> str | None:
+    found = (kind for kind, first in _SIGNATURES.items() if re.match(first, start, re.DOTALL))
+    return next(found, None)
 
 
 def by_ending(name: str) -> str:
-    return _ENDINGS.get(PurePosixPath(name).suffix.lower(), "application/octet-stream")
+    return _ENDINGS.get(PurePosixPath(name).suffix.lower(), UNKNOWN)
 
 
 @contextmanager

@@ -21,9 +21,11 @@ def read_pages(file: BinaryIO, name: str) -> list[str]:
     return texts
 
 
-def check_opens(file: BinaryIO, name: str) -> None:
-    with _opened(file, name):
-        pass
+def count_pages(file: BinaryIO, name: str) -> int:
+    with _opened(file, name) as pages:
+        if not pages:
+            raise UnreadableDocument(f"{name}: has no pages; save or download it again")
+        return len(pages)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pinfold.models import pointers, throttle
+from pinfold.models.attachments import Attachments
 from pinfold.models.messages import History, RequestSetup, Response
 from pinfold.models.retries import Clock, ModelCall, ModelState, Route
 from pinfold.models.throttle import Pace, RequestSize, UserLimits
@@ -83,6 +84,8 @@ class LiveRequest:
     """Sends it once, to the pointer or to a fallback, within a timeout in seconds."""
     can_use: Callable[[Pointer], bool] = lambda fallback: True
     max_tokens: int = 0
+    attachments: Attachments | None = None
+    """They must be loaded before it is sent."""
 
     @classmethod
     def of(cls, setup: RequestSetup, history: History) -> "LiveRequest":
@@ -94,7 +97,7 @@ class LiveRequest:
             model = connections.model(pointer)
             return await sending.request(model, pointer, setup, history, timeout)
 
-        return cls(setup.pointer, send)
+        return cls(setup.pointer, send, attachments=setup.attachments)
 
 
 class ModelClient:

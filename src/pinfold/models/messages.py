@@ -1,9 +1,10 @@
 """A conversation in Pinfold's own types, so that it replays under later libraries."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from pinfold.models.attachments import Attachments
 from pinfold.records.recording import Reply
 from pinfold.specs import Pointer
 
@@ -15,6 +16,8 @@ class Message(TypedDict):
     text: str
     tool: NotRequired[str]
     call: NotRequired[str]
+    files: NotRequired[list[dict[str, Any]]]
+    """On the one message that the setup's `attachments` go with, their references."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class RequestSetup:
     instructions: str
     tools: list[dict[str, Any]]
     output: dict[str, Any]
+    attachments: Attachments = field(default_factory=lambda: Attachments({}))
 
 
 class Response(NamedTuple):

@@ -62,5 +62,5 @@ def api_key(pointer: Pointer, where: str) -> str | None:
 
 def identity(pointer: Pointer) -> dict[str, Any]:
     """The fields of a pointer that can change an answer."""
-    ignored = {"api_key_env", "price", "fallback"}
+    ignored = {"api_key_env", "price", "fallback", "accepts", "max_file_bytes"}
     return pointer.model_dump(mode="json", exclude_defaults=True, exclude=ignored)

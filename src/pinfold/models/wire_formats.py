@@ -50,7 +50,8 @@ def transcript(request: Any) -> list[tuple[str, str]]:
 
 
 def _turn(turn: Json) -> tuple[str, str]:
-    lines = [_text(turn), *(_text(call["function"]) for call in turn.get("tool_calls") or ())]
+    lines = [*(f"<file {file['name']}>" for file in turn.get("files") or ()), _text(turn)]
+    lines += [_text(call["function"]) for call in turn.get("tool_calls") or ()]
     return turn.get("role", "tool"), "\n".join(filter(None, lines))
 
 

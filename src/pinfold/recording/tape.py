@@ -16,7 +16,7 @@ from pinfold.artifacts import code
 from pinfold.errors import ServiceError
 from pinfold.log import logger
 from pinfold.models.errors import ProviderUnavailable
-from pinfold.recording import scope
+from pinfold.recording import inline_files, scope
 from pinfold.recording.deltas import DeltaEncoder
 from pinfold.recording.divergence import Diverged, Divergence, difference
 from pinfold.recording.json_values import to_json
@@ -99,6 +99,8 @@ class Tape:
         self.calls: list[Call] = []
         self.refusals: list[Refusal] = []
         self.live_model_calls = 0
+        self.file_hashes: list[str] = []
+        """Those of the item's files, which a stored request then holds by hash alone."""
         self._recorded = {(call.key, call.occurrence): call for call in recorded}
         self._recorder, self._caller = recorder, caller
         self._wording = RecordedWording(
@@ -144,6 +146,9 @@ class Tape:
 
     def has(self, kind: CallKind, name: str, request: JsonValue) -> bool:
         return (self._key(kind, name, request), 0) in self._recorded
+
+    def without_files(self, value: Any) -> Any:
+        return inline_files.by_hash(value, self.file_hashes)
 
     def record_refusal(self, text: str, violations: list[Violation]) -> list[Violation]:
         """The gate has refused `text`. Returns the violations in their recorded wording."""
@@ -197,6 +202,8 @@ class Tape:
         """The recorded call, or else a new one that has no id yet."""
         key = self._key(kind, name, request)
         refusals: list[Refusal] = []
+        if kind in ("model", "tool"):
+            request = self.without_files(request)
         with self._lock:
             occurrence = self._occurrences[key]
             self._occurrences[key] += 1
@@ -249,7 +256,7 @@ class Tape:
             fields["response"] = clean(response)
             _note_redaction(f"the result of the {_title(call)}", response, fields["response"])
         except (Exception, SystemExit) as error:
-            fields["failure"] = clean(self._failure(call, error).model_dump())
+            fields["failure"] = clean(self.without_files(self._failure(call, error).model_dump()))
         fields["id"] = hashes.digest([self.step, self.item, call.key, call.occurrence, fields])
         fields["request"] = clean(call.request)
         fields["refusals"] = clean([each.model_dump() for each in call.refusals])

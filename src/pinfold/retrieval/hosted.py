@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
 
 from pinfold import hashes, threads
 from pinfold.errors import UsageError
@@ -39,16 +40,18 @@ class HostedEmbedder:
         self.identity = hashes.digest([pointers.identity(pointer), pointers.endpoint(pointer)])
         self.usage = Usage()
 
-    def embed_batch(self, texts: Sequence[str]) -> list[bytes]:
+    def embed_batch(
+        self, texts: Sequence[str], kind: Literal["query", "document"] = "document"
+    ) -> list[bytes]:
         # Not before now, so that a build which finds every vector in the cache needs no key.
         self._connections.embedder(self._pointer, self._where)
-        request = embeddings.live_request(self._pointer, texts, "document")
+        request = embeddings.live_request(self._pointer, texts, kind)
         call = self._client.call(request, sum(map(len, texts)), _NoTimeLimit())
         reply = asyncio.run_coroutine_threadsafe(call, threads.event_loop()).result()
         self.usage += Usage.of(reply)
         if reply.rejection:
             raise UsageError(
-                f"{self._where}: {self._pointer.name} refused some chunks "
-                f'({reply.rejection.message}); lower the index\'s "chunk.size"'
+                f"{self._where}: {self._pointer.name} refused a text ({reply.rejection.message}); "
+                'shorten it, as with a lower "chunk.size" in the index'
             )
         return embeddings.vectors_of(reply)

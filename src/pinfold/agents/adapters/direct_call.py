@@ -12,6 +12,7 @@ from pinfold.artifacts.catalog import Catalog
 from pinfold.bundles.project import Project
 from pinfold.errors import UsageError
 from pinfold.gate.draft import CONTEXT, Draft
+from pinfold.retrieval.hosted import HostedEmbedder
 
 _RETRIEVED = "__pinfold_retrieved__"
 
@@ -53,7 +54,11 @@ class DirectCall:
 
     def search(self, index: str, query: str, k: int) -> list[dict[str, Any]]:
         self.agent.require_index(index, "pinfold.index")
-        self.draft.retrieved.extend(hits := self.agent.indexes[index].search(query, k))
+        vector, known = None, self.agent.pointers
+        if (name := self.agent.embedder_of(index)) and query.strip():
+            embedder = HostedEmbedder(known[name], known.documents[name].where())
+            [vector] = embedder.embed_batch([query], "query")
+        self.draft.retrieved.extend(hits := self.agent.indexes[index].search(query, k, vector))
         return hits
 
 

@@ -133,6 +133,7 @@ class FunctionAgent:
                 raise self._failed[key]
             if not invocation.draft.prompt:
                 opening = "\n".join(text for _, text in wire_formats.transcript(request))
+                opening = invocation.tape.without_files(opening)
                 invocation.draft = replace(invocation.draft, prompt=opening)
             try:
                 reply = Reply.model_validate(await invocation.call_model(request, live))

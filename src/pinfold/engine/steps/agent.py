@@ -60,6 +60,8 @@ class AgentStep(Step):
                 f'{self.agent.where("sees")}: the item {item.id} has no "{missing[0]}" by the time '
                 f"it reaches {self.name}; {suggest(missing[0], known)}"
             )
+        if self.run.models and self.name not in self.run.variation.skipped:
+            self.agent.check_files(item, self.run.job.fallbacks)
 
     async def work(self, item: Item, tape: Tape) -> Outcome:
         if (stand_in := self.run.variation.skipped.get(self.name)) is not None:

@@ -44,6 +44,18 @@ def provider_class(pointer: Pointer, where: str) -> type[Provider[Any]]:
         ) from None
 
 
+def file_kinds(pointer: Pointer) -> frozenset[str]:
+    """Of `image` and `pdf`, those that nothing in the model's profile speaks against."""
+    profile: Any = provider_class(pointer, pointer.name).model_profile(pointer.name) or {}
+    chat_takes_pdf = profile.get("openai_chat_supports_document_input", True)
+    takes = {
+        "image": profile.get("supports_image_input", True),
+        "pdf": profile.get("supports_document_input", True)
+        and (chat_takes_pdf or pointer.provider.endswith("-responses")),
+    }
+    return frozenset(filter(takes.get, takes))
+
+
 def connect(pointer: Pointer, where: str) -> Model:
     if pointer.provider == "local":
         return _local(pointer)

@@ -14,7 +14,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from pinfold.models import prices, unwrapping
-from pinfold.models.messages import ANSWER_TOOL, History, RequestSetup
+from pinfold.models.messages import ANSWER_TOOL, History, Message, RequestSetup
 from pinfold.models.providers.connecting import EXTRAS
 from pinfold.records.recording import Reply, ToolCall
 from pinfold.specs import Pointer
@@ -87,7 +87,7 @@ def native_messages(setup: RequestSetup, history: History) -> list[messages.Mode
             part: messages.ModelRequestPart = (
                 messages.ToolReturnPart(turn["tool"], turn["text"], turn["call"])
                 if turn["role"] == "tool"
-                else messages.UserPromptPart(turn["text"])
+                else messages.UserPromptPart(_user_content(setup, turn))
             )
             same = isinstance(sent[-1], messages.ModelRequest) if sent else False
             before = cast(Any, sent.pop()).parts if same else []
@@ -95,6 +95,21 @@ def native_messages(setup: RequestSetup, history: History) -> list[messages.Mode
                 messages.ModelRequest([*before, part], instructions=setup.instructions or None)
             )
     return sent
+
+
+def _user_content(setup: RequestSetup, turn: Message) -> str | list[messages.UserContent]:
+    if "files" not in turn:
+        return turn["text"]
+    # The files come first, as the providers advise. Several refuse a blank text.
+    parts = [*setup.attachments.parts, *([turn["text"]] if turn["text"].strip() else [])]
+    if all(isinstance(part, str) for part in parts):  # A text-only server may take no list.
+        return "\n\n".join(map(str, parts))
+    return [
+        part
+        if isinstance(part, str)
+        else messages.BinaryContent(part.data, media_type=part.media_type)
+        for part in parts
+    ]
 
 
 def native_response(reply: Reply, *, text_is_json: bool = False) -> messages.ModelResponse:
