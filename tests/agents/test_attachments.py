@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import shutil
 from unittest import mock
 
 import openai
@@ -268,3 +269,24 @@ def test_a_file_that_an_error_quotes_is_not_recorded(tmp_path, endpoint, photo):
     quoted = Fail(400, message=f"Bad input data:image/png;base64,{encoded(photo)[:61]}")
     assert "base64,<file sha256:" in bench.ask(quoted, item={"file": photo}).failure.message
     assert not holds_bytes_of(bench.calls, photo)
+
+
+@pytest.mark.slow
+def test_a_run_over_a_folder_is_refused_or_sends_it_and_replays(project, endpoint):
+    files = [
+        File(write_png(project.root / "data/scans/a.png")),
+        File(write_pdf(project.root / "data/scans/b.pdf", SCAN)),
+    ]
+    project.edit("artifacts/agents/classify.yaml", "sees: [text]", "sees: [file]")
+    project.point_at(endpoint, accepts=["image"])
+    refused = project.pinfold("run", "--input", "data/scans", status=2)
+    assert "cannot take a PDF, such as b.pdf" in refused.stderr
+    assert not endpoint.requests
+
+    project.point_at(endpoint)
+    run = project.json("run", "--input", "data/scans")
+    sent = {data for request in endpoint.requests for *_, data in files_sent(request)}
+    assert sent == {file.read_bytes() for file in files}
+    shutil.rmtree(project.root / "data/scans")
+    assert "identical" in project.pinfold("replay", run["run_id"]).stdout
+    assert "<file b.pdf>" in project.pinfold("show", run["run_id"], "--item", "b.pdf").stdout

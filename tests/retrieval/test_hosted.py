@@ -163,3 +163,25 @@ def test_format_2_is_written_for_it_and_a_stored_one_is_read(tmp_path, endpoint)
         assert (hit["id"], hit["score"]) == ("parcel", 0.948683)
         with pytest.raises(UsageError, match="has a hosted embedder"):
             index.search("parcel", 1)
+
+
+@pytest.mark.slow
+def test_a_run_builds_the_index_again_for_a_changed_pointer_and_replays(project, endpoint):
+    endpoint.script = provider
+    building.add_index(project)
+    project.append("artifacts/indexes/examples.yaml", "search: hybrid\nmodel: embed\n")
+    project.edit("dvc.yaml", "[artifacts/indexes,", f"[artifacts/indexes, {POINTER},")
+    project.write(POINTER, json.dumps(SMALL | {"base_url": endpoint.url}))
+    project.build()
+    project.edit(POINTER, "small", "large")
+    project.items(["Lovely."])
+    run = project.json("run")
+
+    asked = [(each.body["model"], each.body.get("input")) for each in endpoint.requests]
+    assert asked[-3:-1] == [
+        ("text-embedding-3-large", ["lovely", "dreadful"]),
+        ("text-embedding-3-large", ["Lovely."]),
+    ]
+    assert run["usage"]["model_calls"] == 2
+    assert "identical" in project.pinfold("replay", run["run_id"]).stdout
+    assert len(endpoint.requests) == len(asked)

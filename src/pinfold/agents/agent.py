@@ -20,7 +20,7 @@ from pinfold.documents import media_types
 from pinfold.errors import UsageError, require
 from pinfold.gate.verdict import Gate
 from pinfold.items import Item
-from pinfold.models import attachments, pointers
+from pinfold.models import attachments, file_support, pointers
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed
 from pinfold.recording.tools import Tool
@@ -93,7 +93,7 @@ class Agent:
                 require("pypdf", extra="documents", purpose=f"Sending {file.name} to a model")
             for name in names:
                 where = self.pointers.documents[name].where("name")
-                attachments.check_accepted(self.pointers[name], file, where)
+                file_support.check_accepted(self.pointers[name], file, where)
 
     def not_allowed(self, tool: str, key: str) -> UsageError:
         return UsageError(

@@ -1,18 +1,15 @@
-"""The files that go to a model with a message: which a model takes, and reading them to be sent.
+"""The files that go to a model with a message, and reading them to be sent.
 
 Nothing here is read before a request is live, so a replay needs no file's bytes.
 """
 
 import io
-import re
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from pinfold.documents import images, media_types, pdf
 from pinfold.documents.errors import UnreadableDocument
 from pinfold.documents.file import File
-from pinfold.errors import UsageError
 from pinfold.specs import Pointer
 
 Kind = Literal["image", "pdf"]
@@ -25,11 +22,6 @@ _MAX_BYTES: dict[str, dict[Kind, int]] = {
     "bedrock": {"image": 3_750_000, "pdf": 4_500_000},
 }
 _USUAL_MAX_BYTES: dict[Kind, int] = {"image": 20_000_000, "pdf": 50_000_000}
-_TEXT_ONLY = re.compile(
-    r"gpt-3\.?5|gpt-4(-0314|-0613|-32k|$)|\bo[13]-mini|gpt-oss|claude-(v?2|instant)"
-    r"|nova-micro|titan-text|deepseek[-.](chat|reasoner|r1)"
-)
-"""Well-known models that Pydantic AI's profiles do not mark."""
 
 
 class Binary(NamedTuple):
@@ -42,35 +34,6 @@ def kind_of(file: File) -> Kind | None:
     if file.media_type in images.MEDIA_TYPES:
         return "image"
     return "pdf" if file.media_type == media_types.PDF else None
-
-
-def check_accepted(pointer: Pointer, file: File, where: str) -> None:
-    if (kind := kind_of(file)) is None or kind in _accepted(pointer):
-        return
-    fix = "name a model that can"
-    if (pointer.provider, kind) == ("azure", "pdf"):
-        fix = 'set "provider" to azure-responses'
-    elif pointer.accepts is not None or _TEXT_ONLY.search(pointer.name):
-        fix += f', or list {kind} in "accepts" if this one does'
-    if kind == "pdf":
-        fix += "; or let the agent see only a field that holds file.text()"
-    what = "an image" if kind == "image" else "a PDF"
-    raise UsageError(f"{where}: {pointer.name} cannot take {what}, such as {file.name}; {fix}")
-
-
-def _accepted(pointer: Pointer) -> frozenset[str]:
-    if pointer.accepts is not None:
-        return frozenset(pointer.accepts)
-    return _known_to_accept(pointer.provider, pointer.name)
-
-
-@cache
-def _known_to_accept(provider: str, name: str) -> frozenset[str]:
-    if provider == "local" or _TEXT_ONLY.search(name):
-        return frozenset()
-    from pinfold.models.providers import connecting
-
-    return connecting.file_kinds(Pointer(provider=provider, name=name))
 
 
 class Attachments:
