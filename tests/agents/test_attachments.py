@@ -280,7 +280,7 @@ def test_a_run_over_a_folder_is_refused_or_sends_it_and_replays(project, endpoin
     project.edit("artifacts/agents/classify.yaml", "sees: [text]", "sees: [file]")
     project.point_at(endpoint, accepts=["image"])
     refused = project.pinfold("run", "--input", "data/scans", status=2)
-    assert "cannot take a PDF, such as b.pdf" in refused.stderr
+    assert "cannot take a PDF, such as b.pdf" in refused.stdout
     assert not endpoint.requests
 
     project.point_at(endpoint)
