@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import JsonValue
 
-from pinfold.records.encoding import Part
+from pinfold.records.encoding import Part, dumps
 from pinfold.records.recording import Failure, Outcome, Status, Violation
 
 
@@ -46,6 +46,11 @@ class ItemPart(Item):
     @property
     def parent(self) -> str:
         return self.parent_id
+
+
+def group_id(value: Any) -> str:
+    """The id of the group of the items that have this value."""
+    return "(none)" if value in (None, "") else value if isinstance(value, str) else dumps(value)
 
 
 class Stop(Part):

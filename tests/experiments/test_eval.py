@@ -16,8 +16,10 @@ from pinfold.bundles import project as projects
 from pinfold.engine import planner
 from pinfold.errors import UsageError
 from pinfold.experiments.evals import evaluation, suites
+from pinfold.history.cases import CaseResult, CaseRows
 from pinfold.records.experiments import Eval
 from pinfold.store import evidence
+from pinfold.tables import Row
 
 MINIMAL = REPOSITORY / "src/pinfold/templates/minimal"
 WRONG = {"positive": "negative", "negative": "neutral", "neutral": "positive"}
@@ -53,7 +55,8 @@ def judge_of(project, tmp_path, **overrides):
 
 def line(label):
     output = {"label": label}
-    return {"id": "1", "status": "accepted", "agent": "classify", "output": output, "earlier": {}}
+    said = {"id": "1", "status": "accepted", "agent": "classify", "output": output, "earlier": {}}
+    return CaseResult(CaseRows("1", [Row("1", {}, 1)]), [said])
 
 
 def test_an_eval_stops_once_the_evidence_decides_and_every_try_shows(

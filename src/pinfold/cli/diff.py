@@ -69,8 +69,9 @@ def print_agreement(agreement: "Agreement | None", sides: tuple[str, str]) -> No
     for side, number in zip(sides, (agreement.only_before, agreement.only_after), strict=True):
         if number:
             terminal.line(f"{counted(number, 'item')} only in {side}.")
+    differing = agreement.compared - agreement.same
     rows = (
         [item.id, *(f"{r['status']}\n{format_result(r)}" for r in (item.before, item.after))]
         for item in agreement.changed[:_MOST_ITEMS]
     )
-    terminal.table(["item", *sides], rows, agreement.compared - agreement.same)
+    terminal.table(["item", *sides], rows, max(len(agreement.changed), differing))

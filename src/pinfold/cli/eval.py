@@ -65,7 +65,7 @@ def evaluate(
     if junit:
         junit_xml.write(record, junit)
     result = evidence.eval_result(record, earlier)
-    outlook = evaluation.forecast(judge, comparing=bool(against))
+    outlook = evaluation.forecast(judge, comparing=bool(against), groups=record.groups)
     return Output(result, lambda: print_eval(result), record.exit_status, {"outlook": outlook})
 
 

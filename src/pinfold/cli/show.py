@@ -1,5 +1,6 @@
 """`pinfold runs` and `show`: list runs, and inspect one run or one of its items."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from pinfold.history.queries import ItemHistory, RunDetails, RunSummary
     from pinfold.records.recording import Call
     from pinfold.records.runs import StepSummary
+
+_MOST_RELATIVES = 20
 
 
 @command()
@@ -33,7 +36,8 @@ def runs(limit: Annotated[int, Option(min=1, help="How many to list.")] = 20) ->
 
 
 def _run_row(run: "RunSummary") -> list[str]:
-    accepted = f"{run.counts.accepted if run.ended_at else '?'}/{run.input.items}"
+    total = run.counts.total if run.has_results else run.input.items
+    accepted = f"{run.counts.accepted if run.ended_at else '?'}/{total}"
     kind = run.purpose if run.purpose != "run" else None if run.actions else "no-actions"
     tags = " ".join(filter(None, [run.channel, "dirty" if run.dirty else None, kind]))
     started = local_time(run.started_at)
@@ -56,8 +60,9 @@ def show(
     found = options.find_run(run)
     details = queries.run_details(found)
     if guarantees:
-        rules = queries.run_guarantees(found)
-        return Output(details, lambda: _print_rules(details, rules), extra={"guarantees": rules})
+        rules, computed = queries.run_guarantees(found)
+        extra = {"guarantees": rules, "output_guarantees": computed}
+        return Output(details, lambda: _print_rules(details, rules, computed), extra=extra)
     if item is not None:
         history = queries.item_history(found, item)
         return Output(details, lambda: _print_item(details, history), extra={"item": history})
@@ -119,17 +124,51 @@ def _step_row(step: "StepSummary") -> list[object]:
     return [step.name, *dict(step.counts).values(), cost, step.asked, ", ".join(step.answered_by)]
 
 
-def _print_rules(run: "RunSummary", by_agent: dict[str, list[str]]) -> None:
+def _print_rules(
+    run: "RunSummary", by_agent: dict[str, list[str]], by_policy: dict[str, list[str]]
+) -> None:
     terminal.line(f"Whatever its models say, bundle {run.bundle_id[:12]} guarantees this.")
-    for agent, sentences in by_agent.items():
-        terminal.heading(f"Agent {agent}")
+    titled = {f"Agent {name}": each for name, each in by_agent.items()}
+    titled |= {f"An output computed under the policy {name}": x for name, x in by_policy.items()}
+    for title, sentences in titled.items():
+        terminal.heading(title)
         terminal.table(None, (["-", sentence] for sentence in sentences))
 
 
 def _print_item(run: "RunSummary", history: "ItemHistory") -> None:
     terminal.line(f"Item {history.id} of run {run.run_id}")
+    relatives = list(_relatives(history))
+    facts = {
+        "part of": history.parent,
+        "member of": ", ".join(history.groups),
+        "used": relatives and f"{terminal.format_usage(history.usage)}, with the items below",
+    }
+    terminal.table(None, (pair for pair in facts.items() if pair[1]))
+    _print_steps(history, "Step ")
+    # Where there are too many to read, those that went wrong are the ones to show.
+    by_need = sorted(relatives, key=lambda pair: not pair[1].stopped)
+    shown = {each.id for _, each in by_need[:_MOST_RELATIVES]}
+    for kind, each in relatives:
+        if each.id in shown:
+            used = f": {terminal.format_usage(each.usage)}" if each.usage.model_calls else ""
+            terminal.heading(f"{kind} {each.id}{used}")
+            _print_steps(each, f"{each.id}, step ")
+    unlisted = history.unlisted + sum(each.unlisted for _, each in relatives)
+    if more := len(relatives) - len(shown) + unlisted:
+        terminal.line()
+        terminal.line(f"… and {more:,} more; see any with: pinfold show {run.run_id[:8]} --item ID")
+
+
+def _relatives(history: "ItemHistory") -> "Iterator[tuple[str, ItemHistory]]":
+    for kind, found in ("Part", history.parts), ("Member", history.members):
+        for each in found:
+            yield kind, each
+            yield from _relatives(each)
+
+
+def _print_steps(history: "ItemHistory", title: str) -> None:
     for step in history.steps:
-        terminal.heading(f"Step {step.step}")
+        terminal.heading(f"{title}{step.step}")
         for call in step.calls:
             _print_call(call)
         if (outcome := step.outcome) is None:

@@ -8,13 +8,15 @@ from typing import Any
 from pinfold import tables
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
-from pinfold.engine import inputs, outputs, planner
+from pinfold.engine import planner
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments import factors, forks, variant_trials
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.evals.suites import Judge
 from pinfold.experiments.trials import Trial, TrialRunner, sample
-from pinfold.experiments.variant_trials import ResultLine, VariantRunner, output_fields
+from pinfold.experiments.variant_trials import VariantRunner, output_fields
+from pinfold.history import cases
+from pinfold.history.cases import CaseResult, CaseRows
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Attribution
@@ -31,16 +33,18 @@ class AblationInput:
     flow: str
     bundle: Bundle
     settings: RunSettings
-    cases: list[tables.Row]
-    passes: Callable[[ResultLine], bool]
+    passes: Callable[[CaseResult], bool]
     judged_by: object
     """Identifies the cases and their judge, as part of the experiment's id."""
+    cases: Sequence[CaseRows] = ()
+    rows: Sequence[tables.Row] = ()
+    """Of a suite, whose cases are known only once its flow has run."""
     source: Trial | None = None
     calls: Sequence[Call] = ()
 
 
 def suite_input(flow: str, bundle: Bundle, settings: RunSettings, judge: Judge) -> AblationInput:
-    return AblationInput(flow, bundle, settings, judge.cases, judge.passes, [judge.digest])
+    return AblationInput(flow, bundle, settings, judge.passes, [judge.digest], rows=judge.cases)
 
 
 def run_input(
@@ -49,26 +53,30 @@ def run_input(
     """Take a run's items as the cases, each judged by whether it gives the run's result again."""
     settings = planner.merge_settings(run.start.settings, overrides)
     bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch / "bundle")
-    run.download_results(results := scratch / "recorded.jsonl")
-    pairs = zip(inputs.stored_rows(run, scratch), outputs.read_results(results), strict=True)
-    wanted = (pair for pair in pairs if pair[0].id == item or (not item and not pair[1]["error"]))
-    if not (kept := sample(wanted, _MAX_ITEMS, seed=run.id)):
-        which = f'"{item}"' if item else "with a result"
-        raise UsageError(f"run {run.id} has no item {which}")
-    lines = {row.id: line for row, line in kept}
+    if item:
+        kept = forks.cases_with(run, item, scratch)
+    else:
+        answered = (each for each in cases.of_run(run, scratch) if each.status != "errored")
+        kept = sample((each for each in answered if not each.missing), _MAX_ITEMS, seed=run.id)
+    if not any(each.lines for each in kept):
+        raise UsageError(f"run {run.id} has no item {f'{item} ' if item else ''}with a result")
     known = {
         name
-        for line in lines.values()
+        for result in kept
+        for line in result.lines
         for agent, key in output_fields(line)
         for name in (key, f"{agent}.{key}")
     }
     if (name := next((each for each in fields if each not in known), None)) is not None:
         raise UsageError(f'no output of run {run.id} has "{name}"; {suggest(name, known)}')
     source = Trial(run.id, steps=tuple(step.name for step in run.end.steps) if run.end else ())
-    cases, agrees = [row for row, _ in kept], variant_trials.agreement_judge(lines, fields)
+    agrees = variant_trials.agreement_judge({each.case.id: each for each in kept}, fields)
     calls = forks.calls_of(run, item) if item else []
     judged_by = [run.id, item, list(fields)]
-    return AblationInput(run.plan.flow, bundle, settings, cases, agrees, judged_by, source, calls)
+    chosen = [each.case for each in kept]
+    return AblationInput(
+        run.plan.flow, bundle, settings, agrees, judged_by, chosen, source=source, calls=calls
+    )
 
 
 def ablate(
@@ -87,9 +95,10 @@ def ablate(
     logger.info(f"Varying {counted(len(chosen), 'factor')}: {budget.describe(bundle, flow)}")
     # A run's own results cannot be improved on, and a suite's pass rate can.
     gains = source is None
-    spec = SearchSpec(chosen, target.cases, target.passes, seed, budget, source, gains)
 
     def search(runner: TrialRunner) -> dict[str, Any]:
+        tried = list(target.cases) or runner.find_cases([bundle], target.rows, target.settings)
+        spec = SearchSpec(chosen, tried, target.passes, seed, budget, source, gains)
         return CauseSearch(VariantRunner(runner, bundle, target.settings), spec).run()
 
     identity = [bundle.id, target.judged_by, [(each.name, each.how) for each in chosen]]

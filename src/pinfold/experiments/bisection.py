@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pinfold import tables
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
 from pinfold.experiments import changes
@@ -16,6 +15,7 @@ from pinfold.experiments.evals.suites import Judge
 from pinfold.experiments.factors import Factor, perturb_all
 from pinfold.experiments.trials import TrialRunner
 from pinfold.experiments.variant_trials import VariantRunner
+from pinfold.history.cases import CaseRows
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Attribution
@@ -45,7 +45,8 @@ def bisect(
         base = changes.base_variant(good, bad).write(runner.scratch / "base")
         variants = VariantRunner(runner, base, settings, mixes_code=True)
         factors = _group_dependent(variants, [each.factor for each in found])
-        cases, screened = _screen_cases(variants, factors, judge, budget, seed)
+        cases = runner.find_cases([good, bad], judge.cases, settings)
+        cases, screened = _screen_cases(variants, factors, cases, judge, budget, seed)
         left = replace(budget, trials=budget.trials - screened)
         spec = SearchSpec(factors, cases, judge.passes, seed, left, crashes_count=True)
         return CauseSearch(variants, spec).run(screened)
@@ -81,24 +82,29 @@ def _merge(group: Sequence[Factor]) -> Factor:
 
 
 def _screen_cases(
-    variants: VariantRunner, factors: list[Factor], judge: Judge, budget: TrialBudget, seed: int
-) -> tuple[list[tables.Row], int]:
+    variants: VariantRunner,
+    factors: list[Factor],
+    cases: list[CaseRows],
+    judge: Judge,
+    budget: TrialBudget,
+    seed: int,
+) -> tuple[list[CaseRows], int]:
     """Cases that pass on the good side and fail on the bad, and the trials spent finding them.
 
     A regression may touch few cases. Luck can choose these, so these trials are not evidence.
     """
     everything = [each for each in factors if each.perturb]
-    rows = random.Random(seed).sample(judge.cases, len(judge.cases))[: budget.trials // 6]
-    regressed: list[tables.Row] = []
+    drawn = random.Random(seed).sample(cases, len(cases))[: budget.trials // 6]
+    regressed: list[CaseRows] = []
     tried = 0
-    while everything and tried < len(rows) and len(regressed) < _ENOUGH_CASES:
+    while everything and tried < len(drawn) and len(regressed) < _ENOUGH_CASES:
         if budget.is_spent(variants.runner):
             break
-        some = rows[tried : tried + _SCREEN_BATCH]
+        some = drawn[tried : tried + _SCREEN_BATCH]
         name = f"screen {tried}+{len(some)}"
         sides = [variants.trial(name, side, some) for side in ([], everything)]
-        for row in some:
-            passed = [not t.fatal and judge.passes(t.results[row.id]) for t in sides]
-            regressed += [row] * (passed == [True, False])
+        for case in some:
+            passed = [not t.fatal and judge.passes(t.results.of(case)) for t in sides]
+            regressed += [case] * (passed == [True, False])
         tried += len(some)
-    return regressed or judge.cases, 2 * tried
+    return regressed or cases, 2 * tried

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pinfold import hashes, progress, tables
+from pinfold import hashes, progress
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.engine.job import BorrowedRecording
 from pinfold.errors import ServiceError, UsageError
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import Trial, TrialRunner, concurrently, run_experiment
-from pinfold.experiments.variant_trials import BadVariant, ResultLine, VariantRunner, upstream
+from pinfold.experiments.variant_trials import BadVariant, VariantRunner, upstream
+from pinfold.history.cases import CaseResult, CaseRows
+from pinfold.history.flow_shape import shape_of_flow
 from pinfold.log import logger
 from pinfold.models import prices
 from pinfold.records.experiments import Attribution, Cause, Effect, Probe
@@ -51,18 +53,25 @@ class TrialBudget:
                 raise UsageError(f'--budget-usd needs a "{unknown.missing}" in {path}')
         agents = bundle.manifest.flows[flow].agents or catalog.agents
         limits = [catalog.policy_of(each).limits for each in agents]
-        most = [f"{self.trials * sum(each.model_calls for each in limits):,} model calls"]
+        shape = shape_of_flow(bundle, flow)
+        # How many parts or rows a case has is not known before it has run.
+        times = 1 if (open_ended := shape.splits or shape.groups) else self.trials
+        most = [f"{times * sum(each.model_calls for each in limits):,} model calls"]
         if limits and all(each.tokens for each in limits):
-            most.append(f"{self.trials * sum(each.tokens or 0 for each in limits):,} tokens")
-        most += [f"${self.usd:g}"] if self.usd is not None else []
-        return f"at most {self.trials:,} trials, and so at most {' and '.join(most)}"
+            most.append(f"{times * sum(each.tokens or 0 for each in limits):,} tokens")
+        usd = [f"${self.usd:g}"] if self.usd is not None else []
+        if open_ended:
+            trials = " and ".join([f"{self.trials:,} trials", *usd])
+            each = "for each row, part and group of a trial's case"
+            return f"at most {trials}, with at most {' and '.join(most)} {each}"
+        return f"at most {self.trials:,} trials, and so at most {' and '.join(most + usd)}"
 
 
 @dataclass(frozen=True)
 class SearchSpec:
     factors: list[Factor]
-    cases: list[tables.Row]
-    passes: Callable[[ResultLine], bool]
+    cases: list[CaseRows]
+    passes: Callable[[CaseResult], bool]
     seed: int
     budget: TrialBudget
     source: Trial | None = None
@@ -82,6 +91,7 @@ class CauseSearch:
 
     Every trial, the baseline too, replays the same steps: those upstream of all the factors.
     Otherwise a noisy first agent would be fixed in only some, and its factors would seem to matter.
+    On a suite, a flow that escalates replays none: one draw would fix whether a case ever does.
     """
 
     def __init__(self, variants: VariantRunner, spec: SearchSpec) -> None:
@@ -94,6 +104,7 @@ class CauseSearch:
         self._excluded: dict[str, str] = {}
         self._cases = list(spec.cases)
         self._replayable: dict[str, Trial] = {}
+        self._escalates = shape_of_flow(variants.base, variants.runner.flow).escalates
         self._started = self._discarded = 0
         self._outage: str | None = None
 
@@ -147,37 +158,37 @@ class CauseSearch:
         return self._search.ask(width) if width > 0 else []
 
     def _run_wave(self, wave: list[TrialSpec]) -> None:
-        rows = [self._cases[probe.case % len(self._cases)] for probe in wave]
-        plans = [(self._started + n, wave[n].mask, row) for n, row in enumerate(rows)]
+        cases = [self._cases[probe.case % len(self._cases)] for probe in wave]
+        plans = [(self._started + n, wave[n].mask, case) for n, case in enumerate(cases)]
         self._started += len(wave)
         trials = concurrently(lambda plan: self._trial(*plan), plans, width=len(plans))
-        for probe, row, trial in zip(wave, rows, trials, strict=True):
+        for probe, case, trial in zip(wave, cases, trials, strict=True):
             if any(each.name in self._excluded for each in self._factors(probe.mask)):
                 continue
-            error = self._error(trial, row)
-            if error is None or self._isolate_error(probe.mask, row, error):
-                self._tell(probe, row, trial)
+            error = self._error(trial, case)
+            if error is None or self._isolate_error(probe.mask, case, error):
+                self._tell(probe, case, trial)
             else:
                 self._discarded += 1
                 self._outage = error.message if error.outage else self._outage
 
-    def _trial(self, number: int, mask: Iterable[int], row: tables.Row) -> Trial:
+    def _trial(self, number: int, mask: Iterable[int], case: CaseRows) -> Trial:
         borrows = None
-        if source := self._spec.source or self._replayable.get(row.id):
+        if source := self._spec.source or self._replayable.get(case.id):
             varied = [each for each in self._spec.factors if each.name not in self._excluded]
             borrows = BorrowedRecording(source.run_id, upstream(source.steps, varied))
-        return self._variants.trial(f"{number} {row.id}", self._factors(mask), [row], borrows)
+        return self._variants.trial(f"{number} {case.id}", self._factors(mask), [case], borrows)
 
-    def _tell(self, probe: TrialSpec, row: tables.Row, trial: Trial) -> None:
-        passed = not trial.fatal and self._spec.passes(trial.results[row.id])
+    def _tell(self, probe: TrialSpec, case: CaseRows, trial: Trial) -> None:
+        passed = not trial.fatal and self._spec.passes(trial.results.of(case))
         self._search.tell(probe, passed)
         names = [each.name for each in self._factors(probe.mask)]
-        self._probes.append(Probe(factors=names, case=row.id, passed=passed, run_id=trial.run_id))
-        if not trial.fatal:
-            self._replayable.setdefault(row.id, trial)
+        self._probes.append(Probe(factors=names, case=case.id, passed=passed, run_id=trial.run_id))
+        if not (trial.fatal or self._escalates):
+            self._replayable.setdefault(case.id, trial)
 
-    def _error(self, trial: Trial, row: tables.Row) -> _TrialError | None:
-        failure, fatal = trial.failures.get(row.id), trial.fatal
+    def _error(self, trial: Trial, case: CaseRows) -> _TrialError | None:
+        failure, fatal = trial.failure(case), trial.fatal
         if failure and failure.kind == "service":
             return _TrialError(failure.message, outage=True)
         if fatal and fatal.exit_status == ServiceError.exit_status:
@@ -186,25 +197,29 @@ class CauseSearch:
             return None
         if fatal:
             return _TrialError(str(fatal))
-        if failure and failure.kind == "exception" and not self._spec.passes(trial.results[row.id]):
+        if (
+            failure
+            and failure.kind == "exception"
+            and not self._spec.passes(trial.results.of(case))
+        ):
             return _TrialError(failure.message)
         return None
 
-    def _isolate_error(self, mask: frozenset[int], row: tables.Row, error: _TrialError) -> bool:
+    def _isolate_error(self, mask: frozenset[int], case: CaseRows, error: _TrialError) -> bool:
         """Drop the case or the one factor that crashes. True if it takes several: a real effect."""
 
         def retry(*alone: int) -> _TrialError | None:
             self._started += 1
-            return self._error(self._trial(self._started - 1, alone, row), row)
+            return self._error(self._trial(self._started - 1, alone, case), case)
 
-        if row not in self._cases or self._variants.build_error(*self._factors(mask)):
+        if case not in self._cases or self._variants.build_error(*self._factors(mask)):
             return False
         if self._trials_left <= len(mask):
             return False
         if own := retry() if mask else error:
-            if own.outage or self._cases == [row]:
+            if own.outage or self._cases == [case]:
                 raise ServiceError(f"it fails with nothing changed: {own.message}")
-            self._cases.remove(row)
+            self._cases.remove(case)
             return False
         for number in sorted(mask):
             if alone := retry(number):

@@ -6,15 +6,25 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.engine import inputs
 from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.errors import UsageError
-from pinfold.experiments.diagnosis_trials import MAX_PAIRS, WAVE_SIZE, DiagnosisTrials, TrialArm
+from pinfold.experiments.diagnosis_trials import (
+    MAX_CASE_ROWS,
+    MAX_PAIRS,
+    WAVE_SIZE,
+    DiagnosisTrials,
+    TrialArm,
+)
 from pinfold.experiments.trials import TrialRunner, run_experiment
+from pinfold.history.flow_shape import output_policies
 from pinfold.log import logger
 from pinfold.recording.reader import Recording
 from pinfold.records.experiments import Diagnosis, DiagnosisVerdict, TrialSummary
+from pinfold.records.runs import StepSummary
 from pinfold.store import evidence, runs
 
 _Result = tuple[DiagnosisVerdict, str]
 
+_COMPUTED = "(computed)"
+"""Stands for any `with_output` step, whose name only a run tells."""
 _MOSTLY = 0.5
 _CLEARLY_BETTER = 0.25
 _NOISE_SHARE = 0.25
@@ -49,7 +59,7 @@ def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
             good=good.summary if good else TrialSummary(),
             control=trials.control.summary,
             drift=trials.drift() if verdict not in ("release", "transient") else [],
-            new_rules=_new_rules(same, good) if good and verdict == "release" else [],
+            new_rules=_new_rules(same, good, plan.flow) if good and verdict == "release" else [],
         )
 
     with cache.scratch() as scratch:
@@ -65,6 +75,11 @@ def _judge(trials: DiagnosisTrials) -> _Result:
     if reason := _unreproducible(trials.run):
         return "undecided", reason
     if not trials.failed:
+        if trials.has_failed_cases():
+            return "undecided", f"each group that failed has over {MAX_CASE_ROWS} rows to try again"
+        steps = ", ".join(step.name for step in _failing_steps(trials.run))
+        if steps and trials.run.end and trials.run.end.results:
+            return "undecided", f"every case was accepted, and only a summary or part not: {steps}"
         trials.run_startup()
         return _judge_start(same, good)
     if trials.run_failed().worse:
@@ -90,9 +105,18 @@ def _unreproducible(run: runs.Run) -> str | None:
     for outcome in Recording.of(run).outcomes() if run.status == "failed" else ():
         if outcome.failure and outcome.failure.kind == "stopped":
             return f"no trial can show this: {outcome.failure.message}"
-    steps = run.end.steps if run.end else []
-    failing = {step.kind for step in steps if step.counts.accepted < step.counts.total}
+    failing = {step.kind for step in _failing_steps(run)}
     return "only its actions failed, and trials take none" if failing == {"action"} else None
+
+
+def _failing_steps(run: runs.Run) -> list[StepSummary]:
+    """Those that stopped an item which no later step rescued."""
+    return [
+        step
+        for step in (run.end.steps if run.end else ())
+        if step.counts.total - step.counts.accepted
+        > (step.escalation.rescued if step.escalation else 0)
+    ]
 
 
 def _judge_start(same: TrialArm, good: TrialArm | None) -> _Result:
@@ -135,23 +159,31 @@ def _input_or_environment(trials: DiagnosisTrials) -> _Result:
     return "undecided", "the items fail again, and none has ever passed to compare them with"
 
 
-def _new_rules(same: TrialArm, good: TrialArm) -> list[str]:
+def _new_rules(same: TrialArm, good: TrialArm, flow: str) -> list[str]:
     """The rules that the known-good bundle lacks, where they alone caused the new failures."""
-    old = _rules(good.bundle).values()
-    added = {name for name, content in _rules(same.bundle).items() if content not in old}
+    old = _rules(good.bundle, flow).values()
+    added = {name for name, content in _rules(same.bundle, flow).items() if content not in old}
     pairs = zip(same.failures, good.passed, strict=True)
     lost = [failure.rules for failure, passed_before in pairs if failure and passed_before]
-    explained = [rules for rules in lost if rules and rules <= added]
+
+    def is_new(rule: str) -> bool:
+        step, _, name = rule.partition(".")
+        agent = step.partition("#")[0]
+        return f"{agent if agent in same.bundle.catalog.agents else _COMPUTED}.{name}" in added
+
+    explained = [rules for rules in lost if rules and all(map(is_new, rules))]
     if len(explained) < (1 - _NOISE_SHARE) * len(lost):
         return []
     return sorted({rule for rules in explained for rule in rules})
 
 
-def _rules(bundle: Bundle) -> dict[str, object]:
+def _rules(bundle: Bundle, flow: str) -> dict[str, object]:
     """Each rule's condition, by name. Another name or message does not make a rule new."""
     found: dict[str, object] = {}
-    for agent in bundle.catalog.agents:
-        policy = bundle.catalog.policy_of(agent)
+    catalog = bundle.catalog
+    judged = [(agent, catalog.policy_of(agent)) for agent in catalog.agents]
+    judged += [(_COMPUTED, catalog.policies[name]) for name in output_policies(bundle, flow)]
+    for agent, policy in judged:
         for rules in (policy.rules, *policy.tool_rules.values()):
             found |= {f"{agent}.{name}": rule.require for name, rule in rules.items()}
         found |= {f"{agent}.{name}": check for name, check in policy.checks.items()}

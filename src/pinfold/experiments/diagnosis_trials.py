@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from statistics import fmean
-from typing import Any
 
-from pinfold import hashes, tables
+from pinfold import hashes
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
-from pinfold.engine import inputs, outputs, planner
+from pinfold.engine import inputs, planner
 from pinfold.errors import PinfoldError
 from pinfold.experiments.trials import Trial, TrialRunner, concurrently, sample
-from pinfold.history import compare
+from pinfold.history import cases, compare
+from pinfold.history.cases import CaseRows
+from pinfold.history.flow_shape import shape_of_flow
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Eval, TrialSummary
 from pinfold.stats.paired import PairedSignTest
@@ -22,6 +23,8 @@ from pinfold.store import evidence, runs
 
 MAX_PAIRS = 48
 WAVE_SIZE = 8
+MAX_CASE_ROWS = 200
+"""A larger group is not tried: each of up to a hundred trials would pay for all of it."""
 _STARTUP_TRIALS = 4
 """Of two equal bundles, one fails all of these as the other passes all in under 0.4% of tries."""
 _RUNS_SEARCHED = 50
@@ -43,15 +46,17 @@ class TrialArm:
     failures: list[FailedTrial | None] = field(default_factory=list)
     """One entry for each trial: None where it passed."""
 
-    def add(self, trial: Trial, item: str) -> None:
+    def add(self, trial: Trial, case: CaseRows) -> None:
         if trial.fatal:
             self.failures.append(FailedTrial(str(trial.fatal)))
-        elif (line := trial.results[item])["status"] == "accepted":
+        elif (result := trial.results.of(case)).status == "accepted":
             self.failures.append(None)
         else:
-            rules = frozenset(f"{each['step']}.{each['rule']}" for each in line["violations"])
-            outage = item in trial.failures and trial.failures[item].kind == "service"
-            self.failures.append(FailedTrial(outputs.failure_reason(line), rules, outage))
+            judged = result.lines if result.status == "rejected" else ()
+            broken = (each for line in judged for each in line["violations"])
+            rules = frozenset(f"{each['step']}.{each['rule']}" for each in broken)
+            outage = (failure := trial.failure(case)) is not None and failure.kind == "service"
+            self.failures.append(FailedTrial(result.reasons[0], rules, outage))
 
     @property
     def passed(self) -> list[bool]:
@@ -92,11 +97,12 @@ class DiagnosisTrials:
         self._settings = planner.merge_settings(run.start.settings, {})
 
     @cached_property
-    def failed(self) -> list[tables.Row]:
-        """A sample of the items that the run did not accept."""
-        if not self.run.plan.input.read:
-            return []
-        return sample(self._rows(self.run, accepted=False), MAX_PAIRS, seed=self.run.id)
+    def failed(self) -> list[CaseRows]:
+        """A sample of the cases that the run did not accept, without those too large to try."""
+        return sample(self._small_cases(self.run, accepted=False), MAX_PAIRS, seed=self.run.id)
+
+    def has_failed_cases(self) -> bool:
+        return any(self._cases(self.run, accepted=False))
 
     def run_startup(self) -> None:
         """Test the flow's start-up, for a run that failed before any item."""
@@ -107,7 +113,7 @@ class DiagnosisTrials:
         """Run failed items in fresh pairs. The original failures chose them, so do not count."""
         test, items = PairedSignTest(), itertools.cycle(self.failed)
         while not (test.worse or test.is_futile(MAX_PAIRS - test.pairs)):
-            self._on_both(partial(self._run_items, rows=list(itertools.islice(items, WAVE_SIZE))))
+            self._on_both(partial(self._run_items, tried=list(itertools.islice(items, WAVE_SIZE))))
             if self.good is None:
                 break
             for pair in list(zip(self.same.passed, self.good.passed, strict=True))[-WAVE_SIZE:]:
@@ -118,7 +124,7 @@ class DiagnosisTrials:
 
     def run_controls(self) -> None:
         """Run items that passed before, if any, on the run's own bundle."""
-        passed = self._rows(self.last_success or self.run, accepted=True)
+        passed = self._small_cases(self.last_success or self.run, accepted=True)
         self._run_items(self.control, sample(passed, WAVE_SIZE, seed=self.run.id))
 
     @cached_property
@@ -144,8 +150,8 @@ class DiagnosisTrials:
         """The share of the failed items that the last success accepted, with equal fields."""
         if self.last_success is None:
             return 0
-        failed = {hashes.digest(row.fields) for row in self.failed}
-        passed = (hashes.digest(row.fields) for row in self._rows(self.last_success, accepted=True))
+        failed = set(map(_digest, self.failed))
+        passed = map(_digest, self._cases(self.last_success, accepted=True))
         return len(failed.intersection(passed)) / len(failed)
 
     def drift(self) -> list[str]:
@@ -174,24 +180,43 @@ class DiagnosisTrials:
         else:
             arm.failures.append(None)
 
-    def _run_items(self, arm: TrialArm, rows: list[tables.Row]) -> None:
-        # A repeated item needs a second run, since a run holds each id once.
-        while rows:
-            distinct = len({row.id for row in rows})
-            trial = self._trial(arm, rows[:distinct])
-            for row in rows[:distinct]:
-                arm.add(trial, row.id)
-            rows = rows[distinct:]
+    def _run_items(self, arm: TrialArm, tried: list[CaseRows]) -> None:
+        # A repeated case needs a second run, since a run holds each id once.
+        while tried:
+            distinct = len({case.id for case in tried})
+            trial = self._trial(arm, tried[:distinct])
+            for case in tried[:distinct]:
+                arm.add(trial, case)
+            tried = tried[distinct:]
 
-    def _trial(self, arm: TrialArm, rows: list[tables.Row]) -> Trial:
-        origin = Origin(None, dirty=False)
+    def _trial(self, arm: TrialArm, tried: list[CaseRows]) -> Trial:
+        origin, rows = Origin(None, dirty=False), cases.rows_in(tried)
         return self._runner.trial(str(next(self._names)), arm.bundle, origin, rows, self._settings)
 
-    def _rows(self, run: runs.Run, *, accepted: bool) -> Iterator[tables.Row]:
-        """A run's accepted rows, or its others. With no results, none counts as accepted."""
-        lines: Iterable[dict[str, Any]] = itertools.repeat({"status": None})
+    def _small_cases(self, run: runs.Run, *, accepted: bool) -> Iterator[CaseRows]:
+        found = self._cases(run, accepted=accepted)
+        return (case for case in found if len(case.rows) <= MAX_CASE_ROWS)
+
+    def _cases(self, run: runs.Run, *, accepted: bool) -> Iterator[CaseRows]:
+        """A run's accepted cases, or its others. With no results, none counts as accepted."""
+        if not run.plan.input.read:
+            return
         if run.end and run.end.results:
-            run.download_results(results := self._scratch / f"results-{run.id}.jsonl")
-            lines = outputs.read_results(results)
-        pairs = zip(inputs.stored_rows(run, self._scratch), lines, strict=False)
-        return (row for row, line in pairs if (line["status"] == "accepted") == accepted)
+            found = cases.of_run(run, self._scratch)
+            yield from (each.case for each in found if (each.status == "accepted") == accepted)
+        elif not accepted:
+            yield from self._cases_without_results()
+
+    def _cases_without_results(self) -> Iterable[CaseRows]:
+        bundles = [arm.bundle for arm in (self.same, self.good) if arm]
+        if not any(shape_of_flow(each, self._flow).groups for each in bundles):
+            return (each.case for each in cases.of_run(self.run, self._scratch))
+        rows = list(inputs.stored_rows(self.run, self._scratch))
+        grouped_by = self._runner.probe_grouping(bundles, rows, self._settings)
+        if None in grouped_by:
+            return [CaseRows("all", rows, grouped_by)] if rows else []
+        return cases.connect(rows, grouped_by)
+
+
+def _digest(case: CaseRows) -> str:
+    return hashes.digest([row.fields for row in case.rows])

@@ -16,6 +16,7 @@ from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments.variants import OPENING, Variant, join_sections, split_sections
+from pinfold.history.flow_shape import output_policies
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Call
 from pinfold.specs import AgentSpec, Factors, McpServer
@@ -46,7 +47,8 @@ class Factor:
     @property
     def loosens_gate(self) -> bool:
         """Whether it may weaken the gate: a skipped step rejects nothing, and rules read params."""
-        return self.name.startswith("step:") or (self.name.startswith("param:") and not self.agents)
+        reaches_all = self.name.startswith(("param:", "rule:")) and not self.agents
+        return self.name.startswith("step:") or reaches_all
 
     def set_to(self, value: JsonValue) -> "Factor":
         if self.put is None:
@@ -84,7 +86,7 @@ def discover(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Fact
         *_mcp_factors(bundle, specs),
         *_step_factors(specs),
         *_index_factors(bundle, specs),
-        *_rule_factors(bundle, specs),
+        *_rule_factors(bundle, specs, output_policies(bundle, flow)),
         *_model_factors(bundle, specs),
         *_param_factors(bundle, flow),
         *{factor.name: factor for factor in _call_factors(calls)}.values(),
@@ -260,7 +262,9 @@ def _index_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[F
             yield factor.set_to(1 if spec.retrieve.k > 1 else 3)
 
 
-def _rule_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:
+def _rule_factors(
+    bundle: Bundle, specs: Mapping[str, AgentSpec], of_outputs: Sequence[str]
+) -> Iterator[Factor]:
     def disable_repair(policy: str, rule: str, variant: Variant) -> None:
         variant.variation.unrepaired.setdefault(policy, []).append(rule)
 
@@ -274,19 +278,22 @@ def _rule_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Fa
         with variant.editing(variant.path("policy", policy)) as data:
             data["rules"][rule] = condition
 
-    for name, agents in _agents_using(specs, lambda spec: filter(None, [spec.policy])).items():
+    users = _agents_using(specs, lambda spec: filter(None, [spec.policy]))
+    for name in dict.fromkeys([*users, *of_outputs]):
         policy = bundle.catalog.policies[name]
-        on_tools = (rule for rules in policy.tool_rules.values() for rule in rules)
+        on_tools = (rule for rules in policy.tool_rules.values() for rule in rules if name in users)
         for rule in dict.fromkeys([*policy.rules, *policy.checks, *on_tools]):
-            yield Factor(
+            factor = Factor(
                 f"rule:{name}.{rule}",
                 # Were its verdict dropped too, every bad output let through would count as a gain.
                 "off for the model, still on for the judge",
                 partial(disable_repair, name, rule),
-                frozenset(agents),
+                None if name in of_outputs else frozenset(users[name]),
                 remove=partial(delete, name, rule),
                 put=partial(rewrite, name, rule) if rule in policy.rules else None,
             )
+            # No model repairs a computed output, so only the rule's verdict is left to vary.
+            yield factor if name in users else factor.removed()
 
 
 def _model_factors(bundle: Bundle, specs: Mapping[str, AgentSpec]) -> Iterator[Factor]:

@@ -14,7 +14,11 @@ from pinfold.errors import UsageError, suggest
 from pinfold.experiments import factors
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant
+from pinfold.history import cases
+from pinfold.history.cases import CaseResult
 from pinfold.history.compare import tool_calls
+from pinfold.history.flow_shape import shape_of_flow
+from pinfold.history.item_tree import ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Call
 from pinfold.stages import builds
@@ -22,10 +26,21 @@ from pinfold.store import runs
 
 
 def calls_of(run: runs.Run, item: str | None) -> list[Call]:
-    """One item's calls, or with no item, one successful call of each tool in the run."""
+    """The calls for an item, its parts and its members. With no item, one of each tool."""
     if item is None:
         return list({call.name: call for call in tool_calls(run)}.values())
-    return [call for _, _, calls in Recording.of(run).item_history(item) for call in calls]
+    tree = ItemTree(Recording.of(run))
+    family = tree.find(item).with_descendants()
+    return [call for node in family for _, _, calls in tree.history(node) for call in calls]
+
+
+def cases_with(run: runs.Run, item: str, scratch: Path) -> list[CaseResult]:
+    """The whole case that an input item, a part or a group is in. A summary spans several."""
+    rows = set(ItemTree(Recording.of(run)).find(item).input_ids())
+    found = cases.of_run(run, scratch)
+    if wanted := [each for each in found if not rows.isdisjoint(r.id for r in each.case.rows)]:
+        return wanted
+    raise UsageError(f'run {run.id} has no item "{item}"; check its id')
 
 
 def parse_setting(text: str) -> tuple[str, JsonValue]:
@@ -53,9 +68,12 @@ def job(
     parent = planner.stored_job(run, {}, scratch)
     plan = run.plan
     if item is not None:
-        rows = [row for row in inputs.stored_rows(run, scratch) if row.id == item]
-        if not rows:
-            raise UsageError(f'run {run.id} has no item "{item}"; check its id')
+        if not (run.end and run.end.results) and shape_of_flow(parent.bundle, plan.flow).groups:
+            raise UsageError(
+                f'run {run.id} has no results to tell which rows are grouped with "{item}"; '
+                "resume it first, or drop --item"
+            )
+        rows = cases.rows_in(each.case for each in cases_with(run, item, scratch))
         snapshot = inputs.snapshot(f"run:{run.id}", rows, parent.input)
         plan = plan.model_copy(update={"input": snapshot})
     known = factors.discover(parent.bundle, plan.flow, calls_of(run, item))

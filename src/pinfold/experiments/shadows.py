@@ -4,13 +4,15 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold import hashes, tables
+from pinfold import hashes
 from pinfold.engine.job import BorrowedRecording
 from pinfold.experiments import ablation, factors
 from pinfold.experiments.cause_search import TrialBudget
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import TrialRunner, concurrently, run_experiment
 from pinfold.experiments.variant_trials import VariantRunner, upstream
+from pinfold.history import cases
+from pinfold.history.cases import CaseRows
 from pinfold.log import logger
 from pinfold.records.experiments import Shadow, ShadowPair
 from pinfold.specs import Factors
@@ -35,31 +37,31 @@ def shadow(
         if earlier.id == shadow_id:
             return earlier
     target = ablation.run_input(run, {}, None, fields, scratch)
-    bundle, rows, steps = target.bundle, target.cases, target.source.steps if target.source else ()
+    bundle, steps = target.bundle, target.source.steps if target.source else ()
     candidates = factors.select(factors.discover(bundle, plan.flow), Factors(), only)
     generator = random.Random(seed)
-    # `rows` may be a sample of a large run, and the share is of the whole.
-    chance = share * plan.input.items / max(len(rows), 1)
-    picked = [row for row in rows if generator.random() < chance][: budget.trials // 2]
-    logger.info(f"Shadowing {len(picked):,} items: {budget.describe(bundle, plan.flow)}")
+    # The target may be a sample of a large run, and the share is of the whole.
+    chance = share * cases.count(run).total / len(target.cases)
+    picked = [case for case in target.cases if generator.random() < chance][: budget.trials // 2]
+    logger.info(f"Shadowing {len(picked):,} cases: {budget.describe(bundle, plan.flow)}")
 
     def work(runner: TrialRunner) -> Shadow:
         variants = VariantRunner(runner, bundle, target.settings)
         runnable = [each for each in candidates if picked and not variants.build_error(each)]
 
-        def pair(row: tables.Row, factor: Factor) -> ShadowPair | None:
+        def pair(case: CaseRows, factor: Factor) -> ShadowPair | None:
             if budget.is_spent(runner):
                 return None
             borrows = BorrowedRecording(run.id, upstream(steps, [factor]))
-            trials = [variants.trial(row.id, side, [row], borrows) for side in ([], [factor])]
+            trials = [variants.trial(case.id, side, [case], borrows) for side in ([], [factor])]
             if any(each.fatal or each.failures for each in trials):
                 return None
-            same, varied = (target.passes(each.results[row.id]) for each in trials)
+            same, varied = (target.passes(each.results.of(case)) for each in trials)
             return ShadowPair(
-                factor=factor.name, item=row.id, unchanged_agrees=same, perturbed_agrees=varied
+                factor=factor.name, item=case.id, unchanged_agrees=same, perturbed_agrees=varied
             )
 
-        assigned = [(row, generator.choice(runnable)) for row in picked if runnable]
+        assigned = [(case, generator.choice(runnable)) for case in picked if runnable]
         pairs = concurrently(lambda each: pair(*each), assigned, target.settings.concurrency)
         budget.require_known_cost(runner)
         header = evidence.header(shadow_id, plan.flow, plan.bundle_id)

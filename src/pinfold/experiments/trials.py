@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import prefect
 
@@ -24,8 +24,12 @@ from pinfold.bundles.workspace import Origin
 from pinfold.engine import attempts, inputs, loader, outputs
 from pinfold.engine.job import INPUT, BorrowedRecording, Job
 from pinfold.environments import lockfile, mismatches, overlays
-from pinfold.errors import PinfoldError
+from pinfold.errors import PinfoldError, ServiceError
 from pinfold.flows.pull_step import start_up
+from pinfold.history import cases
+from pinfold.history.cases import CaseRows, ResultIndex
+from pinfold.history.flow_shape import shape_of_flow
+from pinfold.history.item_tree import ItemTree
 from pinfold.prefect_api import internals, outages, server
 from pinfold.processes.children import Child, ChildPool
 from pinfold.recording.reader import Recording
@@ -37,6 +41,7 @@ from pinfold.store import Store, runs
 
 A = TypeVar("A")
 T = TypeVar("T")
+_NO_ORIGIN = Origin(None, dirty=True)
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,16 @@ class Trial:
     """A small run with actions off."""
 
     run_id: str
-    results: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The lines of its results file, by item."""
+    results: ResultIndex = field(default_factory=ResultIndex)
     failures: dict[str, Failure] = field(default_factory=dict)
-    """By item, for those that errored."""
+    """By input row, the error of it or of a part or group of it, unless a merge made up for it."""
     fatal: PinfoldError | None = None
     """The error that left the run with no results."""
     usage: Usage = field(default_factory=Usage)
     steps: tuple[str, ...] = ()
+
+    def failure(self, case: CaseRows) -> Failure | None:
+        return next((self.failures[row.id] for row in case.rows if row.id in self.failures), None)
 
 
 class TrialRunner:
@@ -164,6 +171,29 @@ class TrialRunner:
                 mismatches.warn(bundle.root, overlays.packages(overlay))
             return self._overlays[key]
 
+    def probe_grouping(
+        self, bundles: Iterable[Bundle], rows: Sequence[tables.Row], settings: RunSettings
+    ) -> frozenset[str | None]:
+        """What the flow groups by. Where its code may group at all, a trial of one row tells."""
+        grouping = [each for each in bundles if shape_of_flow(each, self.flow).groups]
+        tried = (self.trial("grouping", b, _NO_ORIGIN, rows[:1], settings) for b in grouping)
+        return frozenset(column for trial in tried for column in trial.results.grouped_by)
+
+    def find_cases(
+        self, bundles: Sequence[Bundle], rows: Sequence[tables.Row], settings: RunSettings
+    ) -> list[CaseRows]:
+        """The cases among `rows`. Where no column tells the groups, a trial of all rows does."""
+        grouped_by, lines = self.probe_grouping(bundles, rows, settings), []
+        for bundle in bundles if None in grouped_by else ():
+            trial = self.trial("groups", bundle, _NO_ORIGIN, rows, settings)
+            outages = (each.message for each in trial.failures.values() if each.kind == "service")
+            if trial.fatal:
+                raise trial.fatal
+            if error := next(outages, None):
+                raise ServiceError(f"the trial that was to find the groups failed: {error}")
+            lines += trial.results.lines
+        return cases.connect(rows, grouped_by, lines)
+
     def _call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:
         overlay = self._overlay(bundle)
         start = partial(Child, bundle.root, self._context, overlays.variables(overlay))
@@ -197,14 +227,31 @@ def _read_trial(run: runs.Run, scratch: Path) -> Trial:
         fatal.exit_status = end.exit_status
         return Trial(run.id, fatal=fatal, usage=Recording.of(run).usage())
     run.download_results(scratch / "results.jsonl")
-    outcomes = Recording.of(run).outcomes() if end.counts.errored else ()
+    results = ResultIndex(outputs.read_results(scratch / "results.jsonl"), end.grouped_by)
+    errored = any(step.counts.errored for step in end.steps)
     return Trial(
         run.id,
-        results={line["id"]: line for line in outputs.read_results(scratch / "results.jsonl")},
-        failures={each.item: each.failure for each in outcomes if each.failure},
+        results=results,
+        failures=_failures(Recording.of(run), results) if errored else {},
         usage=end.usage,
         steps=tuple(step.name for step in end.steps),
     )
+
+
+def _failures(recording: Recording, results: ResultIndex) -> dict[str, Failure]:
+    found: dict[str, Failure] = {}
+    tree = ItemTree(recording)
+    # A join that allows failed parts hides an outage from the results, and not from the verdict.
+    for part in tree.left_out:
+        if failures := [each.failure for each in tree.outcomes(part) if each.failure]:
+            found |= dict.fromkeys(part.input_ids(), failures[-1])
+    by_message = {
+        each.failure.message: each.failure for each in recording.outcomes() if each.failure
+    }
+    for line in results.lines:
+        if line["status"] == "errored":
+            found |= dict.fromkeys(cases.rows_of(line), by_message[line["error"]])
+    return found
 
 
 def _attempt_in_child(job: Job) -> None:

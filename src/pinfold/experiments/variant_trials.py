@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pinfold import tables
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
 from pinfold.engine.job import BorrowedRecording
@@ -13,10 +12,9 @@ from pinfold.errors import PinfoldError
 from pinfold.experiments.factors import Factor, perturb_all
 from pinfold.experiments.trials import Trial, TrialRunner
 from pinfold.experiments.variants import Variant
+from pinfold.history.cases import CaseResult, CaseRows, ResultLine, rows_in
 from pinfold.records.recording import FLOW
 from pinfold.specs import RunSettings
-
-ResultLine = Mapping[str, Any]
 
 
 class BadVariant(PinfoldError):
@@ -69,15 +67,17 @@ class VariantRunner:
         self,
         name: str,
         factors: Sequence[Factor],
-        rows: Sequence[tables.Row],
+        cases: Sequence[CaseRows],
         borrows: BorrowedRecording | None = None,
     ) -> Trial:
         if isinstance(bundle := self._build(factors), BadVariant):
             return Trial("", fatal=bundle)
-        arguments = (name, bundle, Origin(None, dirty=True), rows, self.settings)
+        arguments = (name, bundle, Origin(None, dirty=True), rows_in(cases), self.settings)
         trial = self.runner.trial(*arguments, borrows=borrows)
         if any(each.kind == "service" for each in trial.failures.values()):
-            return self.runner.trial(*arguments, borrows=borrows, retry=True)
+            trial = self.runner.trial(*arguments, borrows=borrows, retry=True)
+        if any(trial.results.grouped_by - case.grouped_by for case in cases):
+            return Trial(trial.run_id, fatal=BadVariant("its groups cut across the cases"))
         return trial
 
 
@@ -93,23 +93,37 @@ def upstream(steps: Sequence[str], factors: Sequence[Factor]) -> frozenset[str]:
 
 
 def output_fields(line: ResultLine) -> dict[tuple[str, str], Any]:
-    outputs = dict(line["earlier"]) | {line["agent"]: line["output"]}
-    return {(agent, k): v for agent, output in outputs.items() for k, v in (output or {}).items()}
+    """By agent and field. An output that is no object is one field, with its step's name."""
+    outputs = dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
+    return {
+        (agent, key): value
+        for agent, output in outputs.items()
+        for key, value in (output if isinstance(output, dict) else {agent: output}).items()
+    }
 
 
 def agreement_judge(
-    recorded: Mapping[str, ResultLine], fields: Sequence[str] = ()
-) -> Callable[[ResultLine], bool]:
-    """A judge that needs no labels: a result passes if it equals the recorded one.
+    recorded: Mapping[str, CaseResult], fields: Sequence[str] = ()
+) -> Callable[[CaseResult], bool]:
+    """A judge that needs no labels: a case passes if each of its lines equals the recorded one.
 
     `fields` are like `intent` or `classify.intent`. Without them, every output counts.
     """
 
     def compared(line: ResultLine) -> object:
-        return line["status"], {
-            (agent, key): value
-            for (agent, key), value in output_fields(line).items()
-            if not fields or key in fields or f"{agent}.{key}" in fields
-        }
+        # Among other rows, one may have been renamed for having the id of a part or a group.
+        return (
+            line["id"].removesuffix(" (input)"),
+            line["status"],
+            {
+                (agent, key): value
+                for (agent, key), value in output_fields(line).items()
+                if not fields or key in fields or f"{agent}.{key}" in fields
+            },
+        )
 
-    return lambda line: compared(line) == compared(recorded[line["id"]])
+    def agrees(result: CaseResult) -> bool:
+        before = recorded[result.case.id].lines
+        return not result.missing and [*map(compared, result.lines)] == [*map(compared, before)]
+
+    return agrees

@@ -54,7 +54,14 @@ def _choices(expression: str) -> str:
     return f"the {found[1]} of a retrieved document" if found else inner
 
 
-def describe(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[str, list[str]]:
+def describe(
+    catalog: Catalog,
+    manifest_root: Path,
+    agents: list[str],
+    *,
+    splits: bool = False,
+    merges: bool = False,
+) -> dict[str, list[str]]:
     """Each agent's guarantees as sentences, from the bundle's files in `manifest_root`."""
     found = {}
     for name in agents:
@@ -66,16 +73,35 @@ def describe(catalog: Catalog, manifest_root: Path, agents: list[str]) -> dict[s
             *_outputs(spec, policy, manifest_root),
             *_tools(spec, policy, _mcp_tools(name, spec, manifest_root)),
             *_actions(policy),
-            *_limits(policy),
+            *_limits(policy, splits=splits),
+            _tolerance(policy, "agent", merges=merges),
         ]
     return found
 
 
-def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
+def describe_computed(policy: Policy, manifest_root: Path, *, merges: bool) -> list[str]:
+    """The guarantees of an output that `with_output` computes under this policy."""
+    return [
+        _size(policy),
+        *_verdicts(policy, manifest_root),
+        *_actions(policy),
+        _tolerance(policy, "step", merges=merges),
+    ]
+
+
+def _size(policy: Policy) -> str:
     size = policy.limits.output_bytes
-    yield f"No answer is over {size:,} bytes, or holds a number that is not finite."
+    return f"No answer is over {size:,} bytes, or holds a number that is not finite."
+
+
+def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
+    yield _size(policy)
     for name, expression in spec.choices.items():
         yield f"output.{name} never holds a value outside {_choices(expression)}."
+    yield from _verdicts(policy, root)
+
+
+def _verdicts(policy: Policy, root: Path) -> Iterator[str]:
     for name, check in policy.checks.items():
         yield _describe_check(check, root) or f"No output fails the check {name} ({check.use})."
     for name, rule in policy.rules.items():
@@ -112,10 +138,11 @@ def _actions(policy: Policy) -> Iterator[str]:
         yield f"It sets off {name} only for an accepted output, and at most {times} in a run."
 
 
-def _limits(policy: Policy) -> Iterator[str]:
+def _limits(policy: Policy, *, splits: bool) -> Iterator[str]:
     limits, budget = policy.limits, policy.budget
     calls = counted(limits.model_calls, "model call"), counted(limits.tool_calls, "tool call")
-    yield f"An item gets at most {calls[0]}, {calls[1]} and {counted(policy.repairs, 'repair')}."
+    item = "An item, or after a split each of its parts," if splits else "An item"
+    yield f"{item} gets at most {calls[0]}, {calls[1]} and {counted(policy.repairs, 'repair')}."
     yield f"No call for an item, but an action, is waited for past {limits.seconds:g} seconds."
     if limits.tokens:
         yield f"No output is accepted that took more than {limits.tokens:,} tokens."
@@ -123,8 +150,12 @@ def _limits(policy: Policy) -> Iterator[str]:
         yield f"It starts no model call once the run has used {budget.tokens:,} tokens."
     if budget.usd:
         yield f"It starts no model call once the run has cost ${budget.usd:g}."
+
+
+def _tolerance(policy: Policy, owner: str, *, merges: bool) -> str:
     share = f"{policy.max_not_accepted * 100:g}%"
-    yield f"No run succeeds with more than {share} of this agent's items not accepted."
+    fate = "neither accepted nor rescued by another step" if merges else "not accepted"
+    return f"No run succeeds with more than {share} of this {owner}'s items {fate}."
 
 
 def _describe_check(check: Check, root: Path) -> str | None:

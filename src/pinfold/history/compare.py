@@ -1,8 +1,10 @@
 """Comparing two bundles or runs: what the team changed, what drifted, and which results differ."""
 
 import json
+import sqlite3
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,11 +12,13 @@ from pinfold import cache, hashes
 from pinfold.bundles import diff as bundle_diff
 from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.project import Project
-from pinfold.engine import outputs
 from pinfold.environments import lockfile, snapshot
+from pinfold.history import cases
+from pinfold.history.cases import ResultLine
 from pinfold.history.queries import RunSummary, run_summary
 from pinfold.history.references import Reference, resolve
 from pinfold.history.serialization import NotInJson
+from pinfold.items import ItemState
 from pinfold.progress import counted
 from pinfold.recording.reader import Recording
 from pinfold.records.encoding import Part
@@ -38,7 +42,7 @@ class Drift(Part):
 
 
 class ChangedItem(Part):
-    """An item's line in each of two results files."""
+    """An item's line in each of two results files. A part that one lacks is `absent` there."""
 
     id: str
     before: dict[str, Any]
@@ -47,13 +51,13 @@ class ChangedItem(Part):
 
 class Agreement(Part):
     compared: int
-    """Items with the same id on both sides."""
+    """Cases with the same id on both sides, and summaries where the input is the same."""
     same: int
     same_status: int
     only_before: int
     only_after: int
     changed: list[ChangedItem]
-    """At most `MOST_LISTED`."""
+    """The lines that differ, up to `MOST_LISTED`. A case may have several."""
 
 
 class DiffSide(Part):
@@ -150,31 +154,43 @@ def _tool_drift(before: Run, after: Run) -> Iterator[Drift]:
 
 
 def compare_results(before: Run, after: Run) -> Agreement | None:
-    """Compare two runs' results by item id. Return None if either has no results."""
+    """Compare two runs' results case by case. Return None if either has no results."""
     if not all(run.end and run.end.results for run in (before, after)):
         return None
-    with cache.scratch() as scratch:
-        before.download_results(scratch / "before.jsonl")
-        after.download_results(scratch / "after.jsonl")
-        return _compare_files(scratch / "before.jsonl", scratch / "after.jsonl")
-
-
-def _compare_files(before: Path, after: Path) -> Agreement:
-    offsets: dict[str, int] = {}
-    with before.open("rb") as file:
-        position = 0
-        for line in file:
-            offsets[json.loads(line)["id"]] = position
-            position += len(line)
-        counts, changed = Counter[str](), []
-        for new in outputs.read_results(after):
-            if (offset := offsets.pop(new["id"], None)) is None:
+    same_input = before.plan.input.sha256 == after.plan.input.sha256
+    counts, changed = Counter[str](), list[ChangedItem]()
+    with cache.scratch() as scratch, closing(sqlite3.connect("")) as earlier:
+        earlier.execute("CREATE TABLE cases (id PRIMARY KEY, result)")
+        for name, *result in _compared(before, scratch, summaries=same_input):
+            earlier.execute(
+                "INSERT OR REPLACE INTO cases VALUES (?, ?)", [name, json.dumps(result)]
+            )
+            counts["before"] += 1
+        for name, status, new in _compared(after, scratch, summaries=same_input):
+            row = earlier.execute("SELECT result FROM cases WHERE id = ?", [name]).fetchone()
+            if row is None:
                 counts["only_after"] += 1
                 continue
-            file.seek(offset)
-            old = json.loads(file.readline())
-            counts.update(compared=1, same=old == new, same_status=old["status"] == new["status"])
-            if old != new and counts["compared"] - counts["same"] <= MOST_LISTED:
-                changed.append(ChangedItem(id=new["id"], before=old, after=new))
+            old_status, old = json.loads(row[0])
+            differing = list(_changed_lines(old, new))
+            counts.update(compared=1, same=not differing, same_status=old_status == status)
+            changed += differing[: MOST_LISTED - len(changed)]
     totals = {name: int(counts[name]) for name in ("compared", "same", "same_status", "only_after")}
-    return Agreement(**totals, only_before=len(offsets), changed=changed)
+    return Agreement(**totals, only_before=counts["before"] - counts["compared"], changed=changed)
+
+
+def _compared(
+    run: Run, scratch: Path, *, summaries: bool
+) -> Iterator[tuple[str, str, list[ResultLine]]]:
+    """The id, status and lines of each case that has a line. Summaries of other rows must differ."""
+    yield from ((x.case.id, x.status, x.lines) for x in cases.of_run(run, scratch) if x.lines)
+    for line in cases.summaries(run, scratch) if summaries else ():
+        yield line["id"], line["status"], [line]
+
+
+def _changed_lines(before: list[ResultLine], after: list[ResultLine]) -> Iterator[ChangedItem]:
+    old, new = ({line["id"]: line for line in lines} for lines in (before, after))
+    for item in old | new:
+        if old.get(item) != new.get(item):
+            absent = ItemState(id=item, fields={}).result() | {"status": "absent"}
+            yield ChangedItem(id=item, before=old.get(item, absent), after=new.get(item, absent))

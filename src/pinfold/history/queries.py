@@ -7,7 +7,9 @@ from typing import Any
 from pydantic import JsonValue, computed_field, model_serializer
 
 from pinfold.errors import DamageError, UsageError
+from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.history.serialization import IsoTime, NotInJson
+from pinfold.log import logger
 from pinfold.recording.reader import Recording
 from pinfold.records.bundles import Kind, Manifest
 from pinfold.records.encoding import Part
@@ -16,6 +18,8 @@ from pinfold.records.runs import ActionCounts, Counts, Plan, StepSummary, action
 from pinfold.store import Store, runs
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run, RunStatus
+
+MOST_RELATIVES = 1000
 
 
 class RunSummary(Plan):
@@ -90,6 +94,16 @@ class ItemStep(Part):
 class ItemHistory(Part):
     id: str
     steps: list[ItemStep]
+    usage: Usage
+    """With that of all its parts and members."""
+    parent: str | None
+    groups: list[str]
+    """Those that it is a member of."""
+    parts: "list[ItemHistory]"
+    members: "list[ItemHistory]"
+    unlisted: int
+    """How many of its parts and members are not here, beyond `MOST_RELATIVES` in all."""
+    stopped: NotInJson[bool]
 
 
 def list_runs(store: Store, limit: int) -> list[RunSummary]:
@@ -143,20 +157,51 @@ def _recorded_usage(run: Run) -> Usage | None:
 
 
 def item_history(run: Run, item: str) -> ItemHistory:
-    """List the steps that touched an item. The empty id means the flow's own calls."""
-    if not (found := Recording.of(run).item_history(item)):
+    """An item's steps, with its parts and members. The empty id means the flow's own calls."""
+    tree = ItemTree(Recording.of(run))
+    root = tree.find(item)
+    listed = set(root.with_descendants()[: MOST_RELATIVES + 1])
+
+    def history(node: ItemNode) -> ItemHistory:
+        parts, members = ([n for n in each if n in listed] for each in (node.parts, node.members))
+        return ItemHistory(
+            id=tree.name(node),
+            steps=item_steps(tree, node),
+            usage=tree.usage(node),
+            parent=tree.name(node.parent) if node.parent else None,
+            groups=list(map(tree.name, node.groups)),
+            parts=list(map(history, parts)),
+            members=list(map(history, members)),
+            unlisted=len(node.parts) + len(node.members) - len(parts) - len(members),
+            stopped=tree.status(node) != "accepted",
+        )
+
+    found = history(root)
+    if not (found.steps or found.parent or found.groups):
         raise UsageError(f'run {run.id} recorded nothing about an item "{item}"; check its id')
-    steps = [ItemStep(step=step, outcome=outcome, calls=calls) for step, outcome, calls in found]
-    return ItemHistory(id=item, steps=steps)
+    return found
 
 
-def run_guarantees(run: Run) -> dict[str, list[str]]:
-    """For each agent of the run, what its gate enforces, in sentences."""
+def item_steps(tree: ItemTree, node: ItemNode) -> list[ItemStep]:
+    return [ItemStep(step=s, outcome=found, calls=calls) for s, found, calls in tree.history(node)]
+
+
+def run_guarantees(run: Run) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """What the gate enforces, in sentences: by agent, and by policy of a computed output."""
     from pinfold import cache
     from pinfold.bundles import transfer
     from pinfold.gate import guarantees
+    from pinfold.history.flow_shape import shape_of_flow
 
     with cache.scratch() as scratch:
         bundle = transfer.materialise(run.folder.store, run.plan.bundle_id, scratch)
-        agents = bundle.manifest.flows[run.plan.flow].agents or list(bundle.catalog.agents)
-        return guarantees.describe(bundle.catalog, bundle.root, agents)
+        catalog, root, shape = bundle.catalog, bundle.root, shape_of_flow(bundle, run.plan.flow)
+        agents = bundle.manifest.flows[run.plan.flow].agents or list(catalog.agents)
+        if None in shape.policies:
+            logger.warning("the flow computes the name of an output's policy, so that is not shown")
+        return guarantees.describe(
+            catalog, root, agents, splits=shape.splits, merges=shape.merges
+        ), {
+            name: guarantees.describe_computed(catalog.policies[name], root, merges=shape.merges)
+            for name in filter(None, shape.policies)
+        }

@@ -31,6 +31,7 @@ class Recording:
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
         self._lock = threading.Lock()
+        self._steps: dict[str, dict[str, None]] = {"outcome": {}, "call": {}}
         names = iter(sorted(segments))
         while some := list(islice(names, 8)):
             for name, data in zip(some, in_parallel(folder.segment, some), strict=True):
@@ -57,10 +58,16 @@ class Recording:
         for line in lines:
             entry = json.loads(line)
             if (kind := entry["entry"]) in ("call", "outcome"):
+                self._steps[kind][entry["step"]] = None
                 row = [entry["step"], entry["item"], attempt, line]
                 row += [entry["id"]] if kind == "call" else []
                 places = ", ".join("?" * len(row))
                 self._database.execute(f"INSERT INTO {kind}s VALUES ({places})", row)
+
+    @property
+    def steps(self) -> list[str]:
+        """In the order that they first ran."""
+        return list(self._steps["outcome"] | self._steps["call"])
 
     def _rows(self, query: str, *parameters: object) -> list[Any]:
         with self._lock:
@@ -104,16 +111,6 @@ class Recording:
         query = "SELECT line FROM outcomes WHERE attempt = ? ORDER BY rowid LIMIT 1"
         rows = self._rows(query, attempt)
         return Outcome.model_validate_json(rows[0][0]) if rows else None
-
-    def item_history(self, item: str) -> list[tuple[str, Outcome | None, list[Call]]]:
-        """Each step that touched an item, also one that a crash left with no outcome."""
-        query = "SELECT step FROM {} WHERE item = ? GROUP BY step ORDER BY min(rowid)"
-        steps = [self._rows(query.format(table), item) for table in ("outcomes", "calls")]
-        return [
-            (step, outcome, self.calls_of(outcome) if outcome else self.calls(step, item))
-            for (step,) in dict.fromkeys(steps[0] + steps[1])
-            for outcome in [self.outcome(step, item)]
-        ]
 
     def calls_of(self, outcome: Outcome) -> list[Call]:
         """Exactly the calls that led to an outcome, failures included."""

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from pinfold.records.encoding import Part, Record, Sha256
-from pinfold.records.recording import Usage
+from pinfold.records.recording import OmittedIfZero, Usage
 
 EvalVerdict = Literal["pass", "fail", "undecided"]
 DiagnosisVerdict = Literal["transient", "environment", "input", "release", "undecided"]
@@ -50,6 +50,8 @@ class Eval(Evidence):
     pass_all_trials: float | None = None
     """pass^k, where each case had k trials."""
     cases: list[Case] = []
+    groups: OmittedIfZero = 0
+    """Where the flow groups the suite's rows, how many cases they made."""
 
     @property
     def meaning(self) -> str:

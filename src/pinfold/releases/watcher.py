@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pinfold.deploy import events
-from pinfold.errors import PinfoldError
+from pinfold.errors import DamageError, PinfoldError
+from pinfold.history import cases
 from pinfold.log import logger
 from pinfold.records.experiments import Diagnosis
 from pinfold.records.releases import Release, ReleaseEvidence
@@ -110,9 +111,17 @@ def _rate_drops(made: Sequence[Run], before: Sequence[Run]) -> Iterator[str]:
 
 
 def _gate_counts(made: Sequence[Run]) -> dict[str, Counts]:
-    """The counts of the successful runs, unless every item errored."""
-    ends = (run.end for run in made if run.end and run.status == "succeeded")
-    return {end.run_id: end.counts for end in ends if end.counts.errored < end.counts.total}
+    """The counts of the successful runs' cases, unless every one errored.
+
+    The parts of one item tend to fail together, so counting each would overstate the evidence.
+    """
+    found = {}
+    for run in (each for each in made if each.status == "succeeded"):
+        try:
+            found[run.id] = cases.count(run)
+        except DamageError as error:
+            logger.warning(f"run {run.id} is not watched: {error}; see: pinfold verify")
+    return {run_id: counts for run_id, counts in found.items() if counts.errored < counts.total}
 
 
 def _spread_evenly(counts: Counts) -> Iterator[bool]:

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,11 @@ _AGENT = "pinfold.agent"
 
 class StepName(NamedTuple):
     call: str
-    """`agent`, or `field` for a field or an output that another kind of step makes."""
+    """`agent`, or `field` for a field or an output that another kind of step makes.
+
+    Also, with no name, `split`, `group`, `escalation`, `merge` and `output`. An output's
+    `policy` has one.
+    """
     name: str | None
     """None where only running the flow would tell."""
     where: str
@@ -34,6 +39,9 @@ def find_steps(
         path = source.file.relative_to(root).as_posix()
         called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
         for node in ast.walk(statement):
+            for kind, given in _shaping(node, scope):
+                text = given if isinstance(given, str) else None
+                yield StepName(kind, text, f"{path}:{getattr(node, 'lineno', 1)}")
             if isinstance(node, ast.Name | ast.Attribute):
                 if source.dotted(node) != _AGENT:
                     reached += [
@@ -90,6 +98,24 @@ def _fields_made(call: ast.Call, scope: "_Scope") -> list[object]:
             return _name_given(call, scope, by_position=False)
         case "with_output" if first:
             return ["computed", ast.unparse(first).rpartition(".")[2]]
+    return []
+
+
+def _shaping(node: ast.AST, scope: "_Scope") -> list[tuple[str, object]]:
+    match node:
+        case ast.Attribute(attr="rejected" | "errored" | "merge"):
+            return [("merge" if node.attr == "merge" else "escalation", None)]
+        case ast.Call(func=ast.Attribute(attr="split")) if _fields_made(node, scope):
+            return [("split", None)]
+        case ast.Call(func=ast.Attribute(attr="group"), args=[ast.Constant(value=int()), *_]):
+            return []
+        case ast.Call(func=ast.Attribute(attr="group")):
+            return [("group", None)]
+        case ast.Call(func=ast.Attribute(attr="with_output"), keywords=keywords):
+            # A keyword with no name is `**options`, whose value tells no policy's name.
+            given = [scope.values(each.value) for each in keywords if each.arg in ("policy", None)]
+            policies = [("policy", name) for each in given for name in each or [...] if name]
+            return [("output", None), *policies]
     return []
 
 
@@ -158,5 +184,14 @@ class _Scope(NamedTuple):
         return None
 
     def _globals(self) -> Mapping[str, object]:
-        imported = sys.modules.get(self.module.name)
-        return vars(imported) if imported else {}
+        if imported := sys.modules.get(self.module.name):
+            return vars(imported)
+        body = self.module.tree.body
+        changes = Counter(name for each in body for name in _changed_names(each))
+        return {
+            name: each.value.value
+            for each in body
+            if isinstance(each, ast.Assign | ast.AnnAssign) and isinstance(each.value, ast.Constant)
+            for name in _changed_names(each)
+            if changes[name] == 1
+        }

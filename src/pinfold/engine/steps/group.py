@@ -9,8 +9,7 @@ from typing import Any
 from pinfold.engine.context import RunContext
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError, suggest
-from pinfold.items import ItemFile, ItemState, Stop
-from pinfold.records.encoding import dumps
+from pinfold.items import ItemFile, ItemState, Stop, group_id
 from pinfold.records.recording import Failure, Outcome
 
 GROUP_FIELDS = ("members", "left_out")
@@ -34,7 +33,7 @@ def group(run: RunContext, items: ItemFile, field: str | None) -> ItemFile:
         table.executescript(_SCHEMA)
         for state in items.positioned():
             if (value := _value(state, field)) is not _ABSENT and (state.active or state.stops):
-                row = _id_of(value), state.model_dump_json(exclude_defaults=True)
+                row = group_id(value), state.model_dump_json(exclude_defaults=True)
                 table.execute("INSERT INTO members VALUES (?, ?)", row)
 
         def groups() -> Iterator[ItemState]:
@@ -68,10 +67,6 @@ def _value(state: ItemState, field: str | None) -> Any:
         else:
             return _ABSENT
     return known
-
-
-def _id_of(value: Any) -> str:
-    return "(none)" if value in (None, "") else value if isinstance(value, str) else dumps(value)
 
 
 def _make(

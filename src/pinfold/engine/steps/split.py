@@ -115,6 +115,8 @@ def join(
             state = parent.stopped_by().with_field(name, list[JsonValue](outputs))
             tally.left_out += len({stop.item for stop in stops})
         reason = state.stops[0].model_dump(include={"violations", "failure"}) if state.stops else {}
+        if stops and not state.stops:
+            reason = {"output": {"left_out": list(dict.fromkeys(stop.item for stop in stops))}}
         outcome = Outcome(step=tally.name, item=parent.id, status=state.status, **reason)
         run.record(outcome, live_calls=0)
         tally.counts = tally.counts.plus(state.status)

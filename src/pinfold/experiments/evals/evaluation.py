@@ -3,7 +3,8 @@
 import math
 import random
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -12,6 +13,8 @@ from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.experiments.evals.suites import Judge
 from pinfold.experiments.trials import Trial, TrialRunner, concurrently, run_experiment
+from pinfold.history import cases
+from pinfold.history.cases import CaseRows
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.experiments import Case, Eval
@@ -28,6 +31,10 @@ class EvalAborted(PinfoldError):
     """The eval cannot go on, and that says nothing about the bundle."""
 
     exit_status = UNDECIDED
+
+
+class _Regrouped(Exception):
+    """A wave has shown that the flow groups its rows, so it may have held only part of a group."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,11 @@ def _new_test(suite: Suite, comparing: bool) -> sequential.SequentialTest:
     return sequential.PassRateTest(suite.threshold, suite.target)
 
 
-def forecast(judge: Judge, *, comparing: bool) -> SuiteForecast:
-    test, rate, cases = _new_test(judge.spec, comparing), judge.spec.target, len(judge.cases)
-    chances = test.chances(rate, cases)
-    return SuiteForecast(cases, chances.passes, chances.undecided, test.cases_needed(rate))
+def forecast(judge: Judge, *, comparing: bool, groups: int = 0) -> SuiteForecast:
+    """`groups` is the number of cases, where that is not the number of rows."""
+    test, rate = _new_test(judge.spec, comparing), judge.spec.target
+    chances = test.chances(rate, size := groups or len(judge.cases))
+    return SuiteForecast(size, chances.passes, chances.undecided, test.cases_needed(rate))
 
 
 def earlier_evals(
@@ -84,7 +92,6 @@ def evaluate(
 ) -> Eval:
     """Run an eval. If it tried any case, it is stored however it ends."""
     spec = judge.spec
-    logger.info(str(forecast(judge, comparing=against is not None)))
     record = Eval(
         **evidence.header(runs.new_id(), flow, pinned.bundle.id),
         commit=pinned.origin.commit,
@@ -106,15 +113,21 @@ class _EvalLoop:
     ) -> None:
         self.record, self.judge, self.sides = record, judge, sides
         self.settings, self.trials = settings, judge.spec.trials
+        self._start_over(frozenset())
+
+    def _start_over(self, grouped_by: frozenset[str | None]) -> None:
+        self.grouped_by, self.groups = grouped_by, 0
         self.cases: list[Case] = []
-        self.test = _new_test(judge.spec, comparing=len(sides) > 1)
+        self.test = _new_test(self.judge.spec, comparing=len(self.sides) > 1)
 
     def run(self, runner: TrialRunner) -> Eval:
         try:
-            with progress.meter("Cases", len(self.judge.cases)) as advance:
-                for wave in self._waves():
-                    self._run_wave(runner, wave)
-                    advance(len(self.cases))
+            bundles = [side.bundle for side in self.sides]
+            self._start_over(runner.probe_grouping(bundles, self.judge.cases, self.settings))
+            while True:
+                with suppress(_Regrouped):
+                    (self._run_whole if None in self.grouped_by else self._run_waves)(runner)
+                    break
         except (ServiceError, EvalAborted) as error:
             return self._save(runner, str(error), error.exit_status)
         except BaseException as error:
@@ -123,40 +136,63 @@ class _EvalLoop:
             raise
         return self._save(runner, None if self.test.verdict else "the cases ran out", None)
 
-    def _waves(self) -> Iterator[list[tables.Row]]:
-        """Batches of cases, none much larger than the fewest that could still decide."""
-        left = random.Random(self.record.seed).sample(self.judge.cases, len(self.judge.cases))
-        at_once = math.ceil(self.settings.concurrency / self.trials / len(self.sides))
-        while left and self.test.verdict is None:
-            size = max(self.test.fewest_more(), at_once)
-            yield left[:size]
-            del left[:size]
+    def _shuffled(self, found: list[CaseRows]) -> list[CaseRows]:
+        """The cases in the order in which they count, once their forecast has been logged."""
+        if self.grouped_by:
+            self.groups, rows = len(found), counted(len(self.judge.cases), "row")
+            logger.info(f"The flow groups the suite's {rows} into {counted(len(found), 'case')}.")
+        logger.info(str(forecast(self.judge, comparing=len(self.sides) > 1, groups=self.groups)))
+        return random.Random(self.record.seed).sample(found, len(found))
 
-    def _run_wave(self, runner: TrialRunner, wave: list[tables.Row]) -> None:
+    def _run_waves(self, runner: TrialRunner) -> None:
+        """Batches of cases, none much larger than the fewest that could still decide."""
+        left = self._shuffled(cases.connect(self.judge.cases, self.grouped_by))
+        at_once = math.ceil(self.settings.concurrency / self.trials / len(self.sides))
+        with progress.meter("Cases", len(left)) as advance:
+            while left and self.test.verdict is None:
+                size = max(self.test.fewest_more(), at_once)
+                wave, left = left[:size], left[size:]
+                self._score(wave, self._try(runner, cases.rows_in(wave)))
+                advance(len(self.cases))
+
+    def _run_whole(self, runner: TrialRunner) -> None:
+        """Only the results tell the groups. Rows that any trial put together are one case."""
+        logger.info("No column tells the flow's groups, so the whole suite runs at once.")
+        done = self._try(runner, self.judge.cases)
+        lines = [line for trial in done for line in trial.results.lines]
+        self._score(self._shuffled(cases.connect(self.judge.cases, self.grouped_by, lines)), done)
+
+    def _try(self, runner: TrialRunner, rows: list[tables.Row]) -> list[Trial]:
         plans = [(side, n) for side in range(len(self.sides)) for n in range(self.trials)]
         share = max(self.settings.concurrency // len(plans), 1)
         settings = self.settings.model_copy(update={"concurrency": share})
 
         def run(plan: tuple[int, int]) -> Trial:
-            side, name = self.sides[plan[0]], f"{len(self.cases)} {plan}"
-            arguments = (name, side.bundle, side.origin, wave, settings)
+            side, name = self.sides[plan[0]], f"{len(self.grouped_by)} {len(self.cases)} {plan}"
+            arguments = (name, side.bundle, side.origin, rows, settings)
             trial = runner.trial(*arguments)
             return runner.trial(*arguments, retry=True) if trial.failures else trial
 
         done = concurrently(run, plans, width=self.settings.concurrency)
-        # In their shuffled order, not as they finished: a failure may be quicker than a pass.
-        for row in wave:
-            if self.test.verdict is None:
-                self._score_case(row.id, done[: self.trials], done[self.trials :])
+        if found := {each for trial in done for each in trial.results.grouped_by} - self.grouped_by:
+            self._start_over(self.grouped_by | found)
+            raise _Regrouped
+        return done
 
-    def _score_case(self, case: str, trials: Sequence[Trial], before: Sequence[Trial]) -> None:
+    def _score(self, wave: list[CaseRows], done: list[Trial]) -> None:
+        # In their shuffled order, not as they finished: a failure may be quicker than a pass.
+        for case in wave:
+            if self.test.verdict is None:
+                self._score_case(case, done[: self.trials], done[self.trials :])
+
+    def _score_case(self, case: CaseRows, trials: Sequence[Trial], before: Sequence[Trial]) -> None:
         faults = [self._faults(trial, case) for trial in trials]
         passed = [not each for each in faults]
         passed_before = [not self._faults(trial, case) for trial in before]
         self.test.add(fmean(passed) - (fmean(passed_before) if before else 0))
         self.cases.append(
             Case(
-                id=case,
+                id=case.id,
                 passed=passed,
                 passed_before=passed_before,
                 reasons=list(dict.fromkeys(fault for each in faults for fault in each)),
@@ -165,14 +201,14 @@ class _EvalLoop:
             )
         )
 
-    def _faults(self, trial: Trial, case: str) -> list[str]:
+    def _faults(self, trial: Trial, case: CaseRows) -> list[str]:
         if error := trial.fatal:
             kinds = {kind.exit_status: kind for kind in (UsageError, ServiceError)}
             raise kinds.get(error.exit_status, PinfoldError)(str(error))
-        if failure := trial.failures.get(case):
+        if failure := trial.failure(case):
             kind = EvalAborted if failure.kind == "stopped" else ServiceError
-            raise kind(f"the case {case} errored, which is no verdict on it: {failure.message}")
-        return self.judge.faults(trial.results[case])
+            raise kind(f"the case {case.id} errored, which is no verdict on it: {failure.message}")
+        return self.judge.faults(trial.results.of(case))
 
     def _save(self, runner: TrialRunner, reason: str | None, exit_status: int | None) -> Eval:
         verdict, passes = self.test.verdict or "undecided", [sum(c.passed) for c in self.cases]
@@ -186,6 +222,7 @@ class _EvalLoop:
             "interval": self.test.interval(),
             "pass_all_trials": pass_all,
             "cases": self.cases,
+            "groups": self.groups,
             "usage": runner.usage,
         }
         return evidence.add(runner.store, self.record.model_copy(update=outcome))

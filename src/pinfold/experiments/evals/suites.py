@@ -16,11 +16,12 @@ from pinfold.artifacts.variables import shape_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.engine import inputs
-from pinfold.engine.outputs import failure_reason
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments.evals import judge_sources
 from pinfold.gate.expressions import Condition, ConditionError
-from pinfold.items import Item
+from pinfold.history.cases import CaseResult, ResultLine, is_of_group, rows_of
+from pinfold.history.flow_shape import shape_of_flow
+from pinfold.items import Item, ItemPart
 from pinfold.secrets import Secrets
 from pinfold.specs import Factors, Suite
 from pinfold.store import Store
@@ -36,22 +37,28 @@ class Judge:
 
     spec: Suite
     cases: list[tables.Row]
-    """The cases without their withheld columns."""
+    """The suite's rows without their withheld columns. A flow that groups makes a case of several."""
     digest: str
     _full_cases: dict[str, dict[str, Any]]
     _expectations: Mapping[str, Expect]
 
-    def faults(self, line: Mapping[str, Any]) -> list[str]:
-        """Why a line of a results file does not pass. It names no expected value."""
-        if line["status"] != "accepted":
-            return [failure_reason(line)]
-        case = self._full_cases[line["id"]]
+    def faults(self, result: CaseResult) -> list[str]:
+        """Why a case does not pass. It names no expected value."""
+        return result.reasons or [
+            result.about(line, fault) for line in result.lines for fault in self._line_faults(line)
+        ]
+
+    def passes(self, result: CaseResult) -> bool:
+        return not self.faults(result)
+
+    def _line_faults(self, line: ResultLine) -> list[str]:
+        rows = [self._full_cases[row] for row in dict.fromkeys(rows_of(line))]
+        case = _group_case(line, rows) if is_of_group(line) else rows[0]
         outputs = dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
         result = Item(line["id"], case, outputs)
+        if "parent" in line:
+            result = ItemPart(line["id"], case, outputs, parent_id=line["parent"])
         return [fault for name in self._expectations if (fault := self._fault(name, case, result))]
-
-    def passes(self, line: Mapping[str, Any]) -> bool:
-        return not self.faults(line)
 
     def _fault(self, name: str, case: dict[str, Any], result: Item) -> str | None:
         try:
@@ -60,6 +67,17 @@ class Judge:
             return f"{name} could not be evaluated ({error})"
         except Exception as error:
             return f"{name} raised {Secrets.from_env().clean(code.describe_error(error))}"
+
+
+def _group_case(line: ResultLine, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each column on which the rows agree, so that an expected value need be in only one."""
+    agreed = {}
+    for column in dict.fromkeys(column for row in rows for column in row):
+        values = [row[column] for row in rows if column in row]
+        first, *others = [each for each in values if each not in (None, "")] or values[:1]
+        if all(each == first for each in others):
+            agreed[column] = first
+    return agreed | {"id": line.get("parent", line["id"]), "members": rows}
 
 
 def suite_path(project: Project, flow: str) -> Path | None:
@@ -114,7 +132,10 @@ def load(
             f"{suggest(absent[0], columns)}"
         )
     agents = dict.fromkeys(agent for each in bundles for agent in each.catalog.agents)
-    scope = {"case": columns, "output": None, "outputs": agents or None}
+    shapes = [shape_of_flow(each, flow) for each in bundles]
+    case = columns | ({"members": None} if any(each.groups for each in shapes) else {})
+    named = None if any(each.computes for each in shapes) else agents or None
+    scope = {"case": case, "output": None, "outputs": named}
     expectations = {
         name: _cel_expectation(Condition(each, where), scope)
         if isinstance(each, str)

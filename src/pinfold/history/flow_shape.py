@@ -1,0 +1,42 @@
+"""What a flow's code says of its steps, read from a bundle without importing any of it."""
+
+from dataclasses import dataclass
+
+from pinfold.bundles.bundle import Bundle
+from pinfold.stages.flow_scan import find_steps
+
+
+@dataclass(frozen=True)
+class FlowShape:
+    """It errs towards yes: a text's `split` or a match's `group` may look like a step."""
+
+    splits: bool
+    groups: bool
+    escalates: bool
+    merges: bool
+    computes: bool
+    """Whether it has outputs that are no agent's."""
+    policies: list[str | None]
+    """Those that `with_output` is given. None is one whose name only a run would tell."""
+
+
+def shape_of_flow(bundle: Bundle, flow: str) -> FlowShape:
+    module = bundle.manifest.flows[flow].entrypoint.partition(":")[0]
+    steps = list(find_steps(bundle.root, module, flow, bundle.manifest.flow_params(flow)))
+    calls, known = {step.call for step in steps}, (None, *bundle.catalog.policies)
+    named = dict.fromkeys(step.name for step in steps if step.call == "policy")
+    policies = [name for name in named if name in known]
+    return FlowShape(
+        splits="split" in calls,
+        groups="group" in calls,
+        escalates="escalation" in calls,
+        merges="merge" in calls,
+        computes="output" in calls,
+        policies=policies,
+    )
+
+
+def output_policies(bundle: Bundle, flow: str) -> list[str]:
+    """Every policy that may judge an output that the flow computes."""
+    named = shape_of_flow(bundle, flow).policies
+    return list(bundle.catalog.policies if None in named else filter(None, named))
