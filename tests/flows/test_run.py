@@ -310,3 +310,15 @@ def test_the_encoding_setting_reads_a_table_that_is_refused_without_it(project, 
     project.edit("params.yaml", "  run:\n", "  run:\n    encoding: cp1251\n")
     assert project.json("run")["settings"]["encoding"] == "cp1251"
     assert [request.text for request in endpoint.requests] == ["Привет"]
+
+
+def test_limit_and_item_take_a_few_items_and_leave_the_configured_output_alone(project, endpoint):
+    project.items("abcde")
+    project.edit("params.yaml", "concurrency: 8", "output: all.jsonl")
+    project.freeze().pinfold("run", "--limit", 2)
+    assert sorted(request.text for request in endpoint.requests) == ["a", "b"]
+    assert not (project.root / "all.jsonl").exists()
+    project.pinfold("run", "--item", 5, "--item", 3, "--out", "few.jsonl")
+    assert [line["id"] for line in project.lines("few.jsonl")] == ["3", "5"]
+    refused = project.pinfold("run", "--input", "run:latest", "--item", 4, status=2)
+    assert refused.error == 'run:latest has no item "4"; choose from: 3, 5'

@@ -18,13 +18,19 @@ if TYPE_CHECKING:
     from pinfold.engine.job import AttemptResult, Job
 
 _PREVIEW_ITEMS = 10
-_SOURCES = "A table's path or s3:// URL, MODULE:FUNCTION, or run:RUN."
+_SOURCES = "A table, folder or glob, local or s3://; MODULE:FUNCTION, or run:RUN."
 
 
 @command()
 def run(
     flow: options.FlowArg = None,
     source: Annotated[str | None, Option("--input", metavar="SRC", help=_SOURCES)] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", min=1, help="Take only the first N items.")
+    ] = None,
+    items: Annotated[
+        list[str] | None, Option("--item", metavar="ID", help="Take only this item. Repeatable.")
+    ] = None,
     out: options.OutOpt = None,
     metrics: Annotated[
         Path | None, Option(metavar="FILE", help="Write counts and usage for DVC.")
@@ -61,7 +67,7 @@ def run(
     from pinfold.prefect_api import server
     from pinfold.store import runs
 
-    if resume and (source or rev or channel or at or reuse or dry_run):
+    if resume and (source or limit or items or rev or channel or at or reuse or dry_run):
         raise UsageError("--resume keeps the run's own bundle, input and actions; drop the others")
     if rev and channel:
         raise UsageError("--rev and --channel each name a bundle; give one")
@@ -98,8 +104,16 @@ def run(
                     pinned = planner.pin(Project.find(), rev, scratch)
                 if on_lock:
                     environment.enter_bundle(pinned.bundle.root)
+                only = inputs.Selection(items or (), limit)
                 job = planner.new_job(
-                    store, pinned, flow, overrides, scratch, actions=not dry_run, at=moment
+                    store,
+                    pinned,
+                    flow,
+                    overrides,
+                    scratch,
+                    actions=not dry_run,
+                    at=moment,
+                    only=only,
                 )
             configured = job.settings.output
             if configured and project and "://" not in configured:

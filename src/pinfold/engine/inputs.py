@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pinfold.artifacts import code
 from pinfold.bundles.bundle import Bundle, activated
 from pinfold.documents.file import files_in, hashes_in, restore
 from pinfold.engine import file_inputs
-from pinfold.errors import PinfoldError, ServiceError, UsageError
+from pinfold.errors import PinfoldError, ServiceError, UsageError, suggest
 from pinfold.log import logger
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Input
@@ -22,8 +23,36 @@ from pinfold.store import Store, input_files, runs
 from pinfold.store.backend import Missing
 
 UNREADABLE = "the input cannot be read: "
+_IDS_TO_SUGGEST = 1000
 _SCHEDULED = re.compile(r"\{scheduled(?::([^{}]*))?\}")
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`--item` and `--limit`: a few items of an input, for trying a flow out."""
+
+    ids: Sequence[str] = ()
+    limit: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.ids or self.limit)
+
+    def of(self, rows: Iterable[tables.Row], source: str) -> Iterator[tables.Row]:
+        """It reads no further than it must."""
+        return islice(self._with_ids(rows, source) if self.ids else rows, self.limit)
+
+    def _with_ids(self, rows: Iterable[tables.Row], source: str) -> Iterator[tables.Row]:
+        left, first = dict.fromkeys(self.ids), list[str]()
+        for row in rows:
+            first += [row.id] * (len(first) < _IDS_TO_SUGGEST)
+            if row.id in left:
+                del left[row.id]
+                yield row
+            if not left:
+                return
+        absent = next(iter(left))
+        raise UsageError(f'{source} has no item "{absent}"; {suggest(absent, first)}')
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,7 @@ class InputSpec:
     encoding: str | None = None
     files: Sequence[str] = ()
     """The columns that hold paths."""
+    only: Selection = Selection()
 
 
 def table_rows(
@@ -100,9 +130,12 @@ def read_input(
             encoding=spec.encoding,
             files=spec.files,
         )
-        return snapshot(source, _warning_of_files(rows), target)
+        return snapshot(source, _warning_of_files(spec.only.of(rows, source)), target)
     if source.startswith("run:"):
         earlier = runs.find(store, source.removeprefix("run:"))
+        if spec.only:
+            rows = spec.only.of(stored_rows(earlier, target.parent), source)
+            return snapshot(f"run:{earlier.id}", rows, target)
         earlier.download_input(target)
         return earlier.plan.input.model_copy(update={"source": f"run:{earlier.id}"})
     folder = str(base.absolute())
@@ -112,7 +145,7 @@ def read_input(
             records = (_without_files(each, source) for each in function(spec.moment))
             rows = tables.from_records(records, name=source, needs=[*needs, *spec.files])
             rows = file_inputs.with_files(rows, spec.files, folder, source, store)
-            return snapshot(source, _warning_of_files(rows), target)
+            return snapshot(source, _warning_of_files(spec.only.of(rows, source)), target)
         except PinfoldError:
             raise
         except Exception as error:

@@ -82,6 +82,7 @@ def new_job(
     *,
     actions: bool,
     at: datetime | None = None,
+    only: inputs.Selection | None = None,
 ) -> Job:
     """An input given in `overrides` is a path from here; one in params.yaml, from the project."""
     manifest, project = pinned.bundle.manifest, pinned.project
@@ -101,14 +102,18 @@ def new_job(
             project, [file_inputs.split_glob(settings.input)[0] or "."]
         )
     spec = inputs.InputSpec(
-        settings.input, moment := at or now(), settings.encoding, settings.files
+        settings.input,
+        moment := at or now(),
+        settings.encoding,
+        settings.files,
+        only or inputs.Selection(),
     )
     taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
     if project and in_stage and settings.files:
         with input_files.Origins(scratch / INPUT) as origins:
             dvc_pipeline.warn_of_untracked_input(project, origins)
-    # The configured file is for the flow's real and present work, unless it is asked for by name.
-    explicit_only = not actions or taken.source.startswith("run:")
+    # The configured file is for the flow's real, whole and present work, unless it is asked for by name.
+    explicit_only = not actions or only or taken.source.startswith("run:")
     output = overrides.get("output") if explicit_only else settings.output
     settings = settings.model_copy(update={"output": output and inputs.fill_time(output, moment)})
     plan = Plan(
