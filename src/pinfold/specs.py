@@ -124,6 +124,10 @@ class Pointer(Weights):
     """Receive replies as streams, which keeps a slow connection alive."""
     fallback: list[Name] = []
     """Other pointers, in order, for when this one is down."""
+    accepts: list[Literal["image", "pdf"]] | None = None
+    """The files that the model takes. The default is both, unless it is known not to."""
+    max_file_bytes: PositiveInt | None = None
+    """The largest image or PDF to send. The default depends on the provider."""
 
     @field_validator("base_url")
     @classmethod
@@ -149,6 +153,12 @@ class Pointer(Weights):
     def _check_api_version(self) -> Self:
         if self.api_version and not self.provider.startswith("azure"):
             raise ValueError('"api_version" is for the provider azure; use settings.extra_query')
+        return self
+
+    @model_validator(mode="after")
+    def _check_accepts(self) -> Self:
+        if self.accepts and self.provider == "local":
+            raise ValueError('the provider local takes only text; remove "accepts"')
         return self
 
 
@@ -177,14 +187,20 @@ class IndexSpec(Spec):
     search: Literal["lexical", "dense", "hybrid"] = "lexical"
     embedder: Weights | None = None
     """The ONNX embedding model, for `dense` and `hybrid`."""
+    model: Name | None = None
+    """In place of `embedder`: the model pointer of a hosted embedding model."""
     pooling: Literal["mean", "cls"] = "mean"
     """How the embedder's token vectors become one."""
     chunk: Chunking = Chunking()
 
     @model_validator(mode="after")
     def _check_embedder(self) -> Self:
-        if self.search != "lexical" and self.embedder is None:
-            raise ValueError(f'"search: {self.search}" needs an "embedder"')
+        if self.search != "lexical" and not (self.embedder or self.model):
+            raise ValueError(f'"search: {self.search}" needs an "embedder", or a hosted "model"')
+        if self.model and self.embedder:
+            raise ValueError('give one of "embedder" and "model"')
+        if self.model and self.search == "lexical":
+            raise ValueError('a lexical search uses no "model"; set "search" to dense or hybrid')
         return self
 
 
@@ -241,6 +257,8 @@ class AgentSpec(Spec):
     policy: Name | None = None
     sees: list[str]
     """The input fields and earlier agents' outputs that reach this agent. No others do."""
+    history: str | None = None
+    """The field, among those seen, that holds the earlier turns of a conversation."""
     retrieve: Retrieve | None = None
     lookups: dict[Name, LookupSpec] = {}
     """Tools called before the model. Their results are `tools.NAME` in templates and rules."""
@@ -265,6 +283,12 @@ class AgentSpec(Spec):
         }
         if self.function and (keys := [key for key, value in for_a_model.items() if value]):
             raise ValueError(f'a "function" talks to its model itself; remove "{keys[0]}"')
+        return self
+
+    @model_validator(mode="after")
+    def _check_history_is_seen(self) -> Self:
+        if self.history is not None and self.history not in self.sees:
+            raise ValueError(f'"history" names the field "{self.history}"; add it to "sees"')
         return self
 
 
@@ -349,6 +373,8 @@ class RunSettings(Spec):
     input: str | None = None
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
+    files: tuple[str, ...] = ()
+    """The input's columns that hold paths of files, each from the table's folder."""
     output: str | None = None
     actions: bool = True
     """False takes none, as for a staging deployment."""
@@ -401,6 +427,8 @@ class Suite(Spec):
     """A table. The flow gets every column but those in `withheld`."""
     encoding: Encoding = None
     """The encoding of a text table, where it is none of the usual ones."""
+    files: list[str] | None = None
+    """The columns that hold paths of files. The default is the flow's run setting."""
     withheld: list[str] = ["expected"]
     """Columns hidden from the flow, as is any whose name begins with `expected`."""
     expect: dict[Name, str | Expectation] = {}

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from pinfold.agents.mcp import McpClient, McpTool, ToolSchema
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.templates import Templates
-from pinfold.errors import UsageError
+from pinfold.documents import media_types
+from pinfold.errors import UsageError, require
 from pinfold.gate.verdict import Gate
 from pinfold.items import Item
+from pinfold.models import attachments, file_support, pointers
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed
 from pinfold.recording.tools import Tool
@@ -81,6 +83,18 @@ class Agent:
         known = {"id": item.id} | item.fields | item.outputs
         return {name: known[name] for name in self.spec.sees}
 
+    def check_files(self, item: Item, fallbacks: Container[str]) -> None:
+        """Refuse a file that its model, or one of the run's `fallbacks` for it, cannot be sent."""
+        if self.function:
+            return
+        names = [self.spec.model, *(name for name in self.pointer.fallback if name in fallbacks)]
+        for _, file in attachments.Attachments(self.visible_fields(item)).files:
+            if file.media_type == media_types.PDF:
+                require("pypdf", extra="documents", purpose=f"Sending {file.name} to a model")
+            for name in names:
+                where = self.pointers.documents[name].where("name")
+                file_support.check_accepted(self.pointers[name], file, where)
+
     def not_allowed(self, tool: str, key: str) -> UsageError:
         return UsageError(
             f'{self.policy_where(key)}: the agent {self.name} uses "{tool}", which its policy '
@@ -114,6 +128,25 @@ class Agent:
                 f"{where}: {path_of('index', name)} is not in the bundle; dvc.yaml needs the "
                 "stage `index`, and build/indexes among the deps of the stage `bundle`"
             )
+        self.embedder_of(name)
+
+    def embedder_of(self, index: str) -> str | None:
+        """The pointer that embeds an index's queries, which must be as it was at the build."""
+        if (built := self.indexes[index].hosted) is None:
+            return None
+        now = pointers.identity(self.pointers.need(built.pointer, path_of("index", index)))
+        if changed := [key for key in now | built.model if now.get(key) != built.model.get(key)]:
+            raise UsageError(
+                f"{self.pointers.documents[built.pointer].where(changed[0])}: "
+                f'{path_of("index", index)} was built with another "{changed[0]}"; restore it, or '
+                "build the index again with: dvc repro --force index"
+            )
+        return built.pointer
+
+    @property
+    def embedder_names(self) -> list[str]:
+        """The pointers of the indexes that it is known to search."""
+        return sorted(filter(None, map(self.embedder_of, self.index_names)))
 
     def index_sha256(self, name: str) -> str:
         return self._index_hashes.get(name) or hashes.hash_file(self.indexes[name].path).sha256

@@ -11,16 +11,21 @@ from pydantic import JsonValue, ValidationError
 from pinfold import threads
 from pinfold.actions.action import Action
 from pinfold.actions.runner import ActionRunner
+from pinfold.agents import conversation
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending, unenforceable
 from pinfold.artifacts import code
+from pinfold.documents import UnreadableDocument
+from pinfold.documents.file import check_usable, files_in, hashes_in, restore
 from pinfold.errors import UsageError
 from pinfold.gate import parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.verdict import Verdict
 from pinfold.items import Item
-from pinfold.models import prices
+from pinfold.models import embeddings, pointers, prices
+from pinfold.models.attachments import CHARACTERS_PER_PAGE
 from pinfold.models.client import LiveRequest, ModelClient
+from pinfold.recording import inline_files
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
@@ -50,6 +55,15 @@ class Rejected(Exception):
     def __init__(self, violations: list[Violation]) -> None:
         super().__init__(_REPAIR.format("\n".join(f"- {each.message}" for each in violations)))
         self.violations = violations
+
+
+async def _load_files(live: LiveRequest) -> None:
+    """A bad file is the call's recorded failure, so a replay finds it without the file."""
+    if (attachments := live.attachments) and attachments.files and not attachments.parts:
+        try:
+            await threads.to_thread(lambda: attachments.load(live.pointer))
+        except UnreadableDocument as error:
+            raise CallFailed(Failure(kind="exception", message=str(error))) from None
 
 
 class Invocation:
@@ -106,10 +120,15 @@ class Invocation:
     async def _gather_context(self, item: Item) -> None:
         agent, render = self.agent, self.agent.templates
         self.draft.item.update(agent.visible_fields(item))
+        for file in files_in(self.draft.item):
+            check_usable(file)
+        self.tape.file_hashes = hashes_in(self.draft.item)
+        if (field := agent.spec.history) is not None:
+            self.draft.item[field] = conversation.read_turns(self.draft.item[field], field)
         for name, tool in agent.lookups.items():
             rendered = render.value(agent.spec.lookups[name].arguments, self.variables)
             try:
-                arguments = tool.bind(cast(dict[str, JsonValue], rendered))
+                arguments = tool.bind(restore(rendered, hashes_in(self.draft.item)))
             except ValidationError as error:
                 reasons = "; ".join(parsing.explain(error, tool.signature.parameters))
                 raise UsageError(f"the item does not fit the lookup {name}: {reasons}") from None
@@ -120,15 +139,25 @@ class Invocation:
             await self.retrieve(spec.index, render.text(spec.query, self.variables), spec.k)
 
     async def retrieve(self, name: str, query: str, k: int) -> list[dict[str, Any]]:
-        index = self.agent.indexes[name]
+        index, embedder = self.agent.indexes[name], self.agent.embedder_of(name)
+        vector = await self._embed(embedder, query) if embedder and k and query.strip() else None
         found = await self.tape.acall(
             "retrieval",
             name,
             {"query": query, "k": k, "index": self.agent.index_sha256(name)},
-            lambda: threads.to_thread(lambda: index.search(query, k)),
+            lambda: threads.to_thread(lambda: index.search(query, k, vector)),
         )
         self.draft.retrieved.extend(hits := cast(list[dict[str, Any]], found))
         return hits
+
+    async def _embed(self, name: str, query: str) -> bytes:
+        """It counts in the usage and the budget, but is no turn of the agent's own model."""
+        pointer = self.agent.pointers[name]
+        request: JsonValue = {"model": pointers.identity(pointer), "embed": query}
+        live = embeddings.live_request(pointer, [query], "query")
+        reply = Reply.model_validate(await self._paid_call(name, request, live))
+        self._account_for(reply)
+        return embeddings.vectors_of(reply)[0]
 
     def evaluate_choices(self) -> None:
         for name, expression in self.agent.spec.choices.items():
@@ -153,34 +182,46 @@ class Invocation:
 
     async def call_model(self, request: JsonValue, live: LiveRequest) -> JsonValue:
         """One model call, as its recorded `Reply`. `live` is sent if the recording lacks it."""
+        self.count("model_calls")
+        response = await self._paid_call(self.agent.spec.model, request, live)
+        reply = Reply.model_validate(response)
+        if reply.model or not reply.rejection:
+            self._answered_by[reply.model or "unknown"] = None
+        self._fallbacks |= {reply.fallback} if reply.fallback else set()
+        self._last_tokens = reply.input_tokens + reply.output_tokens
+        self._account_for(reply)
+        return response
 
+    async def _paid_call(self, pointer: str, request: JsonValue, live: LiveRequest) -> JsonValue:
         async def send() -> Reply:
             assert self.run.models
             if refusal := await self.run.spending.refusal(self.agent.policy, self.tape.step):
                 raise CallFailed(refusal)
-            # A request that goes on from another holds only what is new.
-            earlier = (
-                self._last_tokens * 4 if isinstance(request, dict) and "after" in request else 0
-            )
-            characters = len(dumps(request)) + earlier
+            await _load_files(live)
+            characters = self._characters(request, live)
             reply = await self.run.models.call(live, characters, self.tape.time_limit)
             reply = prices.mark_unmetered(reply, live.pointer, request)
             self.run.spending.add(self.tape.step, reply)
             return reply
 
-        self.count("model_calls")
-        response = await self.tape.acall("model", self.agent.spec.model, request, send)
-        self._usage += Usage.of(reply := Reply.model_validate(response))
-        if reply.model or not reply.rejection:
-            self._answered_by[reply.model or "unknown"] = None
-        self._fallbacks |= {reply.fallback} if reply.fallback else set()
-        self._last_tokens = reply.input_tokens + reply.output_tokens
+        return await self.tape.acall("model", pointer, request, send)
+
+    def _characters(self, request: JsonValue, live: LiveRequest) -> int:
+        """The request's size for the throttle, in which a file counts by its pages."""
+        text = dumps(self.tape.without_files(request))
+        size = len(text) + inline_files.pages_in(text) * CHARACTERS_PER_PAGE
+        if isinstance(request, dict) and "after" in request:  # It holds only what is new.
+            return size + self._last_tokens * 4
+        return size + (live.attachments.characters if live.attachments else 0)
+
+    def _account_for(self, reply: Reply) -> None:
+        """Add its usage, and raise if it ends the item."""
+        self._usage += Usage.of(reply)
         if failure := unenforceable(self.agent.policy, self.tape.step, reply):
             raise CallFailed(failure)
         if reply.rejection:  # No repair is tried, since it would only get the same reply.
             raise Rejected([reply.rejection])
         self._check_limit("tokens", self._usage.tokens)
-        return response
 
     def admit(self, tool: str, arguments: JsonValue, written: str) -> dict[str, Any]:
         """Judge a tool call, and give its entry in the rules' `calls`. Raises `Rejected`."""

@@ -42,6 +42,8 @@ class Graph(BaseModel):
     params: list[str]
     earlier_params: list[str]
     """The keys of params.yaml that earlier stages depend on."""
+    earlier_deps: list[str] = []
+    """The deps of earlier stages, such as `index`."""
     sources: list[str]
     """The deps of this and earlier stages that no stage makes, and the files that define them."""
     source_files: list[str]
@@ -87,6 +89,7 @@ def read_graph(project: Project) -> Graph:
             files=files(bundle.deps),
             params=sorted(key for keys in bundle.params for key in keys),
             earlier_params=[key for stage in earlier for keys in stage.params for key in keys],
+            earlier_deps=[dep for stage in earlier for dep in stage.deps],
             sources=sources,
             source_files=files(sources),
             skipped=sorted({each for path in sources for each in repo.skipped(path)}),
@@ -97,12 +100,13 @@ def read_graph(project: Project) -> Graph:
         )
 
 
-def warn_of_untracked_input(project: Project, source: str) -> None:
+def warn_of_untracked_input(project: Project, sources: Iterable[str]) -> None:
     """Inside a stage: DVC would skip it next time, though its input had changed."""
     stage = os.environ["DVC_STAGE"]
     with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
-        if repo.notices(stage, source):
-            return
+        source = next((each for each in sources if not repo.notices(stage, each)), None)
+    if source is None:
+        return
     fix = (
         "add it to the deps of"
         if (project.root / source).exists()

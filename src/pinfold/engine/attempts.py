@@ -17,6 +17,7 @@ from pinfold.engine import loader, outputs
 from pinfold.engine.context import RunContext, WorkerFactory
 from pinfold.engine.items import Items, Results
 from pinfold.engine.job import AttemptResult, Job
+from pinfold.engine.lineage import Lineage
 from pinfold.engine.tally import RunFailure
 from pinfold.environments import snapshot, wheels
 from pinfold.errors import PinfoldError, ServiceError, UsageError
@@ -32,7 +33,7 @@ from pinfold.records.bundles import Blob
 from pinfold.records.encoding import now
 from pinfold.records.recording import FLOW, Outcome
 from pinfold.records.runs import Counts, End, Ending, Start
-from pinfold.store import liveness, runs
+from pinfold.store import input_files, liveness, runs
 from pinfold.store.fencing import Fenced, Superseded
 
 INTERRUPTED = 130
@@ -122,6 +123,8 @@ class AttemptRunner:
             raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
         if not isinstance(results, Results):
             raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
+        if job.plan.purpose != "trial":
+            _warn_of_what_is_dropped(run, results._lineage)
         return results
 
     def _call_function(self) -> object:
@@ -136,6 +139,22 @@ class AttemptRunner:
         return function(Items(ItemFile(job.input, job.plan.input.items)), **arguments)
 
 
+def _warn_of_what_is_dropped(run: RunContext, returned: Lineage) -> None:
+    flow = f"the flow {run.job.plan.flow}"
+    returned.mark_outputs_read()
+    for value in (each for each in run.computed if not each.read):
+        advice = "return or merge it" if value.is_output else "use with_output to return a value"
+        logger.warning(
+            f"{flow} computes {value.title}, which no later step reads and which is not in its "
+            f"results; {advice}"
+        )
+    if not returned.whole:
+        logger.warning(
+            f"{flow} returns only items that were tried again, so its results lack the others; "
+            "return first.merge(second)"
+        )
+
+
 def begin(job: Job) -> int:
     """Store all that the run will need, and then its start record. Returns the attempt's number."""
     store, folder = job.store, runs.RunFolder(job.store, job.plan.run_id)
@@ -144,7 +163,10 @@ def begin(job: Job) -> int:
     wheel = Blob(**hashes.hash_file(wheel_path)._asdict())
     # Resumed, a fork, rerun or trial must not write over the results of a real run.
     no_output = {} if job.plan.purpose == "run" else {"output": None}
-    with transfer.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key):
+    with (
+        transfer.publishing(job.bundle, store, job.neighbour, wheel.key, folder.input_key),
+        input_files.publishing(store, job.input, job.plan.input),
+    ):
         if earlier := folder.attempts():
             _check_resumable(runs.load(store, folder.run_id))
             folder.delete_work()
@@ -154,12 +176,14 @@ def begin(job: Job) -> int:
             store.backend.create(folder.input_key, job.input)
         folder.begin(
             Start(
+                # A `gc` that reads only format 1 would delete the run's files.
+                format=2 if job.plan.input.files else 1,
                 plan=job.plan,
                 attempt=earlier + 1,
                 started_at=now(),
                 started_by=liveness.this_process(),
                 prefect_run_id=runtime.flow_run.id,
-                settings=job.settings.model_dump() | no_output,
+                settings=job.settings.model_dump(mode="json") | no_output,
                 environment=snapshot.current(wheel, job.startup_packages),
             )
         )
@@ -204,6 +228,7 @@ def _end(
             name: hashes.sha256(job.store.get(folder.prefix + name)) for name in folder.records()
         }
     end = End(
+        format=1 if all(each.kind in ("agent", "action", "field") for each in run.tallies) else 2,
         run_id=job.plan.run_id,
         attempt=run.attempt,
         ended_at=now(),
@@ -213,6 +238,7 @@ def _end(
         live_calls=run.live_calls,
         unrecorded_connections=run.seal.unrecorded_connections,
         results=file,
+        grouped_by=list(results._lineage.grouped_by) if results is not None else [],
         **(failure._asdict() if failure else {"reason": None, "exit_status": 0}) | stored,
     )
     if run.journal:

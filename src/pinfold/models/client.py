@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pinfold.models import pointers, throttle
+from pinfold.models.attachments import Attachments
 from pinfold.models.messages import History, RequestSetup, Response
 from pinfold.models.retries import Clock, ModelCall, ModelState, Route
 from pinfold.models.throttle import Pace, RequestSize, UserLimits
@@ -18,6 +19,7 @@ from pinfold.specs import Pointer, RunSettings
 
 if TYPE_CHECKING:
     import httpx2
+    from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
 
 Endpoint = tuple[str, str | None]
@@ -33,6 +35,7 @@ class Connections:
         self.states = defaultdict[tuple[Endpoint, str], ModelState](ModelState)
         self.limits: dict[Endpoint, UserLimits] = {}
         self._models: dict[str, Model] = {}
+        self._embedders: dict[str, EmbeddingModel] = {}
         self._http_clients: dict[bool, httpx2.AsyncClient] = {}
         self._connecting = threading.Lock()
 
@@ -47,6 +50,14 @@ class Connections:
 
     def model(self, pointer: Pointer) -> "Model":
         return self._models[pointer.model_dump_json()]
+
+    def embedder(self, pointer: Pointer, where: str) -> "EmbeddingModel":
+        """Opened at its first use, since a function may compute the name of an index."""
+        from pinfold.models.providers import connecting
+
+        if (key := pointer.model_dump_json()) not in self._embedders:
+            self._embedders[key] = connecting.connect_embedder(pointer, where)
+        return self._embedders[key]
 
     def http(self, *, use_proxy: bool) -> "httpx2.AsyncClient":
         """A client for relaying the requests of a project's own SDK."""
@@ -73,6 +84,8 @@ class LiveRequest:
     """Sends it once, to the pointer or to a fallback, within a timeout in seconds."""
     can_use: Callable[[Pointer], bool] = lambda fallback: True
     max_tokens: int = 0
+    attachments: Attachments | None = None
+    """They must be loaded before it is sent."""
 
     @classmethod
     def of(cls, setup: RequestSetup, history: History) -> "LiveRequest":
@@ -84,7 +97,7 @@ class LiveRequest:
             model = connections.model(pointer)
             return await sending.request(model, pointer, setup, history, timeout)
 
-        return cls(setup.pointer, send)
+        return cls(setup.pointer, send, attachments=setup.attachments)
 
 
 class ModelClient:

@@ -48,7 +48,7 @@ _EXEMPT = (
 _CALL_THE_PROJECT = (
     "pinfold.agents.adapters.",
     "pinfold.artifacts.code.",
-    "pinfold.engine.field_step.",
+    *(f"pinfold.engine.steps.{name}." for name in ("field", "output", "split")),
     "pinfold.gate.",
 )
 """These connect to nothing themselves, and what a project has them call may be a library's."""

@@ -13,6 +13,7 @@ from pinfold.records.recording import ActionResult, OmittedIfZero, Status, Usage
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
+StepKind = Literal["agent", "action", "field", "output", "split", "join", "group"]
 Ending = Literal["succeeded", "failed", "interrupted"]
 
 OMITTED_IF_NONE = Field(exclude_if=lambda value: value is None)
@@ -40,6 +41,8 @@ class Input(Part):
     items: int
     read: bool = True
     """False where a scheduled run failed before it had its input. The snapshot is then empty."""
+    files: OmittedIfZero = 0
+    """How many items have files. Each one's line in the snapshot lists their hashes."""
 
 
 class Plan(Part):
@@ -129,9 +132,19 @@ class ActionCounts(Part):
         )
 
 
+class Escalation(Part):
+    """What later steps did with the items that a step stopped."""
+
+    items: int
+    """How many were tried again."""
+    rescued: int
+    """How many of the step's stops a `merge` replaced. They do not count against its policy."""
+    usage: Usage
+
+
 class StepSummary(Part):
     name: str
-    kind: Literal["agent", "action", "field"]
+    kind: StepKind
     counts: Counts = Counts()
     usage: Usage = Usage()
     asked: str | None = None
@@ -142,6 +155,9 @@ class StepSummary(Part):
     catches: dict[str, int] = {}
     """For each rule, on how many items it caught something, repaired or not."""
     actions: Annotated[dict[str, ActionCounts], Field(exclude_if=lambda counts: not counts)] = {}
+    escalation: Annotated[Escalation | None, Field(exclude_if=lambda found: not found)] = None
+    left_out: OmittedIfZero = 0
+    """How many parts a `join` went on without, or items a `group`, since they were not accepted."""
 
 
 def action_counts(steps: Iterable[StepSummary]) -> dict[str, ActionCounts]:
@@ -173,6 +189,8 @@ class End(Record):
     unrecorded_connections: OmittedIfZero = 0
     """Those that the project's code made outside any recorded call. A replay refuses them."""
     results: ResultsFile | None
+    grouped_by: Annotated[list[str | None], Field(exclude_if=lambda columns: not columns)] = []
+    """Where a result stands for several input items: the input column that says which, or None."""
     earlier: dict[str, Sha256]
     """Every start record so far, and the end records of earlier attempts, by name."""
     segments: list[str]

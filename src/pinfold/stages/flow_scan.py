@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,11 @@ _AGENT = "pinfold.agent"
 
 class StepName(NamedTuple):
     call: str
-    """`agent` or `with_field`."""
+    """`agent`, or `field` for a field or an output that another kind of step makes.
+
+    Also, with no name, `split`, `group`, `escalation`, `merge` and `output`. An output's
+    `policy` has one.
+    """
     name: str | None
     """None where only running the flow would tell."""
     where: str
@@ -34,6 +39,9 @@ def find_steps(
         path = source.file.relative_to(root).as_posix()
         called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
         for node in ast.walk(statement):
+            for kind, given in _shaping(node, scope):
+                text = given if isinstance(given, str) else None
+                yield StepName(kind, text, f"{path}:{getattr(node, 'lineno', 1)}")
             if isinstance(node, ast.Name | ast.Attribute):
                 if source.dotted(node) != _AGENT:
                     reached += [
@@ -41,10 +49,10 @@ def find_steps(
                     ]
                 elif node not in called:  # As in map(pinfold.agent, NAMES).
                     yield StepName("agent", None, f"{path}:{node.lineno}")
-            elif isinstance(node, ast.Call) and (call := _step_call(source, node)):
-                given = [*node.args, *(each.value for each in node.keywords if each.arg == "name")]
-                names = scope.values(given[0]) if given else None
-                for name in [None] if names is None else names:
+            elif isinstance(node, ast.Call):
+                call = "agent" if _is_agent_call(source, node) else "field"
+                names = _name_given(node, scope) if call == "agent" else _fields_made(node, scope)
+                for name in names:
                     text = name if isinstance(name, str) else None
                     yield StepName(call, text, f"{path}:{node.lineno}")
 
@@ -56,16 +64,59 @@ def _meanings(source: SourceModule, node: ast.expr) -> list[str]:
     return [f"{source.name}.{written}", source.dotted(node), *starred]
 
 
-def _step_call(source: SourceModule, call: ast.Call) -> str | None:
+def _is_agent_call(source: SourceModule, call: ast.Call) -> bool:
     dotted = source.dotted(call.func)
-    last = dotted.rpartition(".")[2]
-    if dotted == _AGENT or last == "with_field":
-        return last
     # It may be Pinfold's, passed on by another module. Only a name in quotes makes that likely.
     match call.args:
-        case [ast.Constant(value=str()), *_] if last == "agent":
-            return last
-    return None
+        case [ast.Constant(value=str()), *_] if dotted.rpartition(".")[2] == "agent":
+            return True
+    return dotted == _AGENT
+
+
+def _name_given(call: ast.Call, scope: "_Scope", *, by_position: bool = True) -> list[object]:
+    keywords = [each.value for each in call.keywords if each.arg == "name"]
+    given = [*call.args, *keywords] if by_position else keywords
+    names = scope.values(given[0]) if given else None
+    return [None] if names is None else names
+
+
+def _fields_made(call: ast.Call, scope: "_Scope") -> list[object]:
+    """What a method of `Items` adds. Texts and patterns have methods of the same names."""
+    method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+    on_text = isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Constant)
+    first = next(iter([*call.args, *(each.value for each in call.keywords)]), None)
+    match method:
+        case "with_field":
+            return _name_given(call, scope)
+        case "join" if not on_text and len(call.args) < 2:
+            return _name_given(call, scope)
+        case "split" if first and scope.values(first) is None:
+            return [None]
+        case "group":
+            return ["members", "left_out"]
+        case "with_output" if any(each.arg == "name" for each in call.keywords):
+            return _name_given(call, scope, by_position=False)
+        case "with_output" if first:
+            return ["computed", ast.unparse(first).rpartition(".")[2]]
+    return []
+
+
+def _shaping(node: ast.AST, scope: "_Scope") -> list[tuple[str, object]]:
+    match node:
+        case ast.Attribute(attr="rejected" | "errored" | "merge"):
+            return [("merge" if node.attr == "merge" else "escalation", None)]
+        case ast.Call(func=ast.Attribute(attr="split")) if _fields_made(node, scope):
+            return [("split", None)]
+        case ast.Call(func=ast.Attribute(attr="group"), args=[ast.Constant(value=int()), *_]):
+            return []
+        case ast.Call(func=ast.Attribute(attr="group")):
+            return [("group", None)]
+        case ast.Call(func=ast.Attribute(attr="with_output"), keywords=keywords):
+            # A keyword with no name is `**options`, whose value tells no policy's name.
+            given = [scope.values(each.value) for each in keywords if each.arg in ("policy", None)]
+            policies = [("policy", name) for each in given for name in each or [...] if name]
+            return [("output", None), *policies]
+    return []
 
 
 def _definitions(modules: list[SourceModule]) -> dict[str, list[tuple[SourceModule, ast.AST]]]:
@@ -133,5 +184,14 @@ class _Scope(NamedTuple):
         return None
 
     def _globals(self) -> Mapping[str, object]:
-        imported = sys.modules.get(self.module.name)
-        return vars(imported) if imported else {}
+        if imported := sys.modules.get(self.module.name):
+            return vars(imported)
+        body = self.module.tree.body
+        changes = Counter(name for each in body for name in _changed_names(each))
+        return {
+            name: each.value.value
+            for each in body
+            if isinstance(each, ast.Assign | ast.AnnAssign) and isinstance(each.value, ast.Constant)
+            for name in _changed_names(each)
+            if changes[name] == 1
+        }
