@@ -50,7 +50,7 @@ ESCALATION = """
     read = cheap.merge(pinfold.agent("careful").map(cheap.rejected))
 """
 VOTE = """
-    ballots = pages.split(lambda page: ({"text": f"Ballot {n}\\n{page['text']}"} for n in (1, 2, 3)))
+    ballots = pages.split(lambda page: ({"text": f"Ballot {n}\\n{page['text']}"} for n in "123"))
     votes = pinfold.agent("careful").map(ballots).join("votes")
     read = votes.with_output(lambda page: max(page["votes"], key=page["votes"].count))
 """

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from pinfold.agents.adapters.pydantic_ai import capability
     from pinfold.deploy.watch_flow import watch
     from pinfold.documents.file import File
-    from pinfold.engine.items import Items, Results
     from pinfold.engine.steps.action import action
     from pinfold.engine.steps.agent import agent
+    from pinfold.engine.steps.items import Items, Results
     from pinfold.flows.decorator import flow
     from pinfold.flows.pull_step import pull
     from pinfold.gate.draft import Draft
@@ -55,7 +55,7 @@ _MODULES = {
     "agents.adapters.pydantic_ai": ("capability",),
     "deploy.watch_flow": ("watch",),
     "documents.file": ("File",),
-    "engine.items": ("Items", "Results"),
+    "engine.steps.items": ("Items", "Results"),
     "engine.steps.action": ("action",),
     "engine.steps.agent": ("agent",),
     "flows.decorator": ("flow",),

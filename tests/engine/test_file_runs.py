@@ -161,7 +161,8 @@ def test_the_cache_is_verified_and_bounded(flows, pdf, monkeypatch):
     monkeypatch.setattr(file_cache, "MAX_BYTES", 4 << 16)
     ran = flows.run(texts, {name: pdf(f"{name}.pdf", name) for name in "abcdefghijklmnop"})
     assert flows.run(texts, {"q": pdf("q.pdf", "q")}).lines[0]["output"] == "q"
-    assert 0 < len(kept := list(cache.folder("files").iterdir())) <= 4
+    kept = list(cache.folder("files").iterdir())
+    assert 0 < len(kept) <= 4
     for path in kept:
         path.chmod(0o600)
         path.write_bytes(b"spoiled")

@@ -15,9 +15,9 @@ from pinfold.bundles import transfer
 from pinfold.bundles.bundle import activated
 from pinfold.engine import loader, outputs
 from pinfold.engine.context import RunContext, WorkerFactory
-from pinfold.engine.items import Items, Results
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.engine.lineage import Lineage
+from pinfold.engine.steps.items import Items, Results
 from pinfold.engine.tally import RunFailure
 from pinfold.environments import snapshot, wheels
 from pinfold.errors import PinfoldError, ServiceError, UsageError

@@ -112,7 +112,7 @@ def new_job(
     if project and in_stage and settings.files:
         with input_files.Origins(scratch / INPUT) as origins:
             dvc_pipeline.warn_of_untracked_input(project, origins)
-    # The configured file is for the flow's real, whole and present work, unless it is asked for by name.
+    # The configured output is for the flow's real, whole and present work.
     explicit_only = not actions or only or taken.source.startswith("run:")
     output = overrides.get("output") if explicit_only else settings.output
     settings = settings.model_copy(update={"output": output and inputs.fill_time(output, moment)})

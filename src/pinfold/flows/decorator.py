@@ -12,7 +12,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from pinfold.bundles.project import Project
 from pinfold.engine import inputs, loader
-from pinfold.engine.items import Results
+from pinfold.engine.steps.items import Results
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.flows import launcher, pull_step
 from pinfold.log import logger

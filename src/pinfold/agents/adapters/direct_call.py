@@ -42,7 +42,7 @@ class DirectCall:
         for name, spec in catalog.agents.items():
             if spec.function and _is_running(frame, spec.function):
                 params = project.default_params()
-                item = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+                item: Any = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
                 retrieved = frame.f_locals.setdefault(_RETRIEVED, [])
                 draft = replace(Draft({}), item=item, retrieved=retrieved, params=params)
                 return cls(Agent(project.root, catalog, name, params), draft)

@@ -6,8 +6,8 @@ from typing import Any
 
 from pinfold.actions.action import Action, KeyScope
 from pinfold.engine.context import RunContext
-from pinfold.engine.items import Results
 from pinfold.engine.steps.base import Predicate, Step, every_item
+from pinfold.engine.steps.items import Results
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError
 from pinfold.gate.verdict import Locate

@@ -8,8 +8,8 @@ from pinfold.agents.adapters.functions import FunctionAgent
 from pinfold.agents.invocation import Invocation
 from pinfold.agents.spec_loop import SpecLoop
 from pinfold.engine.context import RunContext
-from pinfold.engine.items import Items, Results
 from pinfold.engine.steps.base import Predicate, Step, every_item
+from pinfold.engine.steps.items import Items, Results
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError, suggest
 from pinfold.gate.parsing import SchemaError, parse_output

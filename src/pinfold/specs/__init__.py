@@ -1,0 +1,31 @@
+"""Pydantic models of the YAML files that people edit. Unknown keys are errors."""
+
+from pinfold.specs.agents import AgentSpec, McpServer
+from pinfold.specs.base import NAME, Reference, Spec
+from pinfold.specs.indexes import Chunking, IndexSpec
+from pinfold.specs.params import FlowSection, RunSettings
+from pinfold.specs.pointers import Pointer, Price, Weights
+from pinfold.specs.policies import Budget, Check, Policy, Rule, SecretVariables
+from pinfold.specs.suites import Factors, Suite
+
+__all__ = [
+    "NAME",
+    "AgentSpec",
+    "Budget",
+    "Check",
+    "Chunking",
+    "Factors",
+    "FlowSection",
+    "IndexSpec",
+    "McpServer",
+    "Pointer",
+    "Policy",
+    "Price",
+    "Reference",
+    "Rule",
+    "RunSettings",
+    "SecretVariables",
+    "Spec",
+    "Suite",
+    "Weights",
+]

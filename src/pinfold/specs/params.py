@@ -1,0 +1,53 @@
+"""A flow's params and run settings."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    Field,
+    JsonValue,
+    PositiveFloat,
+)
+
+from pinfold.specs.base import (
+    Encoding,
+    SchedulerAddress,
+    Spec,
+)
+
+
+class RunSettings(Spec):
+    """How a run is carried out. Recorded with it, and no part of its bundle."""
+
+    input: str | None = None
+    encoding: Encoding = None
+    """The encoding of a text table, where it is none of the usual ones."""
+    files: tuple[str, ...] = ()
+    """The input's columns that hold paths of files, each from the table's folder."""
+    output: str | None = None
+    actions: bool = True
+    """False takes none, as for a staging deployment."""
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Items in progress at once."""
+    rate_limit: PositiveFloat | None = None
+    """Model requests a minute, for each endpoint and key."""
+    token_limit: PositiveFloat | None = None
+    """Model tokens a minute, for each endpoint and key."""
+    patience: Annotated[float, Field(ge=0)] = 900
+    """Seconds to wait for a provider that is throttling, or has answered and then gone down."""
+    timeout: PositiveFloat = 120
+    """Seconds that one model request may take."""
+    retries: Annotated[int, Field(ge=0, le=20)] = 3
+    """How often a model request is sent again after a transient failure."""
+    task_runner: Literal["threads", "processes", "dask"] = "threads"
+    """Where agent tasks run: in the flow's process, on Prefect's process pool, or on Dask."""
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The most workers to use. The default is one for each core, or all that Dask has."""
+    scheduler: SchedulerAddress | None = None
+    """The address of Dask's scheduler. With none, a cluster is started on this machine."""
+
+
+class FlowSection(Spec):
+    """A flow's part of params.yaml."""
+
+    params: dict[str, JsonValue] = {}
+    run: RunSettings = RunSettings()
