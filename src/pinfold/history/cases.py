@@ -123,7 +123,7 @@ def connect(
             by_value[group_id(({"id": row.id} | row.fields).get(column))].append(row.id)
         links += by_value.items()
     by_kind = sorted(lines, key=is_of_group, reverse=True)  # A group names its case, if it has one.
-    links += [(line.get("parent", line["id"]), rows_of(line)) for line in by_kind]
+    links += [(line.get("parent") or line["id"], rows_of(line)) for line in by_kind]
     for _, (first, *others) in links:
         for other in others:
             leaders[leader(other)] = leader(first)

@@ -195,7 +195,7 @@ def compare_results(before: Run, after: Run) -> Agreement | None:
 def _compared(
     run: Run, scratch: Path, *, summaries: bool
 ) -> Iterator[tuple[str, str, list[ResultLine]]]:
-    """The id, status and lines of each case that has a line. Summaries of other rows must differ."""
+    """The id, status and lines of each case that has a line, and of summaries on request."""
     yield from ((x.case.id, x.status, x.lines) for x in cases.of_run(run, scratch) if x.lines)
     for line in cases.summaries(run, scratch) if summaries else ():
         yield line["id"], line["status"], [line]

@@ -39,7 +39,7 @@ class Judge:
 
     spec: Suite
     cases: list[tables.Row]
-    """The suite's rows without their withheld columns. A flow that groups makes a case of several."""
+    """The suite's rows without their withheld columns. Grouping makes one case of several."""
     digest: str
     _full_cases: dict[str, dict[str, Any]]
     _expectations: Mapping[str, Expect]
