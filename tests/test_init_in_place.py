@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from harness.projects import REPOSITORY, Project
@@ -64,6 +66,14 @@ def test_stages_are_added_to_any_block_style_file(theirs):
     assert result.startswith(theirs)
     stages = yaml_reader.parse(yaml_reader.decode(result, ""), "").data["stages"]
     assert list(stages)[-3:] == ["index", "bundle", "run"]
+
+
+def test_git_leaves_the_bytes_of_a_pdf_alone_in_a_repository_with_its_own_attributes(tmp_path):
+    merged = merge.merge_file(".gitattributes", b"*.sh eol=lf\n", b"* text=auto eol=lf\n")
+    (tmp_path / ".gitattributes").write_bytes(merged)
+    ask = "git init -q && git check-attr text data/a.pdf data/in/b.pdf data/c.csv d.csv"
+    said = subprocess.check_output(ask, shell=True, cwd=tmp_path, text=True).split()[2::3]
+    assert said == ["unset", "unset", "auto", "unspecified"]
 
 
 def test_a_file_that_cannot_take_more_lines_is_named():

@@ -12,6 +12,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -23,7 +24,7 @@ from pathlib import Path
 from compatibility import support_desk
 from compatibility.stored_release import LONG_AGO
 from harness import services
-from harness.projects import REPOSITORY
+from harness.projects import REPOSITORY, Project
 
 FIRST = [
     *("plain", "track once", "refund once", "track always", "function-raises"),
@@ -152,6 +153,31 @@ def check_names_nothing_here(folder, scratch):
         content = unpacked(path.read_bytes())
         found = [each for each in private if each.encode() in content]
         assert not found, f"{path} holds {found}"
+
+
+def bare_project(scratch, endpoint, flow, files):
+    """A project of one flow and these files, whose commands use an anonymous Pinfold."""
+    project = Project.init(scratch / "project", "--template", "minimal")
+    for path in [*project.root.glob("*/classify.*"), *project.root.glob("artifacts/*/classify.*")]:
+        path.unlink()
+    for path, text in files.items():
+        project.write(path, text)
+    project.edit("dvc.yaml", "classify", flow)
+    project.write(
+        "requirements.lock", re.sub(r"pinfold.*\n", "", project.read("requirements.lock"))
+    )
+    project.env = support_desk.variables(scratch / "store", scratch / "world.log", endpoint)
+    project.env |= install_anonymously(scratch / "venv")
+    return project
+
+
+def keep_one_run(target, scratch, name, run):
+    """Make a fixture of the store of a bare project."""
+    store = scratch / "store"
+    shutil.copytree(store, target / "store", ignore=shutil.ignore_patterns(".drafts"))
+    (target / "runs.json").write_text(json.dumps({name: run}, indent=2) + "\n")
+    shutil.copyfile(store / f"runs/{run}/results-1.jsonl", target / f"results/{run}.jsonl")
+    check_names_nothing_here(target, scratch)
 
 
 def main(target):

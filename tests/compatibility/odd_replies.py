@@ -7,14 +7,11 @@ With that release checked out at RELEASE, with its tests' harness:
 """
 
 import json
-import re
-import shutil
 import sys
 from pathlib import Path
 
 from compatibility import make_fixture, support_desk
 from harness.endpoint import Fail, Raw, Say
-from harness.projects import Project
 
 TOPIC = {"topic": "refund"}
 INVOICE = {"total": "12.5", "tags": ["paid"]}
@@ -120,31 +117,12 @@ def script(request):
 def main(target):
     (target / "results").mkdir(parents=True)
     with support_desk.outside_pytest(warm=False) as (scratch, endpoint):
-        project, store = (
-            Project.init(scratch / "project", "--template", "minimal"),
-            scratch / "store",
-        )
-        for path in [
-            *project.root.glob("*/classify.*"),
-            *project.root.glob("artifacts/*/classify.*"),
-        ]:
-            path.unlink()
-        for path, text in FILES.items():
-            project.write(path, text)
-        project.edit("dvc.yaml", "classify", "invoices")
-        lock = re.sub(r"pinfold.*\n", "", project.read("requirements.lock"))
-        project.write("requirements.lock", lock)
+        project = make_fixture.bare_project(scratch, endpoint, "invoices", FILES)
         project.write("data/items.csv", "id,text\n" + "".join(f"{n},{n}\n" for n in REPLIES))
         project.commit("Read invoices")
-        project.env = support_desk.variables(store, scratch / "world.log", endpoint)
-        project.env |= make_fixture.install_anonymously(scratch / "venv")
         endpoint.script = script
         run = project.json("run", status=1)["run_id"]
-
-        shutil.copytree(store, target / "store", ignore=shutil.ignore_patterns(".drafts"))
-        (target / "runs.json").write_text(json.dumps({"odd": run}, indent=2) + "\n")
-        shutil.copyfile(store / f"runs/{run}/results-1.jsonl", target / f"results/{run}.jsonl")
-        make_fixture.check_names_nothing_here(target, scratch)
+        make_fixture.keep_one_run(target, scratch, "odd", run)
         for file in target.glob("store/files/md5/*/*"):
             if file.read_bytes().startswith(b"PK"):  # The release's own fixture has this wheel.
                 file.unlink()

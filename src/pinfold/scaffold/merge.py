@@ -35,6 +35,8 @@ def _merge_patterns(path: str, theirs: str, ours: str) -> str:
 def _merge_attributes(path: str, theirs: str, ours: str) -> str:
     # The template's rule is for every file, which would renormalise a whole repository.
     scoped = "".join(f"{folder}/** text=auto eol=lf\n" for folder in PROJECT_FOLDERS)
+    # A PDF can look like text to git, and has byte offsets that other line endings would break.
+    scoped += "data/**/*.pdf binary\n"
     return theirs if ours in theirs else _merge_patterns(path, theirs, scoped)
 
 
