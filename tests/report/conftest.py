@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from harness.commands import Started
 from pinfold import hashes
 from pinfold.engine.tally import StepTally
-from pinfold.items import ItemState
+from pinfold.items import ItemState, Stop
 from pinfold.records import experiments, releases
 from pinfold.records.bundles import File, Flow, Manifest
 from pinfold.records.encoding import Record, encode
@@ -115,7 +115,9 @@ class Scribe:
             lines.append(outcome)
             tally.add(outcome)
             done = row.model_copy(update={"outputs": {self.step: outcome.output}})
-            results.append(json.dumps(done.stopped_by(outcome).result()) + "\n")
+            if outcome.status != "accepted":
+                done = done.stopped_by(Stop.of(outcome))
+            results.append(json.dumps(done.result()) + "\n")
         recording = "\n".join(line.model_dump_json() for line in lines)
         folder.add_segment("0001-a-000000", gzip.compress(recording.encode(), 1))
         if crash_at:

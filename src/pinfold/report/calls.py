@@ -1,11 +1,12 @@
 """One recorded call, as labelled passages to read from top to bottom."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from pinfold.documents.file import File
 from pinfold.models import wire_formats
 from pinfold.records.recording import Call, Reply
-from pinfold.report import formatting
+from pinfold.report import attachments, formatting
 
 LONGEST_PASSAGE = 50_000
 
@@ -17,9 +18,17 @@ class Passage(NamedTuple):
     aside: str = ""
 
 
-def passages(call: Call) -> list[Passage]:
-    """Split a call's request and response into passages. An unknown shape is shown as JSON."""
+def passages(call: Call, files: Mapping[str, File] | None = None) -> list[Passage]:
+    """Split a call's request and response into passages. An unknown shape is shown as JSON.
+
+    `files` are the item's, by hash. They give a name to what an SDK sent without one.
+    """
+    request, response = map(attachments.without_content, (call.request, call.response))
+    call = call.model_copy(update={"request": request, "response": response})
     found = _request_passages(call)
+    if call.kind == "model" and isinstance(request, dict):
+        sent = attachments.sent_with(request, files or {})
+        found += [Passage("attached", each, "asked") for each in sent]
     if call.failure:
         found.append(Passage("failure", call.failure.message, "failed", call.failure.kind))
     else:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pinfold import cache
 from pinfold.bundles import transfer
-from pinfold.history.compare import DiffReport, diff_references
+from pinfold.history.compare import MOST_LISTED, DiffReport, diff_references
 from pinfold.history.references import Reference
 from pinfold.records.releases import Release
 from pinfold.report.rendering import PageLinks, render
@@ -28,7 +28,8 @@ class DiffRow(NamedTuple):
 
 
 def diff_page(report: DiffReport, links: PageLinks, release: Release | None = None) -> str:
-    return render("diff.html", links, **dict(report), release=release, side_by_side=side_by_side)
+    context = {"release": release, "most_listed": MOST_LISTED, "side_by_side": side_by_side}
+    return render("diff.html", links, **dict(report), **context)
 
 
 def release_page(store: Store, release: Release, links: PageLinks) -> str:

@@ -116,6 +116,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:.1f} h"
 
 
+def file_size(size: int) -> str:
+    if size < 1000:
+        return counted(size, "byte")
+    return f"{size / 1000:.1f} kB" if size < 999_950 else f"{size / 1_000_000:.1f} MB"
+
+
 def money_tick(cost: float) -> str:
     """Format an axis label, which has few digits and needs all of them."""
     digits = number(cost)
@@ -137,6 +143,8 @@ def truncate(text: str, most: int) -> str:
 
 def result_fields(result: dict[str, Any]) -> list[tuple[str, str]]:
     """List the error, violations or outputs in a line of a results file, as labels and values."""
+    if part := result.get("failed_part"):
+        return [("failed part", part), *result_fields(result | {"failed_part": None})]
     if result["error"]:
         return [("error", result["error"])]
     if result["violations"]:

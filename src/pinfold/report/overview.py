@@ -78,13 +78,13 @@ def _pass_rate(start: Start, end: End) -> float:
 
 
 def _cost(start: Start, end: End) -> float | None:
-    return None if end.usage.cost is None else end.usage.cost / end.counts.total * 1000
+    return None if end.usage.cost is None else end.usage.cost / start.plan.input.items * 1000
 
 
 def _latency(start: Start, end: End) -> float | None:
     seconds = max((end.ended_at - start.started_at).total_seconds(), 0)
     # The last attempt of a retried or resumed run did only part of the work.
-    return None if start.attempt > 1 else seconds / end.counts.total
+    return None if start.attempt > 1 else seconds / start.plan.input.items
 
 
 class _Metric(NamedTuple):

@@ -17,6 +17,7 @@ from pinfold.progress import counted
 from pinfold.records.encoding import now
 from pinfold.records.releases import Release
 from pinfold.report import charts, formatting
+from pinfold.report.attachments import without_content
 from pinfold.report.calls import passages
 
 OVERVIEW = "index.html"
@@ -81,5 +82,6 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(asset=_asset, axes=charts, overview=OVERVIEW)
     filters = inspect.getmembers(formatting, inspect.isfunction)
     environment.filters.update(filters, counted=counted, passages=passages, release_id=release_id)
+    environment.filters.update(without_content=without_content)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     return environment

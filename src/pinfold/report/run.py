@@ -2,6 +2,8 @@
 
 from pinfold import cache
 from pinfold.engine.tally import StepTally
+from pinfold.history.item_tree import ItemTree
+from pinfold.history.queries import item_steps
 from pinfold.log import logger
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import FLOW
@@ -17,14 +19,12 @@ def run_page(run: Run, links: PageLinks) -> str:
     if run.plan.input.items > _LOG_ABOVE_ITEMS:
         logger.info(f"Reading the {run.plan.input.items:,} items of run {run.id}")
     manifest = run.folder.store.manifest(run.plan.bundle_id)
-    flow = manifest.flows.get(run.plan.flow)
-    agents = flow.agents if flow else []
     recording = Recording.of(run)
     finished = run.end if run.end and run.end.results else None
     steps = finished.steps if finished else _steps_so_far(recording)
-    names = list(dict.fromkeys([*(step.name for step in steps), *agents]))
+    tree = ItemTree(recording)
     with cache.scratch() as scratch:
-        packed = items.pack_items(run, recording, names, scratch)
+        packed = items.pack_items(run, tree, scratch)
     return rendering.render(
         "run.html",
         links,
@@ -33,7 +33,8 @@ def run_page(run: Run, links: PageLinks) -> str:
         steps=steps,
         usage=finished.usage if finished else recording.usage(),
         items=packed,
-        own_calls=[call for step in items.item_steps(recording, [FLOW], "") for call in step.calls],
+        reshaped=any(step.kind in ("split", "group") for step in steps),
+        own_calls=[call for step in item_steps(tree, tree.input("")) for call in step.calls],
     )
 
 

@@ -2,22 +2,24 @@
 
 const ROWS = 12;
 const FRAGMENT = "#item=";
+const TITLES = { item: "Item", part: "Part", group: "Group" };
 
 const byId = (id) => document.getElementById(id);
-const [search, status, rule, list, panel] = ["search", "status", "rule", "found", "item"].map(byId);
+const [search, kind, status, rule] = ["search", "kind", "status", "rule"].map(byId);
+const [list, panel] = ["found", "item"].map(byId);
 const counted = (number) => number.toLocaleString("en");
 const shortened = (text) => (text.length > 300 ? `${text.slice(0, 299)}…` : text);
 const named = ([step, name]) => `${name} (${step})`;
 
 const items = JSON.parse(byId("index").textContent).map(
-  ([id, status, input, result, catches, address]) => ({
+  ([id, kind, states, input, result, catches, address]) => ({
     id,
-    status,
+    kind,
+    states,
     input,
     result,
     address,
     rules: catches.map(named),
-    states: status === "accepted" && catches.length ? [status, "repaired"] : [status],
   }),
 );
 let blocks;
@@ -40,10 +42,33 @@ function badge(word) {
 function offer(select, values) {
   const counts = new Map();
   for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
+  select.length = 1;
   for (const value of [...counts.keys()].sort()) {
     select.add(new Option(`${value}: ${counted(counts.get(value))}`, value));
   }
   select.hidden = !counts.size;
+}
+
+// Parts are listed apart, so that a count is never of documents and pages together.
+const isOf = (wanted, item) => (wanted ? item.kind === wanted : item.kind !== "part");
+
+function offerKinds() {
+  const has = (wanted) => items.some((item) => item.kind === wanted);
+  const labels = { "": has("group") ? "Items and groups" : "Items", group: "Groups", part: "Parts" };
+  for (const [value, label] of Object.entries(labels)) {
+    const count = items.filter((item) => isOf(value, item)).length;
+    if (count) kind.add(new Option(`${label}: ${counted(count)}`, value));
+  }
+  kind.hidden = !has("group") && !has("part");
+}
+
+function showKind(value) {
+  kind.value = value;
+  const shown = items.filter((item) => isOf(value, item));
+  offer(status, shown.flatMap((item) => item.states));
+  offer(rule, shown.flatMap((item) => item.rules));
+  status.value = rule.value = "";
+  filter();
 }
 
 function filter() {
@@ -52,6 +77,7 @@ function filter() {
     (item.text ??= [item.id, item.input, item.result, ...item.rules].join("\n").toLowerCase());
   found = items.filter(
     (item) =>
+      (isOf(kind.value, item) || item.id === search.value.trim()) &&
       (!status.value || item.states.includes(status.value)) &&
       (!rule.value || item.rules.includes(rule.value)) &&
       words.every((word) => text(item).includes(word)),
@@ -68,7 +94,7 @@ function row(item) {
     { href: FRAGMENT + encodeURIComponent(item.id), ariaCurrent: item === chosen ? "true" : null },
     element("b", {}, item.id),
     badge(item.states.at(-1)),
-    element("span", { className: "aside" }, shortened(item.input)),
+    element("span", { className: "aside" }, shortened(item.input || item.result)),
   );
   return element("li", {}, link);
 }
@@ -111,7 +137,7 @@ async function choose(item) {
   const steps = await stepsOf(item);
   if (chosen !== item) return;
   panel.replaceChildren(
-    element("h3", {}, `Item ${item.id} `, ...item.states.map(badge)),
+    element("h3", {}, `${TITLES[item.kind]} ${item.id} `, ...item.states.map(badge)),
     element("p", { className: "aside" }, shortened(item.result)),
     steps,
   );
@@ -142,8 +168,7 @@ function onKey(event) {
   event.preventDefault();
 }
 
-offer(status, items.flatMap((item) => item.states));
-offer(rule, items.flatMap((item) => item.rules));
+kind.addEventListener("input", () => showKind(kind.value));
 for (const control of [search, status, rule]) control.addEventListener("input", filter);
 byId("previous").addEventListener("click", () => turnTo(first - ROWS));
 byId("next").addEventListener("click", () => turnTo(first + ROWS));
@@ -154,14 +179,17 @@ list.addEventListener("click", ({ target }) => {
 });
 for (const link of document.querySelectorAll("[data-catch]")) {
   link.addEventListener("click", () => {
-    search.value = status.value = "";
-    rule.value = named(JSON.parse(link.dataset.catch));
+    const caught = named(JSON.parse(link.dataset.catch));
+    search.value = "";
+    showKind(items.find((item) => item.rules.includes(caught))?.kind === "part" ? "part" : "");
+    rule.value = caught;
     filter();
     if (found.length) choose(found[0]);
   });
 }
 
-turnTo(0);
+offerKinds();
+showKind("");
 if (location.hash.startsWith(FRAGMENT)) followFragment();
-else if (items.length) choose(items[0]);
+else if (items.length) choose(found[0] ?? items[0]);
 else panel.append(element("p", { className: "empty" }, "This run has no items."));
