@@ -143,8 +143,6 @@ def truncate(text: str, most: int) -> str:
 
 def result_fields(result: dict[str, Any]) -> list[tuple[str, str]]:
     """List the error, violations or outputs in a line of a results file, as labels and values."""
-    if part := result.get("failed_part"):
-        return [("failed part", part), *result_fields(result | {"failed_part": None})]
     if result["error"]:
         return [("error", result["error"])]
     if result["violations"]:
@@ -156,3 +154,9 @@ def result_fields(result: dict[str, Any]) -> list[tuple[str, str]]:
         if output is not None
         for name, value in (output if isinstance(output, dict) else {agent: output}).items()
     ]
+
+
+def result_details(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """List the `result_fields`, after the part that they are about if one stopped the item."""
+    part = result.get("failed_part")
+    return [("failed part", part), *result_fields(result)] if part else result_fields(result)

@@ -10,7 +10,7 @@ from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.items import ItemState, Stop
 from pinfold.records.recording import Outcome
 from pinfold.report.attachments import without_content
-from pinfold.report.formatting import result_fields
+from pinfold.report.formatting import result_details
 
 Kind = Literal["item", "part", "group"]
 
@@ -56,7 +56,7 @@ class ItemResults:
         name, outcomes = self._tree.name(node), self._tree.outcomes(node)
         parts = [self.of(each) for each in node.parts]
         line = self._line(node) or self._inferred_line(node, outcomes, parts)
-        fields = result_fields(without_content(line))
+        fields = result_details(without_content(line))
         text = " · ".join(f"{label}: {value}" for label, value in fields)
         marks = {mark for each in parts for mark in each.marks}
         for each in outcomes:
