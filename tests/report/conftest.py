@@ -171,7 +171,7 @@ class Scribe:
         evidence.add(self.store, record)
         return record.id
 
-    def eval(self, bundle, against=None, cases=20):
+    def eval(self, bundle, against=None, cases=20, groups=0):
         tried = [
             experiments.Case(
                 id=f"{n} {self.word}",
@@ -188,7 +188,7 @@ class Scribe:
             fields |= {"verdict": "pass", "pass_rate": 0.95, "interval": (0.72, 0.99)}
         if against:
             fields |= {"against": against, "margin": 0.2, "interval": (-0.18, 0.1)}
-        return self.evidence(experiments.Eval, bundle, cases=tried, **fields)
+        return self.evidence(experiments.Eval, bundle, cases=tried, groups=groups, **fields)
 
     def ablation(self, bundle):
         cause = f"prompt:{self.word}"

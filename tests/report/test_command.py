@@ -35,6 +35,15 @@ def test_an_eval_or_an_ablation_is_named_like_a_run(scribe):
         site.single_page(scribe.store, "nothing")
 
 
+def test_an_eval_says_where_its_cases_are_groups(scribe):
+    bundle = scribe.bundle()
+    plain, grouped = (
+        site.single_page(scribe.store, scribe.eval(bundle, groups=n)) for n in (0, 30)
+    )
+    assert "a case is a group" not in plain()
+    assert "a case is a group with all its rows. The suite has 30 groups." in grouped()
+
+
 def test_a_new_report_removes_its_own_old_pages_and_nothing_else(scribe):
     folder, bundle = scribe.folder / "out", scribe.bundle()
     old = scribe.run(TICKETS, bundle)

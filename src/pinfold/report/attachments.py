@@ -11,6 +11,7 @@ from pinfold.documents.file import File
 from pinfold.recording import inline_files
 from pinfold.report.formatting import as_text, file_size
 
+_KEYS = {"name", "media_type", "size", "sha256"}
 _LINE_OF_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{76}")
 _REFERENCE = re.compile(r"<file sha256:([0-9a-f]{64}), (\d+) bytes(?:, ([\w/]+))?>")
 
@@ -44,8 +45,8 @@ def sent_with(request: dict[str, Any], known: Mapping[str, File]) -> Iterator[st
     turns = request.get("messages")
     for turn in turns if isinstance(turns, list) else ():
         match turn:
-            case {"files": [{"field": _, "sha256": _}, *_] as files}:
-                yield from map(describe, files)
+            case {"files": list(files)}:
+                yield from (describe(x) for x in files if isinstance(x, dict) and x.keys() >= _KEYS)
     for sha256, size, kind in dict.fromkeys(_REFERENCE.findall(as_text(request))):
         unnamed = {"name": "", "media_type": kind, "size": int(size), "sha256": sha256}
         yield describe(known.get(sha256, unnamed))
