@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from harness.commands import Started
 from pinfold import hashes
 from pinfold.engine.tally import StepTally
-from pinfold.items import ItemState
+from pinfold.items import ItemState, Stop
 from pinfold.records import experiments, releases
 from pinfold.records.bundles import File, Flow, Manifest
 from pinfold.records.encoding import Record, encode
@@ -115,7 +115,9 @@ class Scribe:
             lines.append(outcome)
             tally.add(outcome)
             done = row.model_copy(update={"outputs": {self.step: outcome.output}})
-            results.append(json.dumps(done.stopped_by(outcome).result()) + "\n")
+            if outcome.status != "accepted":
+                done = done.stopped_by(Stop.of(outcome))
+            results.append(json.dumps(done.result()) + "\n")
         recording = "\n".join(line.model_dump_json() for line in lines)
         folder.add_segment("0001-a-000000", gzip.compress(recording.encode(), 1))
         if crash_at:
@@ -169,7 +171,7 @@ class Scribe:
         evidence.add(self.store, record)
         return record.id
 
-    def eval(self, bundle, against=None, cases=20):
+    def eval(self, bundle, against=None, cases=20, groups=0):
         tried = [
             experiments.Case(
                 id=f"{n} {self.word}",
@@ -186,7 +188,7 @@ class Scribe:
             fields |= {"verdict": "pass", "pass_rate": 0.95, "interval": (0.72, 0.99)}
         if against:
             fields |= {"against": against, "margin": 0.2, "interval": (-0.18, 0.1)}
-        return self.evidence(experiments.Eval, bundle, cases=tried, **fields)
+        return self.evidence(experiments.Eval, bundle, cases=tried, groups=groups, **fields)
 
     def ablation(self, bundle):
         cause = f"prompt:{self.word}"

@@ -116,6 +116,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:.1f} h"
 
 
+def file_size(size: int) -> str:
+    if size < 1000:
+        return counted(size, "byte")
+    return f"{size / 1000:.1f} kB" if size < 999_950 else f"{size / 1_000_000:.1f} MB"
+
+
 def money_tick(cost: float) -> str:
     """Format an axis label, which has few digits and needs all of them."""
     digits = number(cost)
@@ -148,3 +154,9 @@ def result_fields(result: dict[str, Any]) -> list[tuple[str, str]]:
         if output is not None
         for name, value in (output if isinstance(output, dict) else {agent: output}).items()
     ]
+
+
+def result_details(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """List the `result_fields`, after the part that they are about if one stopped the item."""
+    part = result.get("failed_part")
+    return [("failed part", part), *result_fields(result)] if part else result_fields(result)
