@@ -45,11 +45,13 @@ def test_only_a_pass_promotes_and_the_first_decided_verdict_stands(project, endp
     second = project.json("promote", "--channel", "other", "--force", "--reason", "?")
     assert second["overrode"] == ["it has no verdict on this suite"]
     pretend("undecided", bundle_id=second["bundle_id"])
-    pretend("pass", bundle_id=second["bundle_id"], pass_rate=1.0)
+    pretend("pass", bundle_id=second["bundle_id"])  # No trial is left to show its packages.
+    passed = project.json("eval")["eval_id"]
+    endpoint.reset()
     promoted = project.pinfold("promote")
     assert "+Be brief." in promoted.stderr
     assert "eval: pass, at 100%" in promoted.stdout
-    assert history(project)[-1].evidence.eval_id == "passed"
+    assert history(project)[-1].evidence.eval_id == passed
 
     project.pinfold("rollback")
     assert "release 3 rolled it back" in project.pinfold("promote", status=1).error
