@@ -97,3 +97,17 @@ def built_minimal(tmp_path_factory, shared_endpoint, prefect_server):
 def project(built_minimal, endpoint, tmp_path):
     """The minimal template, committed and already built, so that a run of it is quick."""
     return built_minimal.copy(tmp_path / "project")
+
+
+@pytest.fixture(scope="module")
+def built_ledgers(tmp_path_factory, shared_endpoint):
+    from harness.ledgers import Ledgers
+
+    with Ledgers(tmp_path_factory.mktemp("ledgers"), shared_endpoint) as ledgers:
+        yield ledgers
+
+
+@pytest.fixture
+def ledgers(built_ledgers, tmp_path):
+    """Flows that split, group and escalate, whose runs and trials stay in this process."""
+    return built_ledgers.reset(tmp_path)

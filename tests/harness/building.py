@@ -45,15 +45,15 @@ def build(project):
         mock.patch.object(code, "_root", code.active_root()),
     ):
         try:
-            _forget_project_modules()
+            forget_project_modules()
             if "build indexes" in project.read("dvc.yaml"):
                 builds.build_indexes(Project(project.root))
             return builds.build_bundle(Project(project.root))
         finally:
-            _forget_project_modules()
+            forget_project_modules()
 
 
-def _forget_project_modules():
+def forget_project_modules():
     packages = ("evals", "flows", "shop", "tasks")
     for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]
