@@ -4,9 +4,9 @@ import pytest
 
 from harness.documents import SCAN, write_pdf
 from harness.endpoint import Fail
+from harness.ledgers import DAMAGED
 from pinfold.errors import UsageError
 
-DAMAGED = b"%PDF-1.7 and no more"
 ACCOUNTS = {
     f"{n}{customer}": {"text": str(n), "customer": customer, "expected": 6 if n == 1 else None}
     for n in (1, 2, 3)

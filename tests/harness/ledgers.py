@@ -29,6 +29,7 @@ from pinfold.specs import RunSettings
 from pinfold.store import Address, Store, runs
 
 SETTINGS = RunSettings(concurrency=4, retries=0, patience=0)
+DAMAGED = b"%PDF-1.7 and no more"
 
 _FLOWS = """
 import pinfold
@@ -79,6 +80,12 @@ def summarised(items):
 
 
 @pinfold.flow
+def subtotalled(items):
+    each = pinfold.agent("read").map(items)
+    return each.merge(each.group("customer").with_output(total))
+
+
+@pinfold.flow
 def escalated(items):
     cheap = pinfold.agent("read").map(items)
     return cheap.merge(pinfold.agent("strong").map(cheap.rejected))
@@ -100,9 +107,10 @@ _PROMPT = "## Digits\nCopy each digit.\n\n## Manners\nBe brief.\n"
 
 
 def _answer(request):
-    if "down" in request.text:
+    text = " ".join(request.said)
+    if "down" in text:
         return Fail(503)
-    amount = int(next(iter(re.findall(r"-?\d+", request.text)), 7))
+    amount = int(next(iter(re.findall(r"-?\d+", text)), 7))
     if "Strong" in request.system:
         return {"amount": abs(amount)}
     return {"amount": amount if "Copy each digit" in request.system else -amount}

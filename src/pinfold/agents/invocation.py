@@ -27,7 +27,7 @@ from pinfold.models.attachments import CHARACTERS_PER_PAGE
 from pinfold.models.client import LiveRequest, ModelClient
 from pinfold.recording import inline_files
 from pinfold.recording.divergence import Diverged
-from pinfold.recording.tape import CallFailed, Tape
+from pinfold.recording.tape import CallFailed, Tape, failure_of
 from pinfold.recording.tools import as_json
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Failure, Outcome, Reply, Usage, Violation, coded
@@ -63,7 +63,7 @@ async def _load_files(live: LiveRequest) -> None:
         try:
             await threads.to_thread(lambda: attachments.load(live.pointer))
         except UnreadableDocument as error:
-            raise CallFailed(Failure(kind="exception", message=str(error))) from None
+            raise CallFailed(failure_of(error, str(error))) from None
 
 
 class Invocation:
@@ -98,7 +98,7 @@ class Invocation:
         except (Exception, SystemExit) as error:
             cause = code.describe_error(error)
             message = f"the agent {self.agent.name} could not go on: {cause}"
-            failure = Failure(kind="exception", message=message, code=f"raised:{cause}")
+            failure = failure_of(error, message, f"raised:{cause}")
             fields = {"status": "errored", "failure": failure}
         fields |= {"usage": self._usage, "answered_by": list(self._answered_by)}
         fields["fallbacks"] = sorted(self._fallbacks)

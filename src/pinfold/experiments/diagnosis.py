@@ -154,6 +154,8 @@ def _input_or_environment(trials: DiagnosisTrials) -> _Result:
         return "input", "these items fail again, while items that passed before still do"
     if trials.control.failures:
         return "environment", "items that passed before fail too"
+    if trials.same.bad_input_rate > _MOSTLY:
+        return "input", "these items are unreadable or too large"
     if trials.same.error_rate > _MOSTLY:
         return "environment", "the items are errored, not rejected: a service is down"
     return "undecided", "the items fail again, and none has ever passed to compare them with"

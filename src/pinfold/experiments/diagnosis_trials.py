@@ -35,7 +35,10 @@ class FailedTrial:
     reason: str
     rules: frozenset[str] = frozenset()
     """The rules that rejected the item, as `step.rule`. An errored item has none."""
+    error: bool = True
+    """Whether it got no answer, for any cause but bad input."""
     outage: bool = False
+    bad_input: bool = False
 
 
 @dataclass
@@ -55,8 +58,16 @@ class TrialArm:
             judged = result.lines if result.status == "rejected" else ()
             broken = (each for line in judged for each in line["violations"])
             rules = frozenset(f"{each['step']}.{each['rule']}" for each in broken)
-            outage = (failure := trial.failure(case)) is not None and failure.kind == "service"
-            self.failures.append(FailedTrial(result.reasons[0], rules, outage))
+            failure = trial.failure(case) if result.status == "errored" else None
+            self.failures.append(
+                FailedTrial(
+                    result.reasons[0],
+                    rules,
+                    error=failure is not None,
+                    outage=failure is not None and failure.kind == "service",
+                    bad_input=failure is None and result.status == "errored",
+                )
+            )
 
     @property
     def passed(self) -> list[bool]:
@@ -68,11 +79,15 @@ class TrialArm:
 
     @property
     def error_rate(self) -> float:
-        return fmean([bool(each and not each.rules) for each in self.failures] or [0])
+        return fmean([bool(each and each.error) for each in self.failures] or [0])
 
     @property
     def outage_rate(self) -> float:
         return fmean([bool(each and each.outage) for each in self.failures] or [0])
+
+    @property
+    def bad_input_rate(self) -> float:
+        return fmean([bool(each and each.bad_input) for each in self.failures] or [0])
 
     @property
     def reasons(self) -> list[str]:

@@ -51,7 +51,10 @@ class Trial:
     run_id: str
     results: ResultIndex = field(default_factory=ResultIndex)
     failures: dict[str, Failure] = field(default_factory=dict)
-    """By input row, the error of it or of a part or group of it, unless a merge made up for it."""
+    """By input row, the error of it or of a part or group of it, unless a merge made up for it.
+
+    Bad input, such as an unreadable file, is not here: it is a result like any other.
+    """
     fatal: PinfoldError | None = None
     """The error that left the run with no results."""
     usage: Usage = field(default_factory=Usage)
@@ -239,19 +242,19 @@ def _read_trial(run: runs.Run, scratch: Path) -> Trial:
 
 
 def _failures(recording: Recording, results: ResultIndex) -> dict[str, Failure]:
-    found: dict[str, Failure] = {}
+    found: list[tuple[list[str], Failure]] = []
     tree = ItemTree(recording)
     # A join that allows failed parts hides an outage from the results, and not from the verdict.
     for part in tree.left_out:
         if failures := [each.failure for each in tree.outcomes(part) if each.failure]:
-            found |= dict.fromkeys(part.input_ids(), failures[-1])
+            found.append((part.input_ids(), failures[-1]))
     by_message = {
         each.failure.message: each.failure for each in recording.outcomes() if each.failure
     }
     for line in results.lines:
         if line["status"] == "errored":
-            found |= dict.fromkeys(cases.rows_of(line), by_message[line["error"]])
-    return found
+            found.append((cases.rows_of(line), by_message[line["error"]]))
+    return {row: failure for rows, failure in found if not failure.is_bad_input for row in rows}
 
 
 def _attempt_in_child(job: Job) -> None:

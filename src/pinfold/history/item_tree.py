@@ -7,7 +7,7 @@ from typing import Any
 
 from pinfold.history.cases import worst
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import FLOW, Call, Outcome, Reply, Status, Usage
+from pinfold.records.recording import FLOW, GROUP_TOO_LARGE, Call, Outcome, Reply, Status, Usage
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +68,7 @@ class ItemTree:
                 self._nodes[part.id].append(part)
 
     def _add_group(self, outcome: Outcome, output: dict[str, Any], step: int) -> None:
-        too_large = outcome.failure and outcome.failure.code == "group_too_large"
+        too_large = outcome.failure and outcome.failure.code == GROUP_TOO_LARGE
         if too_large or (output.keys() == {"members"} and not outcome.calls):
             members = [self._at(each, step - 1) for each in output.get("members", ())]
             self.groups.append(group := ItemNode(outcome.item, step, members=members))

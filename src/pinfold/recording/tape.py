@@ -13,6 +13,7 @@ from pydantic import JsonValue
 
 from pinfold import credentials, hashes
 from pinfold.artifacts import code
+from pinfold.documents.errors import UnreadableDocument
 from pinfold.errors import ServiceError
 from pinfold.log import logger
 from pinfold.models.errors import ProviderUnavailable
@@ -25,6 +26,7 @@ from pinfold.recording.wording import RecordedWording
 from pinfold.records.recording import (
     TIMED_OUT,
     UNAVAILABLE,
+    UNREADABLE_FILE,
     Call,
     CallKind,
     Failure,
@@ -75,6 +77,12 @@ class Recorder:
     hooks: Sequence[Hook] = ()
     borrowed: bool = False
     """The served calls are another run's, so they must be written to this one too."""
+
+
+def failure_of(error: BaseException, message: str, code: str | None = None) -> Failure:
+    """An exception as an item's failure. An unreadable file has one code, wherever it is read."""
+    code = UNREADABLE_FILE if isinstance(error, UnreadableDocument) else code
+    return Failure(kind="exception", message=message, code=code)
 
 
 class Tape:
@@ -298,8 +306,7 @@ class Tape:
             return Failure(kind="service", message=str(error), code=given_up)
         if isinstance(error, TimeoutError) and self.time_limit.expired:
             return Failure(kind="timeout", message=self._ran_out(f"during the {_title(call)}"))
-        message = f"{call.name} failed: {code.describe_error(error)}"
-        return Failure(kind="exception", message=message)
+        return failure_of(error, f"{call.name} failed: {code.describe_error(error)}")
 
     def _ran_out(self, where: str) -> str:
         return f"the limit of {self.time_limit.seconds:g} seconds ran out {where}"

@@ -18,6 +18,9 @@ TIMED_OUT = "timed_out"
 """The code of a time-out in project code, between its recorded calls."""
 UNAVAILABLE = "provider_unavailable"
 """The code of a model call that was given up, or never sent, for an outage or a spent quota."""
+UNREADABLE_FILE = "unreadable_file"
+"""The code of an item whose file is missing, empty, damaged, encrypted or too large."""
+GROUP_TOO_LARGE = "group_too_large"
 
 Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]
 OmittedIfZero = Annotated[int, Field(exclude_if=lambda count: not count)]
@@ -65,6 +68,11 @@ class Failure(Part):
     def stops_the_run(self) -> bool:
         """Whether the run fails, whatever share of errored items its policy allows."""
         return self.kind == "stopped" or self.code == UNAVAILABLE
+
+    @property
+    def is_bad_input(self) -> bool:
+        """Whether it comes from the item itself, so that it is no outage and no retry helps."""
+        return self.code in (UNREADABLE_FILE, GROUP_TOO_LARGE)
 
 
 class Call(Part):

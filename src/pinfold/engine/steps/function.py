@@ -11,8 +11,8 @@ from pinfold.engine.steps.base import Step
 from pinfold.errors import UsageError
 from pinfold.items import Item
 from pinfold.recording.divergence import Diverged
-from pinfold.recording.tape import CallFailed, Tape
-from pinfold.records.recording import Failure, Outcome
+from pinfold.recording.tape import CallFailed, Tape, failure_of
+from pinfold.records.recording import Outcome
 
 
 class FunctionStep(Step):
@@ -42,5 +42,5 @@ class FunctionStep(Step):
             case CallFailed() as error:
                 failure = error.failure
             case error:
-                failure = Failure(kind="exception", message=code.describe_error(error))
+                failure = failure_of(error, code.describe_error(error))
         return Outcome(**place, status="errored", failure=failure)

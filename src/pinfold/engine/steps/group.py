@@ -10,7 +10,7 @@ from pinfold.engine.context import RunContext
 from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError, suggest
 from pinfold.items import ItemFile, ItemState, Stop, group_id
-from pinfold.records.recording import Failure, Outcome
+from pinfold.records.recording import GROUP_TOO_LARGE, Failure, Outcome
 
 GROUP_FIELDS = ("members", "left_out")
 MAX_GROUP_BYTES = 32 << 20
@@ -98,6 +98,6 @@ def _make(
     if not too_large:
         return state, Outcome(step=step, item=key, status="accepted", output={"members": [*ids]})
     message = f"its members take over {MAX_GROUP_BYTES >> 20} MB; group by a finer field first"
-    failure = Failure(kind="exception", message=message, code="group_too_large")
+    failure = Failure(kind="exception", message=message, code=GROUP_TOO_LARGE)
     outcome = Outcome(step=step, item=key, status="errored", failure=failure)
     return state.stopped_by(Stop.of(outcome)), outcome
