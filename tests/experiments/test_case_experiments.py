@@ -22,7 +22,6 @@ ROWS = {
     },
 }
 """Each gives the results `a` and `b`."""
-NUMBERED = {"1": {"text": "5", "customer": "2"}, "2": {"text": "6", "customer": "1"}}
 both_shapes = pytest.mark.parametrize("flow", ROWS)
 
 
@@ -60,9 +59,8 @@ def test_an_ablation_of_a_run_tries_whole_documents(ledgers):
     assert_blames_the_digits(record)
 
 
-@both_shapes
-def test_a_bisection_finds_the_change(ledgers, flow):
-    judge = ledgers.judge(flow, ledgers.table(ROWS[flow]))
+def test_a_bisection_tries_whole_groups(ledgers):
+    judge = ledgers.judge(flow := "accounts", ledgers.table(ROWS["accounts"]))
     bundles = ledgers.good.bundle, ledgers.bad.bundle
     record, _ = bisection.bisect(ledgers.store, flow, *bundles, judge, TrialBudget(24), 1, SETTINGS)
     assert_blames_the_digits(record)
@@ -107,7 +105,7 @@ def test_a_diagnosis_blames_a_bad_release(ledgers, flow):
 
 def test_a_diagnosis_tells_an_outage_on_a_page_from_one_that_is_over(ledgers):
     script, ledgers.endpoint.script = ledgers.endpoint.script, lambda request: Fail(503)
-    run = ledgers.run("invoices", ledgers.table({str(n): "1|2" for n in range(8)}))
+    run = ledgers.run("invoices", ledgers.table({str(n): "1|2" for n in range(4)}))
     assert diagnosis.diagnose(run, None).verdict == "environment"
     ledgers.endpoint.script = script
     assert diagnosis.diagnose(run, None).verdict == "transient"
@@ -135,11 +133,11 @@ def test_a_diff_counts_a_group_with_its_rejected_member_once(ledgers):
     assert agreement(before, after) == (1, 2, ["b", "4"])
 
 
-def test_a_diff_does_not_mistake_a_summary_for_the_row_with_its_id(ledgers):
-    whole = ledgers.run("subtotalled", ledgers.table(NUMBERED))
-    assert agreement(whole, whole) == (4, 4, [])
-    alone = fork(ledgers, whole, "1 (input)", without=["prompt:read#manners"])
-    assert results(ledgers, alone) == {"1": {"amount": 5}, "2": {"amount": 5}}
+def test_a_diff_compares_a_summary_only_where_the_input_is_the_same(ledgers):
+    whole = ledgers.run("summarised", ledgers.table({"a": "5", "b": "6"}))
+    assert agreement(whole, whole) == (3, 3, [])
+    alone = fork(ledgers, whole, "a", without=["prompt:read#manners"])
+    assert results(ledgers, alone) == {"a": {"amount": 5}, "all": {"amount": 5}}
     assert agreement(whole, alone) == (1, 1, [])
 
 

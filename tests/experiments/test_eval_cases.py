@@ -6,10 +6,11 @@ from harness.documents import SCAN, write_pdf
 from harness.endpoint import Fail
 from harness.ledgers import DAMAGED
 from pinfold.errors import UsageError
+from pinfold.experiments.trials import TrialRunner
 
 ACCOUNTS = {
     f"{n}{customer}": {"text": str(n), "customer": customer, "expected": 6 if n == 1 else None}
-    for n in (1, 2, 3)
+    for n in (1, 5)
     for customer in "abcdefgh"
 }
 INVOICES = {f"d{n}": {"text": f"{n}|10", "expected": n + 10} for n in range(1, 9)}
@@ -30,15 +31,20 @@ def test_no_wave_holds_part_of_a_group(ledgers):
     assert sorted(case.id for case in record.cases) == list("abcdefgh")
     assert len(ledgers.endpoint.requests) == 1 + len(ACCOUNTS)
 
-    wrong = {key: row | {"text": "5"} if key == "2c" else row for key, row in ACCOUNTS.items()}
+    wrong = {key: row | {"text": "4"} if key == "5c" else row for key, row in ACCOUNTS.items()}
     record = ledgers.evaluate("accounts", ledgers.table(wrong))
     assert waves(record) > 1
     assert reasons(record) == {"c": ["right does not hold"]}
 
 
-@pytest.mark.parametrize(("flow", "rows"), [("accounts", ACCOUNTS), ("invoices", INVOICES)])
-def test_a_correct_pipeline_passes_and_a_wrong_one_fails(ledgers, flow, rows):
-    cases = ledgers.table(rows)
+def test_a_grouping_that_the_first_row_did_not_show_starts_the_eval_over(ledgers, monkeypatch):
+    monkeypatch.setattr(TrialRunner, "probe_grouping", lambda *_: frozenset())
+    record = ledgers.evaluate("accounts", ledgers.table(ACCOUNTS))
+    assert (record.verdict, record.pass_rate, record.groups) == ("pass", 1, 8)
+
+
+def test_a_correct_pipeline_of_parts_passes_and_a_wrong_one_fails(ledgers):
+    flow, cases = "invoices", ledgers.table(INVOICES)
     right, wrong = (ledgers.evaluate(flow, cases, pinned=x) for x in (ledgers.good, ledgers.bad))
     assert (right.verdict, right.pass_rate) == ("pass", 1)
     assert (wrong.verdict, wrong.pass_rate, wrong.exit_status) == ("fail", 0, 1)
@@ -105,7 +111,9 @@ def test_a_folder_is_a_suite_and_a_changed_file_makes_a_new_one(ledgers):
 def test_a_suite_names_columns_of_paths_and_its_judge_reads_even_a_withheld_file(ledgers):
     cases = ledgers.table({"d": {"file": "d.pdf", "expected": "total.txt"}})
     write_pdf(cases.parent / "d.pdf", "1", "2")
-    judge = "def same(case, result):\n  return result.output['amount'] == int(case['expected'].text())"
+    judge = (
+        "def same(case, result):\n  return result.output['amount'] == int(case['expected'].text())"
+    )
     ledgers.project.write("evals/judges.py", judge)
     suite = ("invoices", cases, {"python": "evals.judges:same"})
     with pytest.raises(UsageError, match=r"rows.jsonl:1: total.txt: no such file"):

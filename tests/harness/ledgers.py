@@ -17,7 +17,7 @@ from harness import building
 from harness.documents import write_pdf
 from harness.endpoint import Fail
 from harness.projects import REPOSITORY, Project
-from pinfold.artifacts import code
+from pinfold.artifacts import code, import_guard
 from pinfold.bundles import project as projects
 from pinfold.bundles.bundle import Bundle, activated
 from pinfold.bundles.workspace import Origin
@@ -77,12 +77,6 @@ def folders(items):
 def summarised(items):
     each = pinfold.agent("read").map(items)
     return each.merge(each.group().with_output(total))
-
-
-@pinfold.flow
-def subtotalled(items):
-    each = pinfold.agent("read").map(items)
-    return each.merge(each.group("customer").with_output(total))
 
 
 @pinfold.flow
@@ -182,6 +176,7 @@ class Ledgers(ExitStack):
             (trials, "outages", SimpleNamespace(flow_run=nullcontext)),
             (trials, "internals", mock.MagicMock()),
             (executor, "task", lambda function, *_: function),
+            (import_guard.ImportGuard, "_forget_earlier_imports", lambda *_: None),
             (events, "emit", lambda *_: None),
             (sys, "path", list(sys.path)),
             (code, "_root", code.active_root()),

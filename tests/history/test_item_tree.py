@@ -76,6 +76,6 @@ def test_a_group_has_its_members_and_the_rows_that_it_left_out(ledgers, show):
 
 def test_an_escalated_item_has_both_attempts(ledgers, show):
     item = show(ledgers.run("escalated", ledgers.table({"a": "-3"})), "a", "--json")
-    statuses = {each["step"]: each["outcome"]["status"] for each in item["steps"]}
+    statuses = {each["step"]: each["status"] for each in item["steps"]}
     assert statuses == {"read": "rejected", "strong": "accepted"}
     assert item["usage"]["model_calls"] == 2

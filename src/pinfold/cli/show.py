@@ -160,7 +160,8 @@ def _print_item(run: "RunSummary", history: "ItemHistory") -> None:
 
 
 def _relatives(history: "ItemHistory") -> "Iterator[tuple[str, ItemHistory]]":
-    for kind, found in ("Part", history.parts), ("Member", history.members):
+    kinds = {"Part": history.parts, "Member": history.members, "Left out": history.left_out}
+    for kind, found in kinds.items():
         for each in found:
             yield kind, each
             yield from _relatives(each)

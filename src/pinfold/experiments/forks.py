@@ -40,6 +40,9 @@ def cases_with(run: runs.Run, item: str, scratch: Path) -> list[CaseResult]:
     found = cases.of_run(run, scratch)
     if wanted := [each for each in found if not rows.isdisjoint(r.id for r in each.case.rows)]:
         return wanted
+    # No group is made where none of its rows was accepted, yet they are a case with its name.
+    if wanted := [each for each in cases.of_run(run, scratch) if each.case.id == item]:
+        return wanted
     raise UsageError(f'run {run.id} has no item "{item}"; check its id')
 
 

@@ -167,7 +167,8 @@ def stored_lines(run: Run, scratch: Path) -> Iterator[ResultLine]:
 def count(run: Run) -> Counts:
     """The statuses of an ended run's cases."""
     assert run.end
-    reshaped = any(step.kind in ("split", "group") for step in run.end.steps)
+    kinds = [step.kind for step in run.end.steps]
+    reshaped = "group" in kinds or kinds.count("split") > kinds.count("join")
     if not reshaped and run.end.counts.total == run.plan.input.items:
         return run.end.counts
     counts = Counts()

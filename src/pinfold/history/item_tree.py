@@ -21,6 +21,8 @@ class ItemNode:
     parts: "list[ItemNode]" = field(default_factory=list)
     members: "list[ItemNode]" = field(default_factory=list)
     groups: "list[ItemNode]" = field(default_factory=list)
+    left_out: "list[ItemNode]" = field(default_factory=list)
+    """The rows that a group went on without. No recording tells them, so a caller adds them."""
     joined: bool = False
     """A join took it as accepted."""
 
@@ -28,7 +30,8 @@ class ItemNode:
         """It and all its parts and members at any depth, each once."""
         found, seen = [self], {self}
         for node in found:
-            found += (new := [each for each in (*node.parts, *node.members) if each not in seen])
+            below = (*node.parts, *node.members, *node.left_out)
+            found += (new := [each for each in below if each not in seen])
             seen.update(new)
         return found
 

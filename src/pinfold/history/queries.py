@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import JsonValue, computed_field, model_serializer
 
+from pinfold import cache
 from pinfold.errors import DamageError, UsageError
+from pinfold.history import cases
 from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.history.serialization import IsoTime, NotInJson
 from pinfold.log import logger
@@ -95,12 +97,14 @@ class ItemHistory(Part):
     id: str
     steps: list[ItemStep]
     usage: Usage
-    """With that of all its parts and members."""
+    """With that of all its parts and members, and of the rows left out."""
     parent: str | None
     groups: list[str]
     """Those that it is a member of."""
     parts: "list[ItemHistory]"
     members: "list[ItemHistory]"
+    left_out: "list[ItemHistory]"
+    """The other input items of a group's case, which were not accepted."""
     unlisted: int
     """How many of its parts and members are not here, beyond `MOST_RELATIVES` in all."""
     stopped: NotInJson[bool]
@@ -160,26 +164,40 @@ def item_history(run: Run, item: str) -> ItemHistory:
     """An item's steps, with its parts and members. The empty id means the flow's own calls."""
     tree = ItemTree(Recording.of(run))
     root = tree.find(item)
-    listed = set(root.with_descendants()[: MOST_RELATIVES + 1])
+    # No group is made where none of its rows was accepted, so then its name has no outcome.
+    if run.end and run.end.grouped_by and (root.members or not tree.outcomes(root)):
+        root.left_out = list(map(tree.input, _rows_left_out(run, root)))
+    # Where there are too many to list, those that went wrong come first.
+    relatives = sorted(root.with_descendants()[1:], key=lambda n: tree.status(n) == "accepted")
+    listed = set(relatives[:MOST_RELATIVES])
 
     def history(node: ItemNode) -> ItemHistory:
-        parts, members = ([n for n in each if n in listed] for each in (node.parts, node.members))
+        kinds = node.parts, node.members, node.left_out
+        parts, members, left_out = ([history(n) for n in each if n in listed] for each in kinds)
         return ItemHistory(
             id=tree.name(node),
             steps=item_steps(tree, node),
             usage=tree.usage(node),
             parent=tree.name(node.parent) if node.parent else None,
             groups=list(map(tree.name, node.groups)),
-            parts=list(map(history, parts)),
-            members=list(map(history, members)),
-            unlisted=len(node.parts) + len(node.members) - len(parts) - len(members),
+            parts=parts,
+            members=members,
+            left_out=left_out,
+            unlisted=sum(each not in listed for kind in kinds for each in kind),
             stopped=tree.status(node) != "accepted",
         )
 
     found = history(root)
-    if not (found.steps or found.parent or found.groups):
+    if not (found.steps or found.parent or found.groups or found.left_out):
         raise UsageError(f'run {run.id} recorded nothing about an item "{item}"; check its id')
     return found
+
+
+def _rows_left_out(run: Run, node: ItemNode) -> list[str]:
+    taken = set(node.input_ids())
+    with cache.scratch() as scratch:
+        named = (each.case for each in cases.of_run(run, scratch) if each.case.id == node.id)
+        return [row.id for row in cases.rows_in(named) if row.id not in taken]
 
 
 def item_steps(tree: ItemTree, node: ItemNode) -> list[ItemStep]:
@@ -188,7 +206,6 @@ def item_steps(tree: ItemTree, node: ItemNode) -> list[ItemStep]:
 
 def run_guarantees(run: Run) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """What the gate enforces, in sentences: by agent, and by policy of a computed output."""
-    from pinfold import cache
     from pinfold.bundles import transfer
     from pinfold.gate import guarantees
     from pinfold.history.flow_shape import shape_of_flow

@@ -90,7 +90,9 @@ def _fields_made(call: ast.Call, scope: "_Scope") -> list[object]:
             return _name_given(call, scope)
         case "join" if not on_text and len(call.args) < 2:
             return _name_given(call, scope)
-        case "split" if first and ((known := scope.values(first)) is None or any(map(callable, known))):
+        case "split" if first and (
+            (known := scope.values(first)) is None or any(map(callable, known))
+        ):
             return [None]
         case "group":
             return ["members", "left_out"]

@@ -70,6 +70,9 @@ def _better(run: RunContext, ours: ItemState, theirs: ItemState) -> ItemState:
 def _outranks(theirs: ItemState, ours: ItemState) -> bool:
     if ours.retrying != theirs.retrying:
         return ours.retrying
+    first, second = ours.stops[0].failure, theirs.stops[0].failure
+    if first and second:  # The model that was to read a scan may have been down.
+        return first.is_bad_input and not second.is_bad_input
     return (ours.status, theirs.status) == ("rejected", "errored")
 
 
