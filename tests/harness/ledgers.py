@@ -22,6 +22,7 @@ from pinfold.bundles import project as projects
 from pinfold.bundles.bundle import Bundle, activated
 from pinfold.bundles.workspace import Origin
 from pinfold.deploy import events
+from pinfold.documents.file import File
 from pinfold.engine import attempts, executor, planner
 from pinfold.experiments import trials
 from pinfold.experiments.evals import evaluation, suites
@@ -179,6 +180,9 @@ class Ledgers(ExitStack):
             (import_guard.ImportGuard, "_forget_earlier_imports", lambda *_: None),
             (events, "emit", lambda *_: None),
             (sys, "path", list(sys.path)),
+            (sys, "meta_path", list(sys.meta_path)),
+            (sys, "dont_write_bytecode", sys.dont_write_bytecode),
+            (File, "_fetch", File._fetch),
             (code, "_root", code.active_root()),
         ):
             self.enter_context(mock.patch.object(target, name, value))
