@@ -7,7 +7,7 @@ from typing import Any
 
 from pinfold.history.cases import worst
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import FLOW, Call, Outcome, Reply, Status, Usage
+from pinfold.records.recording import FLOW, GROUP_TOO_LARGE, Call, Outcome, Reply, Status, Usage
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +21,8 @@ class ItemNode:
     parts: "list[ItemNode]" = field(default_factory=list)
     members: "list[ItemNode]" = field(default_factory=list)
     groups: "list[ItemNode]" = field(default_factory=list)
+    left_out: "list[ItemNode]" = field(default_factory=list)
+    """The rows that a group went on without. No recording tells them, so a caller adds them."""
     joined: bool = False
     """A join took it as accepted."""
 
@@ -28,7 +30,8 @@ class ItemNode:
         """It and all its parts and members at any depth, each once."""
         found, seen = [self], {self}
         for node in found:
-            found += (new := [each for each in (*node.parts, *node.members) if each not in seen])
+            below = (*node.parts, *node.members, *node.left_out)
+            found += (new := [each for each in below if each not in seen])
             seen.update(new)
         return found
 
@@ -68,7 +71,7 @@ class ItemTree:
                 self._nodes[part.id].append(part)
 
     def _add_group(self, outcome: Outcome, output: dict[str, Any], step: int) -> None:
-        too_large = outcome.failure and outcome.failure.code == "group_too_large"
+        too_large = outcome.failure and outcome.failure.code == GROUP_TOO_LARGE
         if too_large or (output.keys() == {"members"} and not outcome.calls):
             members = [self._at(each, step - 1) for each in output.get("members", ())]
             self.groups.append(group := ItemNode(outcome.item, step, members=members))
