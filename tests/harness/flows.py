@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest import mock
 
+from harness import building
 from pinfold import tables
 from pinfold.bundles import workspace
 from pinfold.bundles.project import Project
@@ -59,12 +60,17 @@ _POLICY = "{repairs: 0, rules: {positive: output.value > 0}, actions: {act: {max
 
 
 def write_project(project):
-    """`a` and `b` tolerate any failures, and `c` and the policy `strict` none."""
+    """`a` and `b` tolerate any failures, and `c` and the policy `strict` none.
+
+    `sums` answers as `c` does, and sees the field `read`.
+    """
     project.write("flows/classify.py", _CODE)
     for name, policy in ("a", "lenient"), ("b", "lenient"), ("c", "strict"):
         spec = {"function": f"flows.classify:{name}", "output": "flows.classify:Answer"}
         spec |= {"policy": policy, "sees": ["id"]}
         project.write(f"artifacts/agents/{name}.yaml", json.dumps(spec))
+    sums = spec | {"policy": "lenient", "sees": ["id", "read"]}
+    project.write("artifacts/agents/sums.yaml", json.dumps(sums))
     project.write("artifacts/policies/lenient.yaml", _POLICY % "max_not_accepted: 1")
     project.write("artifacts/policies/strict.yaml", _POLICY % "max_not_accepted: 0")
     return project.freeze()
@@ -97,6 +103,10 @@ class Flows(ExitStack):
         # `mock.patch.dict` would also unload all that is imported meanwhile, such as boto3.
         sys.modules["pinfold_test_hooks"] = self.hooks
         self.callback(sys.modules.pop, "pinfold_test_hooks", None)
+        # Another module's project has the same package names.
+        building.forget_project_modules()
+        self.callback(building.forget_project_modules)
+        self.enter_context(mock.patch.object(sys, "path", list(sys.path)))
         self.enter_context(mock.patch.object(executor, "task", lambda function, *_: function))
 
     def run(self, body, rows, verdicts=()):
