@@ -1,5 +1,6 @@
 """An item on its way through a flow, and the files that hold items between steps."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,15 +82,18 @@ class ItemState(Part):
     """Why it is not accepted, the reason to report first. A rescue makes up for all of them."""
     retrying: bool = False
     """`rejected` or `errored` has handed it on. Its `stops` stand until a step answers it."""
-    escalated: tuple[str, str] | None = None
-    """While it is being tried again: the step that had stopped it or its parent, and that id."""
-    unanswered: bool = False
-    """The last agent's `where` left it out."""
+    escalated: list[tuple[str, str]] = []
+    """While it is being tried again: each step that had stopped it or its parent, and that id.
+    The last is the one that it was last handed on from."""
 
     position: str = ""
     """Sorts in input order. It is empty while the item's line in its file says as much."""
+    made_by: str = ""
+    """Which split or grouping made it. Items with one id are the same only if this is too."""
     inputs: list[str] | None = None
     """For a part or a group, the ids of the input items that it was made from."""
+    group_file: Path | None = None
+    """For a part of a group, the file that has `inputs` and `left_out`, once for all its parts."""
     parent: str | None = None
     parts: int = 0
     """How many parts its last `split` made."""
@@ -120,6 +124,12 @@ class ItemState(Part):
     def input_ids(self) -> list[str]:
         return [self.id] if self.inputs is None else self.inputs
 
+    def with_inputs(self) -> Self:
+        """With its group's `inputs` and `left_out` as its own."""
+        if self.group_file is None:
+            return self
+        return self.but(group_file=None, **json.loads(self.group_file.read_bytes()))
+
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
@@ -132,7 +142,7 @@ class ItemState(Part):
     def with_output(self, name: str, output: JsonValue) -> Self:
         earlier = {key: each for key, each in self.outputs.items() if key != name}
         outputs = earlier | {name: output}
-        return self.but(outputs=outputs, stops=[], retrying=False, unanswered=False, inherits=False)
+        return self.but(outputs=outputs, stops=[], retrying=False, inherits=False)
 
     def result(self) -> dict[str, JsonValue]:
         """Its line in a results file."""

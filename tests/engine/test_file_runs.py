@@ -1,6 +1,7 @@
 """Whole runs over files: through the steps, into the store and out of it again."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -9,7 +10,7 @@ from harness.documents import write_pdf
 from pinfold import cache
 from pinfold.documents import limits
 from pinfold.engine import inputs
-from pinfold.errors import DamageError, UsageError
+from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.history import compare, verify
 from pinfold.history.gc import collect_garbage
 from pinfold.store import Address, Store, file_cache, gc, input_files, runs
@@ -108,6 +109,28 @@ def test_a_bad_file_fails_its_own_item_by_name(flows, pdf, tmp_path, monkeypatch
     assert ran.by_id["good"]["output"] == "fine"
     assert stored(flows) == {key(rows[name]) for name in ("good", "locked", "damaged")}
     assert flows.replay(ran).lines == ran.lines
+
+
+def test_a_store_that_is_down_when_a_file_is_read_is_an_outage_that_replays(flows, pdf, tmp_path):
+    def down():
+        def download(store, key, *rest):
+            if key.startswith(INPUT_FILES):
+                raise ServiceError("S3 is down")
+            return real(store, key, *rest)
+
+        real = Store.download
+        return mock.patch.object(Store, "download", download)
+
+    with down():
+        ran = flows.run(texts, {"x": pdf("x.pdf", "one")})
+    assert (ran.end.exit_status, "x.pdf: S3 is down" in ran.lines[0]["error"]) == (4, True)
+    assert flows.replay(ran).lines == ran.lines
+
+    whole = flows.run(texts, {"x": pdf("x.pdf", "one")})
+    shutil.rmtree(cache.folder("files"))
+    with down():
+        again = flows.replay(whole).end
+    assert (again.exit_status, "S3 is down" in again.reason) == (4, True)
 
 
 def test_a_file_that_changes_after_it_was_hashed_is_not_stored(flows, pdf):

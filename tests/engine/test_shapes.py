@@ -22,6 +22,14 @@ def total(item):
     return {"value": sum(each["value"] for each in item["read"] if each)}
 
 
+def voted(items):
+    return a.map(items).merge(b.map(items))
+
+
+def by_size(items):
+    return b.map(items.with_field("size", lambda item: 5 - item["pages"]).group("size"))
+
+
 def act():
     return sys.modules["flows.classify"].act
 
@@ -87,6 +95,8 @@ def test_a_part_that_no_agent_answered_does_not_pass_off_its_parents_output(flow
         (lambda items: act().map(a.map(items).rejected), "takes only the Results of an agent"),
         (lambda items: act().map(items.with_output(lambda _: 1)), "pass policy=… to with_output"),
         (lambda items: a.map(items).merge(a.map(items.group("id"))), "is the id of a group"),
+        (lambda items: a.map(items.split(pages)).merge(b.map(items.split(pages))), "one split"),
+        (lambda items: a.map(items.group("pages")).merge(by_size(items)), "is the id of a group"),
     ],
 )
 def test_a_mistake_in_the_flow_is_named(flows, body, said):
@@ -174,6 +184,68 @@ def test_a_field_makes_up_for_a_field_that_failed(flows):
     assert (ran.end.status, ran.end.counts.accepted) == ("succeeded", 2)
 
 
+def test_a_third_try_at_a_field_makes_up_for_both_before_it(flows):
+    def body(items):
+        first = items.with_field("size", lambda item: 1 / 0)
+        second = first.errored.with_field("size", lambda item: 1 / 0)
+        return a.map(first.merge(second.merge(second.errored.with_field("size", lambda item: 1))))
+
+    ran = flows.run(body, "1")
+    assert (ran.end.status, ran.end.counts.accepted) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize(
+    "other_side",
+    [
+        lambda drafts, checked: drafts,
+        lambda drafts, checked: drafts.with_field("more", lambda item: 1),
+        lambda drafts, checked: a.map(drafts.split(pages), where=lambda _: False).join("read"),
+        lambda drafts, checked: a.map(checked.rejected.split(pages)).join("read"),
+    ],
+)
+def test_a_side_that_gave_no_answer_does_not_overturn_a_rejection(flows, other_side):
+    def body(items):
+        checked = b.map(drafts := a.map(items))
+        return act().map(checked.merge(other_side(drafts, checked)))
+
+    flows.acted.clear()
+    ran = flows.run(body, DOCUMENTS, {"b x": 0})
+    assert ran.statuses["x"] == "rejected"
+    assert sorted(item.id for item in flows.acted) == ["y", "z"]
+    assert not (ran.step("b").escalation and ran.step("b").escalation.rescued)
+
+
+def test_a_rejected_item_is_rescued_in_parts_once_they_are_summed(flows):
+    def body(items):
+        whole = c.map(items)
+        return whole.merge(a.map(whole.rejected.split(pages)).join("read").with_output(total))
+
+    ran = flows.run(body, DOCUMENTS, {"c y": 0})
+    assert (ran.end.status, ran.by_id["y"]["output"]) == ("succeeded", {"value": 3})
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_second_try_that_overrules_an_earlier_step_is_warned_of(flows, caplog, guarded):
+    def body(items):
+        cheap = b.map(a.map(items))
+        screened = lambda item: not guarded or "a" in item.outputs  # noqa: E731
+        return cheap.merge(c.map(cheap.rejected, where=screened))
+
+    ran = flows.run(body, "12", {"a 1": 0, "b 2": 0})
+    assert ran.statuses == {"1": "rejected" if guarded else "accepted", "2": "accepted"}
+    assert caplog.text.count("1 item that the earlier step a had rejected") == (not guarded)
+    assert "step b" not in caplog.text
+
+
+def test_a_document_that_was_never_joined_is_not_sent_to_an_agent_that_sees_its_parts(flows):
+    def body(items):
+        whole = a.map(a.map(items.split(pages)).join("read"))
+        return whole.merge(pinfold.agent("sums").map(whole.rejected))
+
+    ran = flows.run(body, DOCUMENTS, {"a x/1": 0, "a y": 0})
+    assert [line["agent"] or line["failed_part"] for line in ran.lines] == ["x/1", "sums", "a"]
+
+
 def test_branches_merge_without_hiding_a_rejection(flows):
     def body(items):
         odd = a.map(items, where=lambda item: item.id in "13")
@@ -235,8 +307,27 @@ def test_a_summary_merged_in_comes_last_and_leaves_each_item_a_case_of_its_own(f
 
 def test_a_group_too_large_for_memory_is_errored(flows, monkeypatch):
     monkeypatch.setattr(group, "MAX_GROUP_BYTES", 100)
-    ran = flows.run(lambda items: a.map(items.group()), "123456789")
-    assert "group by a finer field first" in ran.by_id["all"]["error"]
+
+    def body(items):
+        summary = a.map(items.group())
+        return summary.merge(b.map(summary.errored))  # It has no members to try again with.
+
+    assert "group by a finer field first" in flows.run(body, "123456789").by_id["all"]["error"]
+
+
+def test_the_parts_of_a_group_share_one_list_of_its_items(flows):
+    sizes = []
+
+    def body(items):
+        batches = b.map(a.map(items).group().split(lambda group: [{}] * 2).split(lambda _: [{}]))
+        sizes.append(batches._file.path.read_text().count("item-1"))
+        return batches.merge(b.map(batches.group()))
+
+    ran = flows.run(body, ["item-1", "item-2", "item-3"], {"a item-3": 0})
+    assert sizes == [0]
+    for name in "all/1/1", "all/2/1", "all":
+        assert ran.by_id[name]["inputs"] == ["item-1", "item-2"]
+        assert ran.by_id[name]["left_out"] == ["item-3"]
 
 
 @pytest.mark.parametrize(
@@ -246,6 +337,7 @@ def test_a_group_too_large_for_memory_is_errored(flows, monkeypatch):
         (lambda items: a.map(items.split(pages)).join("read"), "the joined field read, which"),
         (lambda items: [b.map(items.group()), a.map(items)][1], "the output of the agent b, which"),
         (lambda items: a.map(a.map(items)), "the output of the agent a, which"),
+        (lambda items: voted(items.split(pages)).join("read").with_output(total), "agent b, which"),
         (lambda items: b.map(a.map(items).rejected), "its results lack the others"),
         (lambda items: b.map(a.map(items.with_field("n", id), where=bool)), None),
     ],

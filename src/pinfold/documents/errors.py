@@ -1,13 +1,17 @@
-"""The one error for a file that gives no text."""
+"""The errors for a file that cannot be read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pinfold.errors import UsageError
+from pinfold.errors import PinfoldError, UsageError
 
 
 class UnreadableDocument(UsageError):
     """The fault is in this file, which the message names. A missing extra is not such a fault."""
+
+
+class FileNotFetched(PinfoldError):
+    """The fault is in the store, so a later try may get the file."""
 
 
 @contextmanager

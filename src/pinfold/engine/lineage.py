@@ -1,6 +1,6 @@
 """What is known of a collection of items from the steps that made it, without reading it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -24,6 +24,8 @@ class Lineage:
     """For parts, what they were split from."""
     grouped_by: tuple[str | None, ...] = ()
     """For each `group` on the way: its input column, or None where it took no such column."""
+    last: frozenset[str] = frozenset()
+    """The step that gave the items their last output, or after a merge each such step."""
     whole: bool = True
     """Whether it accounts for every input item, as `rejected` and `errored` do not."""
 
@@ -33,16 +35,24 @@ class Lineage:
     def plus(self, name: str, value: Computed) -> Self:
         return self.but(computed={**self.computed, name: (value,)})
 
+    def answered(self, name: str, step: str, value: Computed) -> Self:
+        return self.plus(name, value).but(last=frozenset([step]))
+
+    @property
+    def earlier(self) -> set[str]:
+        """What was computed before the last output. An item that stopped early lacks some of it."""
+        return self.computed.keys() - {step.partition("#")[0] for step in self.last}
+
     def mark_read(self, names: Iterable[str] | None = None) -> None:
         """Those names, or else all: a function of the project may read any."""
         for name in self.computed if names is None else names:
             for value in self.computed.get(name, ()):
                 value.read = True
 
-    def mark_outputs_read(self) -> None:
-        for values in self.computed.values():
+    def mark_outputs_read(self, but: Collection[str] = ()) -> None:
+        for name, values in self.computed.items():
             for value in values:
-                value.read |= value.is_output
+                value.read |= value.is_output and name not in but
 
     def grouped(self, by: str | None) -> "Lineage":
         is_column = by and "." not in by and by not in (*self.computed, "output", "parent")
@@ -59,5 +69,6 @@ class Lineage:
             computed={n: (*self.computed.get(n, ()), *other.computed.get(n, ())) for n in names},
             parents=self.parents if same_parents else None,
             grouped_by=() if by_item else tuple(dict.fromkeys(self.grouped_by + other.grouped_by)),
+            last=self.last | other.last,
             whole=self.whole or other.whole,
         )

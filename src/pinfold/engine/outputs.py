@@ -9,7 +9,7 @@ from typing import Any
 from pinfold import files, hashes, tables
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import ServiceError, UsageError
-from pinfold.items import ItemFile
+from pinfold.items import ItemFile, ItemState
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Counts, End, ResultsFile
 from pinfold.store import Address, Store
@@ -30,7 +30,7 @@ def _result_lines(items: ItemFile) -> Iterator[dict[str, Any]]:
     """An item that was not split or grouped may have the id of a part or a group."""
     carried = IdSet(each.id for each in items.states() if each.carried) if items.carried else ()
     taken = {s.id for s in items.states() if s.id in carried and not s.carried} if carried else ()
-    for state in items.states():
+    for state in map(ItemState.with_inputs, items.states()):
         renamed = {"id": f"{state.id} (input)", "inputs": state.input_ids}
         yield state.result() | (renamed if state.carried and state.id in taken else {})
 

@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from pinfold import credentials, hashes
 from pinfold.artifacts import code
-from pinfold.documents.errors import UnreadableDocument
+from pinfold.documents.errors import FileNotFetched, UnreadableDocument
 from pinfold.errors import ServiceError
 from pinfold.log import logger
 from pinfold.models.errors import ProviderUnavailable
@@ -24,6 +24,7 @@ from pinfold.recording.json_values import to_json
 from pinfold.recording.time_limit import TimeLimit
 from pinfold.recording.wording import RecordedWording
 from pinfold.records.recording import (
+    FILE_NOT_FETCHED,
     TIMED_OUT,
     UNAVAILABLE,
     UNREADABLE_FILE,
@@ -81,6 +82,9 @@ class Recorder:
 
 def failure_of(error: BaseException, message: str, code: str | None = None) -> Failure:
     """An exception as an item's failure. An unreadable file has one code, wherever it is read."""
+    if isinstance(error, FileNotFetched):
+        kind: Any = "service" if isinstance(error, ServiceError) else "exception"
+        return Failure(kind=kind, message=message, code=FILE_NOT_FETCHED)
     code = UNREADABLE_FILE if isinstance(error, UnreadableDocument) else code
     return Failure(kind="exception", message=message, code=code)
 

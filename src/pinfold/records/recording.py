@@ -20,6 +20,8 @@ UNAVAILABLE = "provider_unavailable"
 """The code of a model call that was given up, or never sent, for an outage or a spent quota."""
 UNREADABLE_FILE = "unreadable_file"
 """The code of an item whose file is missing, empty, damaged, encrypted or too large."""
+FILE_NOT_FETCHED = "file_not_fetched"
+"""The code of an item whose file the store could not give, for an outage or damage."""
 GROUP_TOO_LARGE = "group_too_large"
 
 Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]

@@ -7,14 +7,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pinfold import cache, hashes
+from pinfold.documents.errors import FileNotFetched
 from pinfold.documents.file import File
-from pinfold.errors import DamageError
+from pinfold.errors import DamageError, ServiceError
 from pinfold.store import input_files
 from pinfold.store.objects import Store, file_key
 
 MAX_BYTES = 1 << 30
 _BLOCK = 1 << 16
 """The least that a copy counts for, which bounds their number too."""
+
+
+class _Damaged(FileNotFetched, DamageError): ...
+
+
+class _Unreachable(FileNotFetched, ServiceError): ...
 
 
 class FileCache:
@@ -46,7 +53,9 @@ class FileCache:
             else:
                 self._store.download(file_key(file.sha256), file.sha256, path)
         except DamageError as error:
-            raise DamageError(f"{file.name}: {error}; see: pinfold verify") from None
+            raise _Damaged(f"{file.name}: {error}; see: pinfold verify") from None
+        except ServiceError as error:
+            raise _Unreachable(f"{file.name}: {error}") from None
         path.chmod(0o400)
 
     def _make_room(self, size: int) -> None:

@@ -1,5 +1,6 @@
 """`pinfold.agent(name).map`: the step that runs an agent on each item."""
 
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import JsonValue
@@ -36,13 +37,17 @@ class AgentHandle:
             raise UsageError("an agent maps over the flow's Items or an earlier step's Results")
         left_out = (self.name, None) in run.variation.skipped.items()  # By an experiment.
         step = AgentStep(run, self.name)
+        step.needs = items._lineage.earlier.intersection(step.agent.spec.sees)
         items._lineage.mark_read(step.agent.spec.sees if where is every_item else None)
         value = run.computes(f"the output of the agent {step.label}", is_output=True)
         answered = step.map(items._file, (lambda _: False) if left_out else where)
-        return Results(answered, items._lineage.plus(self.name, value))
+        return Results(answered, items._lineage.answered(self.name, step.label, value))
 
 
 class AgentStep(Step):
+    needs: Collection[str] = ()
+    """What it sees of earlier steps. It cannot try again an item that was stopped before those."""
+
     def __init__(self, run: RunContext, name: str, label: str | None = None) -> None:
         self.agent = run.agents.load(name)
         super().__init__(run, name, label)
@@ -52,6 +57,10 @@ class AgentStep(Step):
         policy, model = self.agent.policy, pointers.title(self.agent.pointer)
         rules = ["schema", *policy.checks, *policy.rules]
         return StepTally(self.label, "agent", policy.max_not_accepted, model, rules)
+
+    def takes(self, state: ItemState) -> bool:
+        lacks = (name not in state.fields and name not in state.outputs for name in self.needs)
+        return state.active and not (state.retrying and any(lacks))
 
     def check(self, item: Item) -> None:
         known = {"id", *item.fields, *item.outputs}
@@ -82,6 +91,3 @@ class AgentStep(Step):
 
     def apply(self, state: ItemState, output: JsonValue) -> ItemState:
         return state.with_output(self.name, output)
-
-    def pass_over(self, state: ItemState) -> ItemState:
-        return state.but(unanswered=True)

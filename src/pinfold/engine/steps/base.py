@@ -13,13 +13,15 @@ from pinfold import progress
 from pinfold.engine.context import RunContext
 from pinfold.engine.executor import Executor, ItemResult
 from pinfold.engine.tally import StepTally
+from pinfold.errors import DamageError, ServiceError
 from pinfold.items import Item, ItemFile, ItemState, Stop
 from pinfold.recording import scope
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
-from pinfold.records.recording import TIMED_OUT, ActionResult, Outcome, Usage
+from pinfold.records.recording import FILE_NOT_FETCHED, TIMED_OUT, ActionResult, Outcome, Usage
 
 Predicate = Callable[[Item], bool]
+_NOT_REPEATABLE = (TIMED_OUT, FILE_NOT_FETCHED)
 
 
 def every_item(item: Item) -> bool:
@@ -53,10 +55,6 @@ class Step(ABC):
     def takes(self, state: ItemState) -> bool:
         return state.active
 
-    def pass_over(self, state: ItemState) -> ItemState:
-        """The state of an active item that `where` has left out."""
-        return state
-
     def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
         """Run the step on the accepted items that `where` selects. All others pass unchanged."""
         # `where` is called once for each item, since it may call a tool.
@@ -88,10 +86,12 @@ class Step(ABC):
         recorded = tape.recorded_outcome if self.run.job.replay else None
         try:
             with scope.enter(run=None, tape=tape):
-                if recorded and recorded.failure and recorded.failure.code == TIMED_OUT:
-                    await self._replay_until_time_out(item, tape)
+                if recorded and recorded.failure and recorded.failure.code in _NOT_REPEATABLE:
+                    await self._replay_until_last_call(item, tape)
                     return ItemResult(item.id, recorded)
                 outcome = await self.work(item, tape)
+            if recorded and (failure := outcome.failure) and failure.code == FILE_NOT_FETCHED:
+                raise (ServiceError if failure.kind == "service" else DamageError)(failure.message)
             outcome = tape.finish(_with_effects(outcome, tape), self.run.secrets)
         except Diverged as diverged:
             return ItemResult(item.id, diverged)
@@ -108,8 +108,8 @@ class Step(ABC):
         )
         return [cost, *([f"waiting for {waiting}"] if waiting else [])]
 
-    async def _replay_until_time_out(self, item: Item, tape: Tape) -> None:
-        """The run's clock stopped this item after its last call, so the replay stops there too."""
+    async def _replay_until_last_call(self, item: Item, tape: Tape) -> None:
+        """The clock or the store stopped this item after that, so the replay stops there too."""
         work = asyncio.ensure_future(self.work(item, tape))
         while tape.unused_calls() and not work.done():
             await asyncio.wait([work], timeout=0.01)
@@ -122,7 +122,7 @@ class Step(ABC):
         self, state: ItemState, result: ItemResult | None, tally: StepTally
     ) -> ItemState:
         if result is None:
-            return self.pass_over(state) if state.active else state
+            return state
         if isinstance(outcome := result.outcome, Diverged):
             raise outcome
         if self.run.fence:
@@ -131,7 +131,7 @@ class Step(ABC):
         self.run.seal.count(result.unrecorded)
         tally.add(outcome)
         if state.escalated:
-            step, item = state.escalated
+            step, item = state.escalated[-1]
             self.run.tally_of(step).escalate(item, outcome.usage)
         if outcome.status == "accepted":
             return self.apply(state, outcome.output)

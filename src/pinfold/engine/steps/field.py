@@ -29,7 +29,11 @@ class FieldStep(FunctionStep):
         return {"output": to_json(value)}
 
     def apply(self, state: ItemState, output: JsonValue) -> ItemState:
-        # A field makes up for a field that failed, but never for an answer.
-        if state.retrying and self.run.tally_of(state.stops[0].step).kind == "field":
-            state = state.stopped_by()
-        return state.with_field(self.name, output)
+        return with_field(self.run, state, self.name, output)
+
+
+def with_field(run: RunContext, state: ItemState, name: str, value: JsonValue) -> ItemState:
+    """A field makes up for a field that failed, but never for an answer."""
+    if all(run.tally_of(stop.step).kind == "field" for stop in state.stops):
+        state = state.stopped_by()
+    return state.with_field(name, value)

@@ -4,6 +4,7 @@ import itertools
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from pinfold.engine.context import RunContext
@@ -75,12 +76,16 @@ def _make(
     """A group and its outcome, unless it would have no member."""
     first, members, ids = None, list[Any](), list[str]()
     inputs, left_out, files = dict[str, None](), dict[str, None](), dict[str, None]()
+    counted = set[tuple[Path, bool]]()
     for state in states:
-        left_out |= dict.fromkeys(state.left_out if state.active else state.input_ids)
+        if not state.group_file or (state.group_file, state.active) not in counted:
+            counted |= {(state.group_file, state.active)} if state.group_file else set()
+            whole = state.with_inputs()
+            left_out |= dict.fromkeys(whole.left_out if state.active else whole.input_ids)
+            inputs |= dict.fromkeys(whole.input_ids if state.active else ())
         if state.active:
             first = first or state
             ids.append(state.id)
-            inputs |= dict.fromkeys(state.input_ids)
             files |= dict.fromkeys(state.files)
             member = state.fields | {"id": state.id, "output": state.item.output}
             members += [] if too_large else [member]
@@ -92,6 +97,7 @@ def _make(
         fields=fields | {"members": members, "left_out": list(left_out)},
         files=list(files),
         position=_AFTER_ALL_INPUTS + first.position.replace(".", "-"),
+        made_by=f"{first.made_by} grouped by {field}",
         inputs=list(inputs),
         left_out=list(left_out),
     )

@@ -61,7 +61,7 @@ class Items:
         name = name or (own_name if usable else "computed")
         step = OutputStep(run, name, function, schema, policy, seconds)
         value = run.computes(step.title, is_output=True)
-        return Results(step.map(self._file), self._lineage.plus(name, value))
+        return Results(step.map(self._file), self._lineage.answered(name, step.label, value))
 
     def split(self, function: split.Splitter, *, seconds: float | None = 300) -> Self:
         """An item for each dict that `function` yields, with those fields over its parent's.
@@ -82,8 +82,8 @@ class Items:
         if self._lineage.parents is None:
             raise UsageError(f'join("{name}") takes the parts that one split made; these are not')
         parents, lineage = self._lineage.parents
-        self._lineage.mark_outputs_read()
-        joined = split.join(run, parents, self._file, name, allow_failed=allow_failed)
+        joined, dropped = split.join(run, parents, self._file, name, allow_failed=allow_failed)
+        self._lineage.mark_outputs_read(but=dropped)
         value = run.computes(f"the joined field {name}", is_output=False)
         return type(self)(joined, lineage.plus(name, value))
 
@@ -112,8 +112,9 @@ class Items:
         if not isinstance(other, Items):
             raise UsageError(f"merge takes an earlier step's Results, not {type(other).__name__}")
         kind: Any = Results if isinstance(other, Results) else type(self)
-        merged = merge.merge(run, self._file, other._file)
-        return kind(merged, self._lineage.merged(other._lineage))  # type: ignore[no-any-return]
+        lineage = self._lineage.merged(other._lineage)
+        merged = merge.merge(run, self._file, other._file, lineage.last)
+        return kind(merged, lineage)  # type: ignore[no-any-return]
 
     def _stopped(self, status: Status) -> "Items":
         found = merge.stopped(RunContext.current(status), self._file, status)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, JsonValue
 from pinfold import hashes
 from pinfold.documents.file import check_passed_on, hashes_in, restore
 from pinfold.engine.context import RunContext
+from pinfold.engine.steps.field import with_field
 from pinfold.engine.steps.function import FunctionStep
 from pinfold.engine.steps.group import GROUP_FIELDS, is_group
 from pinfold.engine.tally import StepTally
@@ -75,7 +76,7 @@ class SplitStep(FunctionStep):
             return
         own = GROUP_FIELDS if is_group(parent) else ()  # Else each part would hold all members.
         inherited = {name: value for name, value in parent.fields.items() if name not in own}
-        known = set(parent.files)
+        known, made_from = set(parent.files), self._made_from(parent)
         with self._spool(parent.id).open("rb") as file:
             for number, line in enumerate(file, 1):
                 yield ItemState(
@@ -85,17 +86,28 @@ class SplitStep(FunctionStep):
                     outputs=parent.outputs,
                     escalated=parent.escalated,
                     position=f"{parent.position}.{number:06d}",
-                    inputs=parent.input_ids,
-                    left_out=parent.left_out,
+                    made_by=self.label,
                     parent=parent.id,
                     inherits=True,
+                    **made_from,
                 )
+
+    def _made_from(self, parent: ItemState) -> dict[str, Any]:
+        if not is_group(parent):
+            return {"inputs": parent.input_ids, "group_file": parent.group_file}
+        path = self.run.new_file()
+        path.write_text(parent.model_dump_json(include={"inputs", "left_out"}), encoding="utf-8")
+        return {"group_file": path}
 
 
 def join(
     run: RunContext, parents: ItemFile, parts: ItemFile, name: str, *, allow_failed: bool
-) -> ItemFile:
-    """The parents, each with its parts' outputs. Both files are in input order."""
+) -> tuple[ItemFile, set[str]]:
+    """The parents, each with its parts' last outputs, and the names of the parts' other outputs.
+
+    Both files are in input order.
+    """
+    dropped = set[str]()
     run.tallies.append(tally := StepTally(run.step_label("join"), "join", tolerance=1))
     left = (part for part in parts.states() if not part.carried)
 
@@ -111,19 +123,20 @@ def join(
                 )
             outputs.append(None if part.stops or part.inherits else part.item.output)
             stops += part.stops
+            if not part.stops:
+                dropped.update({*list(part.outputs)[:-1]} - parent.outputs.keys())
         failed = sum(each is None for each in outputs) if stops else 0
         if stops and not (allow_failed and failed < len(outputs)):
             # An error comes first, since a resume may yet mend it.
             state = parent.stopped_by(*sorted(stops, key=lambda stop: stop.status != "errored"))
+            ending = state.stops[0].model_dump(include={"status", "violations", "failure"})
         else:
-            state = parent.stopped_by().with_field(name, list[JsonValue](outputs))
-            tally.left_out += len({stop.item for stop in stops})
-        reason = state.stops[0].model_dump(include={"violations", "failure"}) if state.stops else {}
-        if stops and not state.stops:
-            reason = {"output": {"left_out": list(dict.fromkeys(stop.item for stop in stops))}}
-        outcome = Outcome(step=tally.name, item=parent.id, status=state.status, **reason)
-        run.record(outcome, live_calls=0)
-        tally.counts = tally.counts.plus(state.status)
+            state = with_field(run, parent, name, list[JsonValue](outputs))
+            left_out = list(dict.fromkeys(stop.item for stop in stops))
+            tally.left_out += len(left_out)
+            ending = {"status": "accepted", "output": {"left_out": left_out} if stops else None}
+        run.record(outcome := Outcome(step=tally.name, item=parent.id, **ending), live_calls=0)
+        tally.counts = tally.counts.plus(outcome.status)
         return state
 
-    return ItemFile.write(run.new_file(), map(joined, parents.states()))
+    return ItemFile.write(run.new_file(), map(joined, parents.states())), dropped
