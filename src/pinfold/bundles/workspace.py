@@ -37,7 +37,9 @@ class _Stamp(BaseModel):
     pushed_to: str | None = None
 
 
-def pin(project: Project, target: Path, *, push: bool = True) -> tuple[Bundle, Origin]:
+def pin(
+    project: Project, target: Path, *, flow: str | None = None, push: bool = True
+) -> tuple[Bundle, Origin]:
     """Bring the project's bundle up to date, push it to the DVC remote, and copy it to `target`."""
     if dvc_pipeline.inside_stage():
         return _pin_inside_stage(project, target)

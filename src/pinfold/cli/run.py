@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from pinfold.engine.job import AttemptResult, Job
 
 _PREVIEW_ITEMS = 10
-_SOURCES = "A table, folder or glob, local or s3://; MODULE:FUNCTION, or run:RUN."
+_SOURCES = (
+    "A table, folder or glob, local or s3://; db:VARIABLE/TABLE, MODULE:FUNCTION, results:FLOW, "
+    "or run:RUN."
+)
 
 
 @command()
@@ -47,6 +51,9 @@ def run(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Take no action, and write only to --out.")
     ] = False,
+    incremental: Annotated[
+        bool | None, Option("--incremental/--full", help="Take only new and changed items, or all.")
+    ] = None,
     concurrency: options.ConcurrencyOpt = None,
     rate_limit: Annotated[float | None, Option(help="Model requests a minute.")] = None,
     token_limit: Annotated[float | None, Option(help="Model tokens a minute.")] = None,
@@ -61,7 +68,7 @@ def run(
     from pinfold import cache, files
     from pinfold.bundles import dvc_pipeline
     from pinfold.bundles.project import Project
-    from pinfold.engine import inputs, outputs, planner
+    from pinfold.engine import delivery, inputs, outputs, planner
     from pinfold.flows import launcher, replays
     from pinfold.history import references
     from pinfold.prefect_api import server
@@ -76,10 +83,10 @@ def run(
     on_lock = env or rev or channel  # The working tree runs on what is installed.
     moment = options.parse_at(at)
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
-    overrides |= {"token_limit": token_limit, "patience": patience}
+    overrides |= {"token_limit": token_limit, "patience": patience, "incremental": incremental}
     overrides |= options.worker_settings(task_runner, scheduler)
     # On record, so that a resumed run writes where this one would have.
-    overrides["output"] = out if not out or "://" in out else str(Path(out).absolute())
+    overrides["output"] = out and inputs.absolute(out, Path.cwd())
     project = Project.nearest() if resume or channel else Project.find()
     store = options.open_store()
     if resumed := runs.find(store, resume) if resume else None:
@@ -101,7 +108,7 @@ def run(
                     flow = references.flow_of_channel(store, flow, channel)
                     pinned = references.from_channel(store, project, flow, channel, scratch)
                 else:
-                    pinned = planner.pin(Project.find(), rev, scratch)
+                    pinned = planner.pin(Project.find(), rev, scratch, flow)
                 if on_lock:
                     environment.enter_bundle(pinned.bundle.root)
                 only = inputs.Selection(items or (), limit)
@@ -116,14 +123,14 @@ def run(
                     only=only,
                 )
             configured = job.settings.output
-            if configured and project and "://" not in configured:
-                configured = str(project.root / configured)
+            if configured and project:
+                configured = inputs.absolute(configured, project.root)
             destination = out if out and "{" not in out else configured
-            if destination and not out:
-                outputs.check_writable(destination, scratch)
+            delivery.check(job, destination)
             if destination and not resumed:
                 base = project.root if project and not source else Path.cwd()
                 outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
+            read_at = job.plan.input.read_at
             if reuse:
                 locked = dvc_pipeline.locked_md5(project, Path(out)) if project and out else None
                 job, attempt = replays.reuse_or_run(job, locked, ready)
@@ -131,7 +138,7 @@ def run(
                 attempt = launcher.run_live(job, ready)
         if metrics:
             outputs.write_metrics(attempt.end, metrics)
-        return finish_run(job, attempt, destination)
+        return finish_run(job, attempt, destination, read_at=read_at)
 
 
 def finish_run(
@@ -139,18 +146,18 @@ def finish_run(
     attempt: "AttemptResult",
     destination: str | None,
     print_results: Callable[[], None] | None = None,
+    read_at: datetime | None = None,
     **extra: object,
 ) -> Output:
     """Write a run's results and summarise it. `print_results` replaces the preview of them."""
-    from pinfold.engine import outputs
+    from pinfold.engine import delivery, outputs
     from pinfold.history.queries import run_details
     from pinfold.store import runs
 
     end = attempt.end
     details = run_details(runs.load(job.store, job.plan.run_id, job.replay), job.bundle.manifest)
     preview = list(islice(outputs.read_results(job.results), _PREVIEW_ITEMS)) if end.results else []
-    if destination and end.results:
-        outputs.write_results(job.results, destination, job.store)
+    delivery.deliver(job, end, destination, read_at)
 
     def render() -> None:
         if preview:

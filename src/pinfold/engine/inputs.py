@@ -98,11 +98,15 @@ def project_root() -> Path:
     return Path(os.environ.get("PINFOLD_PROJECT") or Path.home())
 
 
+def is_path(place: str) -> bool:
+    """As opposed to a URL, a database's table, a function, or another run's input or results."""
+    named = place.startswith(("db:", "results:")) or _FUNCTION.fullmatch(place)
+    return not (named or "://" in place)
+
+
 def absolute(place: str, base: Path) -> str:
     """A path made absolute, so that a message or a record says where it was. URLs are kept."""
-    if "://" in place or _FUNCTION.fullmatch(place):
-        return place
-    return str(base / Path(place).expanduser())
+    return str(base / Path(place).expanduser()) if is_path(place) else place
 
 
 def from_project_root(place: str) -> str:
@@ -118,6 +122,14 @@ def read_input(
     spec: InputSpec, base: Path, store: Store, bundle: Bundle, flow: str, target: Path
 ) -> Input:
     """Write the input's snapshot to `target`."""
+    began = store.backend.now()
+    taken = _read(spec, base, store, bundle, flow, target)
+    return taken.model_copy(update={"read_at": taken.read_at or began})
+
+
+def _read(
+    spec: InputSpec, base: Path, store: Store, bundle: Bundle, flow: str, target: Path
+) -> Input:
     source, needs = spec.source, bundle.manifest.flows[flow].needs
     if (base / source).exists() or not _FUNCTION.fullmatch(source):
         source = fill_time(source, spec.moment)

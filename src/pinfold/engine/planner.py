@@ -37,14 +37,16 @@ class PinnedBundle:
     """`project` is a copy of a past commit."""
 
 
-def pin(project: Project, revision: str | None, scratch: Path) -> PinnedBundle:
-    """The working tree's bundle, or a commit's."""
+def pin(
+    project: Project, revision: str | None, scratch: Path, flow: str | None = None
+) -> PinnedBundle:
+    """The working tree's bundle, or a commit's. It may matter for which flow."""
     if revision is None:
-        bundle, origin = workspace.pin(project, scratch / "bundle")
+        bundle, origin = workspace.pin(project, scratch / "bundle", flow=flow)
         pushed = project.remote if not dvc_pipeline.inside_stage() else None
         return PinnedBundle(bundle, origin, project, pushed.url if pushed else None)
     past, commit = workspace.export(project, revision, scratch / "tree")
-    bundle, _ = workspace.pin(past, scratch / "bundle", push=False)
+    bundle, _ = workspace.pin(past, scratch / "bundle", flow=flow, push=False)
     return PinnedBundle(bundle, Origin(commit, dirty=False), past, exported=True)
 
 
@@ -124,6 +126,7 @@ def new_job(
         dirty=pinned.origin.dirty,
         input=taken,
         actions=actions and settings.actions,
+        dry_run=not actions,
         channel=pinned.channel,
         scheduled_for=at,
     )

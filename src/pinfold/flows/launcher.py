@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold import log
-from pinfold.engine import attempts, outputs
+from pinfold.engine import attempts, delivery
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.environments import mismatches, overlays
 from pinfold.errors import PinfoldError
@@ -57,8 +57,8 @@ def run_deployed(job: Job) -> dict[str, Any]:
         try:
             return _try_once(runner)
         finally:
-            if job.settings.output and runner.result and runner.result.end.results:
-                outputs.write_results(job.results, job.settings.output, job.store)
+            if runner.result:
+                delivery.deliver(job, runner.result.end, job.settings.output)
 
 
 def _try_once(runner: attempts.AttemptRunner) -> dict[str, Any]:

@@ -43,6 +43,12 @@ class Input(Part):
     """False where a scheduled run failed before it had its input. The snapshot is then empty."""
     files: OmittedIfZero = 0
     """How many items have files. Each one's line in the snapshot lists their hashes."""
+    read_at: Annotated[datetime | None, OMITTED_IF_NONE] = None
+    """When reading began, by the store's clock. Of two versions of an item, the later is newer."""
+    skipped: OmittedIfZero = 0
+    """How many more the source had, which an incremental run left out."""
+    from_run: Annotated[str | None, OMITTED_IF_NONE] = None
+    """For `results:FLOW`, the run whose results these are."""
 
 
 class Plan(Part):
@@ -56,6 +62,8 @@ class Plan(Part):
     input: Input
     actions: bool
     """Whether actions take effect."""
+    dry_run: Annotated[bool, Field(exclude_if=lambda dry: not dry)] = False
+    """It was asked to leave no mark. A staging run takes no action either, and is no dry run."""
     purpose: Purpose = "run"
     parent: str | None = None
     """The run that this one repeats or forks, or the experiment that it is a trial of."""

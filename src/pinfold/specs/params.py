@@ -24,6 +24,14 @@ class RunSettings(Spec):
     files: tuple[str, ...] = ()
     """The input's columns that hold paths of files, each from the table's folder."""
     output: str | None = None
+    output_columns: tuple[str, ...] = ()
+    """The input's columns to write beside each result."""
+    output_versions: bool = False
+    """Add `run_id`, `bundle_id`, `model` and `cost` to a result file. A table always has them."""
+    incremental: bool = False
+    """Take only the items that are new or changed."""
+    retry_errored: Annotated[int, Field(ge=0, le=100)] = 3
+    """On how many later incremental runs an item that errored is tried again."""
     actions: bool = True
     """False takes none, as for a staging deployment."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
