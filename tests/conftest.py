@@ -111,3 +111,30 @@ def built_ledgers(tmp_path_factory, shared_endpoint):
 def ledgers(built_ledgers, tmp_path):
     """Flows that split, group and escalate, whose runs and trials stay in this process."""
     return built_ledgers.reset(tmp_path)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path, monkeypatch):
+    """An empty one, whose URL is in the variable `DW`."""
+    from harness.databases import Database
+
+    if request.param == "postgres" and not shutil.which("initdb"):
+        pytest.skip("needs Postgres on PATH")
+    made = Database.postgres() if request.param == "postgres" else Database.sqlite(tmp_path)
+    monkeypatch.setenv("DW", made.url)
+    return made
+
+
+@pytest.fixture(scope="module")
+def built_nights(built_minimal, tmp_path_factory):
+    from harness.nights import Nights
+
+    folder = tmp_path_factory.mktemp("nights")
+    with Nights(built_minimal.copy(folder / "project"), folder) as nights:
+        yield nights
+
+
+@pytest.fixture
+def nights(built_nights, database, tmp_path):
+    """A job from the table `tickets` to the table `labels`, whose runs stay in this process."""
+    return built_nights.reset(tmp_path / "store")

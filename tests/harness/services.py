@@ -161,6 +161,8 @@ def pid_of(name):
 def stop_all():
     for file in home().glob("*.pid"):
         kill(pid_of(file.stem))
+    for file in home().glob("*.folder"):
+        shutil.rmtree(file.read_text(), ignore_errors=True)
 
 
 def _prefect_server(url):

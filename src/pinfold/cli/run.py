@@ -68,6 +68,7 @@ def run(
     from pinfold import cache, files
     from pinfold.bundles import dvc_pipeline
     from pinfold.bundles.project import Project
+    from pinfold.databases.address import is_table
     from pinfold.engine import delivery, inputs, outputs, planner
     from pinfold.flows import launcher, replays
     from pinfold.history import references
@@ -76,6 +77,11 @@ def run(
 
     if resume and (source or limit or items or rev or channel or at or reuse or dry_run):
         raise UsageError("--resume keeps the run's own bundle, input and actions; drop the others")
+    if reuse and incremental:
+        raise UsageError("--reuse stands for a run of the whole input; drop it, or --incremental")
+    if resume and incremental is not None:
+        raise UsageError("--resume keeps the run's own input; drop --incremental or --full")
+    incremental = False if reuse else incremental
     if rev and channel:
         raise UsageError("--rev and --channel each name a bundle; give one")
     if env == "recorded" and not resume:
@@ -96,7 +102,7 @@ def run(
         environment.choose(env)
     with cache.scratch() as scratch:
         if out:
-            outputs.check_writable(out, scratch)
+            outputs.check_destination(out, scratch)
         if metrics:
             files.check_writable(metrics)
         store.probe()
@@ -125,12 +131,12 @@ def run(
             configured = job.settings.output
             if configured and project:
                 configured = inputs.absolute(configured, project.root)
-            destination = out if out and "{" not in out else configured
+            destination = out if out and "{" not in out and not is_table(out) else configured
             delivery.check(job, destination)
             if destination and not resumed:
                 base = project.root if project and not source else Path.cwd()
                 outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
-            read_at = job.plan.input.read_at
+            as_of = job.plan.input.as_of
             if reuse:
                 locked = dvc_pipeline.locked_md5(project, Path(out)) if project and out else None
                 job, attempt = replays.reuse_or_run(job, locked, ready)
@@ -138,7 +144,7 @@ def run(
                 attempt = launcher.run_live(job, ready)
         if metrics:
             outputs.write_metrics(attempt.end, metrics)
-        return finish_run(job, attempt, destination, read_at=read_at)
+        return finish_run(job, attempt, destination, as_of=as_of)
 
 
 def finish_run(
@@ -146,7 +152,7 @@ def finish_run(
     attempt: "AttemptResult",
     destination: str | None,
     print_results: Callable[[], None] | None = None,
-    read_at: datetime | None = None,
+    as_of: datetime | None = None,
     **extra: object,
 ) -> Output:
     """Write a run's results and summarise it. `print_results` replaces the preview of them."""
@@ -157,7 +163,7 @@ def finish_run(
     end = attempt.end
     details = run_details(runs.load(job.store, job.plan.run_id, job.replay), job.bundle.manifest)
     preview = list(islice(outputs.read_results(job.results), _PREVIEW_ITEMS)) if end.results else []
-    delivery.deliver(job, end, destination, read_at)
+    delivery.deliver(job, end, destination, as_of)
 
     def render() -> None:
         if preview:

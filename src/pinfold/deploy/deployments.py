@@ -21,6 +21,7 @@ from pydantic import BaseModel, JsonValue, PositiveFloat, ValidationError
 
 from pinfold import tables, yaml_reader
 from pinfold.bundles.project import Project
+from pinfold.databases.address import TableAddress, is_table
 from pinfold.deploy import watch_flow
 from pinfold.engine import outputs, planner
 from pinfold.errors import ServiceError, UsageError, suggest
@@ -188,9 +189,14 @@ def _validate(
         parameters = {key: settings.pop(key, None) for key in ("input", "output")} | parameters
         parameters["settings"] = settings | (parameters.get("settings") or {})
         planner.merge_settings({}, parameters["settings"])
+        if is_table(source := str(parameters["input"])):
+            TableAddress.parse(source)  # A URL in its place must not reach Prefect.
         if output := parameters["output"]:
             try:
-                tables.check_format(PurePath(str(output)))
+                if is_table(str(output)):
+                    TableAddress.parse(str(output)).check_output()
+                else:
+                    tables.check_format(PurePath(str(output)))
                 outputs.check_not_input(str(parameters["input"]), str(output))
             except UsageError as error:
                 raise UsageError(f"{where('parameters')}: {error}") from None

@@ -1,19 +1,132 @@
-"""Delivering a run's results to where its user wants them."""
+"""Delivering a run's results to a file or a table, and logging that for incremental runs."""
 
+import json
+from collections.abc import Iterator, Mapping, Set
 from datetime import datetime
+from pathlib import Path
 
-from pinfold.engine import outputs
+from pinfold.databases.address import TableAddress, fill_channel, is_table
+from pinfold.engine import outputs, result_rows
+from pinfold.engine.flow_scan import find_steps
+from pinfold.engine.incremental import checkpoints
 from pinfold.engine.job import Job
+from pinfold.errors import PinfoldError, UsageError
+from pinfold.log import logger
+from pinfold.progress import counted
+from pinfold.records.deliveries import Delivery
 from pinfold.records.runs import End
+from pinfold.store import deliveries, runs
 
 
 def check(job: Job, destination: str | None) -> None:
     """Refuse, before any call is paid for, a destination that could not take the results."""
-    if destination:
+    if destination and is_table(destination):
+        _check_table(job, TableAddress.parse(fill_channel(destination, job.plan.channel)))
+    elif destination:
         outputs.check_writable(destination, job.scratch)
+        if job.plan.input.skipped and Path(destination).exists():
+            logger.warning(
+                f"{destination} is replaced by the results of this run's items alone; for all of "
+                "them, write to a table, or put {scheduled} in the file's name"
+            )
 
 
-def deliver(job: Job, end: End, destination: str | None, read_at: datetime | None = None) -> None:
-    """`read_at` is for a reused run, whose input has been read again since and found the same."""
-    if destination and end.results:
-        outputs.write_results(job.results, destination, job.store)
+def deliver(job: Job, end: End, destination: str | None, as_of: datetime | None = None) -> None:
+    """`as_of` is for a reused run, whose input has been read again since and found the same."""
+    if not end.results:
+        return
+    run = runs.load(job.store, job.plan.run_id, end.attempt)
+    as_of = as_of or run.as_of
+    table = (
+        fill_channel(destination, job.plan.channel)
+        if destination and is_table(destination)
+        else None
+    )
+    try:
+        if table:
+            _write_table(job, run, TableAddress.parse(table), as_of)
+        elif destination:
+            lines = _lines(job, run, versions=job.settings.output_versions)
+            outputs.write_lines(lines, destination, job.store, job.scratch)
+    except PinfoldError as error:
+        flag = "" if job.plan.purpose == "run" else f" --out {destination}"
+        again = f"the results are safe in the store; to deliver them: pinfold run --resume {run.id}"
+        error.args = (f"{error}; {again}{flag}",)
+        raise
+    grouped = any(step.kind == "group" for step in end.steps)
+    real = job.plan.purpose == "run" and not (job.plan.dry_run or job.replay)
+    if real and job.plan.input.items and not grouped:
+        _log(job, table, Delivery(run_id=run.id, attempt=end.attempt, as_of=as_of))
+
+
+def _lines(job: Job, run: runs.Run, *, versions: bool) -> Iterator[result_rows.ResultLine]:
+    lines = outputs.read_results(job.results)
+    lines = result_rows.with_columns(lines, job.input, job.settings.output_columns)
+    return result_rows.with_versions(lines, run) if versions else lines
+
+
+def _check_table(job: Job, address: TableAddress) -> None:
+    from pinfold.databases import output_table
+
+    if job.plan.dry_run or job.plan.purpose != "run":
+        kind = "dry run" if job.plan.dry_run else job.plan.purpose
+        raise UsageError(f"a {kind} writes no table; give --out a file")
+    with job.input.open("rb") as file:
+        first = json.loads(file.readline() or "null")
+    # An errored item's row has the most nulls, so it finds a column that refuses them.
+    line = {"status": "errored", "violations": [], "run_id": job.plan.run_id}
+    line |= {"bundle_id": job.plan.bundle_id, "id": first and first["id"]}
+    names = result_rows.column_names(job.settings.output_columns) if first else {}
+    line |= {names[name]: first["fields"].get(name) for name in names}
+    row = result_rows.table_row(line, job.settings.output_columns)
+    sample = output_table.Entry(first["id"], row) if first else None
+    agents = _answering(job)
+    choices = result_rows.declared_types(job.bundle, agents)
+    output_table.check(address, sample, _any_of(choices) if len(agents) == 1 else {}, choices)
+
+
+def _any_of(choices: Mapping[str, list[Set[type]]]) -> dict[str, set[type]]:
+    return {name: set[type]().union(*each) for name, each in choices.items()}
+
+
+def _answering(job: Job) -> list[str]:
+    """The agents whose outputs may be the results. A computed output may have any types."""
+    flow, manifest = job.plan.flow, job.bundle.manifest
+    module = manifest.flows[flow].entrypoint.partition(":")[0]
+    steps = find_steps(job.bundle.root, module, flow, manifest.flow_params(flow))
+    return [] if any(step.call == "output" for step in steps) else manifest.flows[flow].agents
+
+
+def _write_table(job: Job, run: runs.Run, address: TableAddress, as_of: datetime) -> None:
+    from pinfold.databases.output_table import Entry, write
+
+    def entries() -> Iterator[Entry]:
+        for line in _lines(job, run, versions=True):
+            own = result_rows.input_id(line)
+            yield Entry(own, result_rows.table_row(line, job.settings.output_columns))
+            yield from (Entry(item, None) for item in line.get("inputs", ()) if item != own)
+
+    agents = {line["agent"] for line in outputs.read_results(job.results)} - {None}
+    if not agents and len(possible := _answering(job)) == 1:
+        agents = set(possible)
+    declared = _any_of(result_rows.declared_types(job.bundle, agents))
+    if outdated := write(address, entries(), as_of, declared):
+        logger.warning(
+            f"{address} has later versions of {counted(outdated, 'item')}, and keeps those rows"
+        )
+
+
+def _log(job: Job, table: str | None, delivery: Delivery) -> None:
+    plan = job.plan
+    scope = deliveries.Scope(plan.flow, plan.channel, table, plan.actions)
+    try:
+        deliveries.record_delivery(job.store, scope, delivery)
+    except PinfoldError as error:
+        if job.settings.incremental:
+            raise
+        # As under an access policy that was written for an earlier Pinfold.
+        logger.warning(f"an incremental run will not know what this run finished: {error}")
+    if job.settings.incremental:
+        # Now, and not at the next run, by when `gc` may have deleted this one.
+        with checkpoints.current_state(job.store, scope, save=True):
+            pass

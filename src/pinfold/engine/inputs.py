@@ -2,10 +2,11 @@
 
 import json
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,19 @@ from typing import Any
 from pinfold import hashes, tables
 from pinfold.artifacts import code
 from pinfold.bundles.bundle import Bundle, activated
+from pinfold.databases.address import TableAddress, fill_channel, is_table
 from pinfold.documents.file import files_in, hashes_in, restore
-from pinfold.engine import file_inputs
+from pinfold.engine import file_inputs, flow_inputs
+from pinfold.engine.incremental.selection import Incremental, PendingRows
 from pinfold.errors import PinfoldError, ServiceError, UsageError, suggest
 from pinfold.log import logger
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Input
+from pinfold.specs import RunSettings
 from pinfold.store import Store, input_files, runs
 from pinfold.store.backend import Missing
+from pinfold.store.deliveries import Scope
+from pinfold.tables.decoding import open_text
 
 UNREADABLE = "the input cannot be read: "
 _IDS_TO_SUGGEST = 1000
@@ -38,9 +44,11 @@ class Selection:
     def __bool__(self) -> bool:
         return bool(self.ids or self.limit)
 
-    def of(self, rows: Iterable[tables.Row], source: str) -> Iterator[tables.Row]:
+    def of(
+        self, rows: Iterable[tables.Row], source: str, pending: PendingRows
+    ) -> Iterator[tables.Row]:
         """It reads no further than it must."""
-        return islice(self._with_ids(rows, source) if self.ids else rows, self.limit)
+        return islice(pending.of(self._with_ids(rows, source) if self.ids else rows), self.limit)
 
     def _with_ids(self, rows: Iterable[tables.Row], source: str) -> Iterator[tables.Row]:
         left, first = dict.fromkeys(self.ids), list[str]()
@@ -57,15 +65,39 @@ class Selection:
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a run is to read: a table, a folder, a glob, `run:ID`, or `module:function`."""
+    """What a run is to read, and which of its items."""
 
     source: str
+    """A table, a folder, a glob, `db:VARIABLE/NAME`, `results:FLOW`, `run:ID` or a function."""
     moment: datetime
     """The time that fills in `{scheduled}`, and that a function is called with."""
     encoding: str | None = None
     files: Sequence[str] = ()
     """The columns that hold paths."""
     only: Selection = Selection()
+    columns: Sequence[str] = ()
+    """Those that it must have, beside the ones that the flow's agents see."""
+    channel: str | None = None
+    incremental: Incremental | None = None
+
+    @classmethod
+    def of(
+        cls, source: str, moment: datetime, settings: RunSettings, flow: str, channel: str | None
+    ) -> "InputSpec":
+        table = settings.output if is_table(settings.output) else None
+        table = table and fill_time(fill_channel(table, channel), moment)
+        scope = Scope(flow, channel, table, settings.actions)
+        return cls(
+            source,
+            moment,
+            settings.encoding,
+            settings.files,
+            columns=[name for name in settings.output_columns if name.lower() != "id"],
+            channel=channel,
+            incremental=Incremental(scope, settings.retry_errored)
+            if settings.incremental
+            else None,
+        )
 
 
 def table_rows(
@@ -100,7 +132,7 @@ def project_root() -> Path:
 
 def is_path(place: str) -> bool:
     """As opposed to a URL, a database's table, a function, or another run's input or results."""
-    named = place.startswith(("db:", "results:")) or _FUNCTION.fullmatch(place)
+    named = is_table(place) or place.startswith(flow_inputs.PREFIX) or _FUNCTION.fullmatch(place)
     return not (named or "://" in place)
 
 
@@ -122,47 +154,69 @@ def read_input(
     spec: InputSpec, base: Path, store: Store, bundle: Bundle, flow: str, target: Path
 ) -> Input:
     """Write the input's snapshot to `target`."""
-    began = store.backend.now()
-    taken = _read(spec, base, store, bundle, flow, target)
-    return taken.model_copy(update={"read_at": taken.read_at or began})
+    source, pending = fill_channel(spec.source, spec.channel), PendingRows(store, spec.incremental)
+    needs = [*bundle.manifest.flows[flow].needs, *spec.columns]
+    folder, scratch, began = str(base.absolute()), target.parent, store.steady_time()
+    # A source that takes the time may give the rows as they were then.
+    then = min(began, spec.moment.astimezone(UTC))
 
+    def take(rows: Iterable[tables.Row], as_of: datetime, **more: object) -> Input:
+        chosen = spec.only.of(rows, source, pending)
+        taken = snapshot(source, _warning_of_files(chosen), target)
+        known = {"as_of": as_of, "partial": bool(spec.only), "skipped": pending.skipped}
+        return taken.model_copy(update=known | more)
 
-def _read(
-    spec: InputSpec, base: Path, store: Store, bundle: Bundle, flow: str, target: Path
-) -> Input:
-    source, needs = spec.source, bundle.manifest.flows[flow].needs
-    if (base / source).exists() or not _FUNCTION.fullmatch(source):
+    timed = bool(_SCHEDULED.search(source))
+    if not is_table(source) and ((base / source).exists() or is_path(source) or "://" in source):
         source = fill_time(source, spec.moment)
         rows = table_rows(
-            source,
-            base,
-            store,
-            target.parent,
-            needs=needs,
-            encoding=spec.encoding,
-            files=spec.files,
+            source, base, store, scratch, needs=needs, encoding=spec.encoding, files=spec.files
         )
-        return snapshot(source, _warning_of_files(spec.only.of(rows, source)), target)
+        return take(rows, then if timed else began)
+    if is_table(source):
+        from pinfold.databases import reader
+
+        address = TableAddress.parse(source := fill_time(source, spec.moment))
+        if address.is_query:
+            query = _query_of(address, bundle)
+            timed |= reader.takes_time(query)
+            rows = reader.read_query(address, query, spec.moment, [*needs, *spec.files])
+        else:
+            rows = reader.read_table(address, [*needs, *spec.files])
+        rows = file_inputs.with_files(rows, spec.files, folder, source, store)
+        return take(rows, then if timed else began)
+    if source.startswith(flow_inputs.PREFIX):
+        latest, *others = found = flow_inputs.find_runs(store, source, spec.channel)
+        rows = flow_inputs.rows(found, source, needs, scratch)
+        return take(rows, began, from_run=latest.id, earlier_runs=[run.id for run in others])
     if source.startswith("run:"):
         earlier = runs.find(store, source.removeprefix("run:"))
-        if spec.only:
-            rows = spec.only.of(stored_rows(earlier, target.parent), source)
-            return snapshot(f"run:{earlier.id}", rows, target)
+        source, before = f"run:{earlier.id}", earlier.plan.input
+        if spec.only or spec.incremental:
+            lineage = before.model_dump(include={"from_run", "earlier_runs"})
+            return take(stored_rows(earlier, scratch), earlier.as_of, **lineage)
         earlier.download_input(target)
-        return earlier.plan.input.model_copy(update={"source": f"run:{earlier.id}"})
-    folder = str(base.absolute())
+        return before.model_copy(update={"source": source, "as_of": earlier.as_of, "skipped": 0})
     with activated(bundle):
         function = code.resolve(source, "the input")
         try:
             records = (_without_files(each, source) for each in function(spec.moment))
             rows = tables.from_records(records, name=source, needs=[*needs, *spec.files])
-            rows = file_inputs.with_files(rows, spec.files, folder, source, store)
-            return snapshot(source, _warning_of_files(spec.only.of(rows, source)), target)
+            return take(file_inputs.with_files(rows, spec.files, folder, source, store), then)
         except PinfoldError:
             raise
         except Exception as error:
             cause = code.describe_error(error)
             raise ServiceError(f"the source {source} failed: {cause}") from None
+
+
+def _query_of(address: TableAddress, bundle: Bundle) -> str:
+    known = [file.path for file in bundle.manifest.files if file.path.lower().endswith(".sql")]
+    if (path := posixpath.normpath(address.name)) not in known:
+        hint = suggest(path, known) if known else "put it under artifacts/"
+        raise UsageError(f"{address}: the bundle has no {path}; {hint}")
+    with (bundle.root / path).open("rb") as file, open_text(file, path, None) as text:
+        return text.read()
 
 
 def _without_files(record: Mapping[str, Any], source: str) -> Mapping[str, Any]:

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pinfold import files, hashes, tables
+from pinfold.databases.address import TableAddress, is_table
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import ServiceError, UsageError
 from pinfold.items import ItemFile, ItemState
@@ -40,7 +41,17 @@ def read_results(results: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, file)
 
 
+def check_destination(destination: str, scratch: Path) -> None:
+    """For a command that may write a table too. Whether that fits is known only with the job."""
+    if is_table(destination):
+        TableAddress.parse(destination).check_output()
+    else:
+        check_writable(destination, scratch)
+
+
 def check_writable(destination: str, scratch: Path) -> None:
+    if is_table(destination):
+        raise UsageError("only pinfold run and deployments write a table; give --out a file")
     remote = destination.startswith("s3://")
     tables.check_writable(scratch / Path(destination).name if remote else Path(destination))
 
@@ -48,7 +59,8 @@ def check_writable(destination: str, scratch: Path) -> None:
 def check_not_input(source: str, destination: str) -> None:
     """Each is a URL, or a path from the working directory."""
     if os.path.realpath(source) == os.path.realpath(destination):
-        raise UsageError(f"{destination} is the input too; write the results to another file")
+        other = "table" if is_table(destination) else "file"
+        raise UsageError(f"{destination} is the input too; write the results to another {other}")
     if Path(os.path.realpath(destination)).is_relative_to(os.path.realpath(source)):
         raise UsageError(
             f"{destination} is in the input's folder, so the next run would read it; "
@@ -57,18 +69,22 @@ def check_not_input(source: str, destination: str) -> None:
 
 
 def write_results(results: Path, destination: str, store: Store) -> None:
+    write_lines(read_results(results), destination, store, results.parent)
+
+
+def write_lines(
+    lines: Iterable[dict[str, Any]], destination: str, store: Store, scratch: Path
+) -> None:
     if destination.startswith("s3://"):
         folder, _, name = destination.rpartition("/")
-        converted = results.parent / "delivery" / name
-        tables.write(converted, read_results(results))
+        converted = scratch / "delivery" / name
+        tables.write(converted, lines)
         Address(folder, store.address.options).backend().overwrite(name, converted)
         return
     try:
-        tables.write(Path(destination), read_results(results))
+        tables.write(Path(destination), lines)
     except OSError as error:
-        raise ServiceError(
-            f"cannot write {destination}: {error.strerror}; the results are safe in the store"
-        ) from None
+        raise ServiceError(f"cannot write {destination}: {error.strerror}") from None
 
 
 def write_metrics(end: End, path: Path) -> None:

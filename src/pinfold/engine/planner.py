@@ -13,6 +13,7 @@ from pinfold.bundles import dvc_pipeline, transfer, workspace
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
+from pinfold.databases.address import fill_channel, is_table
 from pinfold.engine import file_inputs, inputs
 from pinfold.engine.job import INPUT, Job
 from pinfold.errors import UsageError, suggest
@@ -99,17 +100,18 @@ def new_job(
     if pinned.exported and not overrides.get("input") and not Path(place).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
     in_stage = dvc_pipeline.inside_stage() and not overrides.get("input")
-    if project and in_stage:
+    if project and in_stage and inputs.is_path(settings.input):
         dvc_pipeline.warn_of_untracked_input(
             project, [file_inputs.split_glob(settings.input)[0] or "."]
         )
-    spec = inputs.InputSpec(
-        settings.input,
-        moment := at or now(),
-        settings.encoding,
-        settings.files,
-        only or inputs.Selection(),
+    # To ask for certain items, or for a past run's, is to want them run.
+    named = (only and only.ids) or settings.input.startswith("run:")
+    if named and not overrides.get("incremental"):
+        settings = settings.model_copy(update={"incremental": False})
+    spec = inputs.InputSpec.of(
+        settings.input, moment := at or now(), settings, flow, pinned.channel
     )
+    spec = dataclasses.replace(spec, only=only or inputs.Selection())
     taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
     if project and in_stage and settings.files:
         with input_files.Origins(scratch / INPUT) as origins:
@@ -117,7 +119,11 @@ def new_job(
     # The configured output is for the flow's real, whole and present work.
     explicit_only = not actions or only or taken.source.startswith("run:")
     output = overrides.get("output") if explicit_only else settings.output
-    settings = settings.model_copy(update={"output": output and inputs.fill_time(output, moment)})
+    output = output and inputs.fill_time(fill_channel(output, pinned.channel), moment)
+    if is_table(output) and not actions:
+        logger.warning(f"a dry run writes no table, so {output} is left as it is")
+        output = None
+    settings = settings.model_copy(update={"output": output})
     plan = Plan(
         run_id=runs.new_id(),
         flow=flow,

@@ -185,8 +185,8 @@ class DiagnosisTrials:
         plan = self.run.plan
         try:
             if not plan.input.read:
-                moment, encoding = plan.scheduled_for or now(), self._settings.encoding
-                spec = inputs.InputSpec(plan.input.source, moment, encoding, self._settings.files)
+                moment, source = plan.scheduled_for or now(), plan.input.source
+                spec = inputs.InputSpec.of(source, moment, self._settings, plan.flow, plan.channel)
                 self._runner.prepare(arm.bundle, spec)
             elif fatal := self._trial(arm, []).fatal:
                 raise fatal

@@ -18,7 +18,7 @@ from pinfold.history import cases
 from pinfold.history.cases import CaseResult
 from pinfold.history.compare import tool_calls
 from pinfold.history.flow_shape import shape_of_flow
-from pinfold.history.item_tree import ItemTree
+from pinfold.recording.item_tree import ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Call
 from pinfold.stages import builds

@@ -29,9 +29,9 @@ from pinfold.flows.pull_step import start_up
 from pinfold.history import cases
 from pinfold.history.cases import CaseRows, ResultIndex
 from pinfold.history.flow_shape import shape_of_flow
-from pinfold.history.item_tree import ItemTree
 from pinfold.prefect_api import internals, outages, server
 from pinfold.processes.children import Child, ChildPool
+from pinfold.recording.item_tree import ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import UNAVAILABLE, Failure, Unknown, Usage
 from pinfold.records.runs import Plan

@@ -53,6 +53,7 @@ def run_deployed(job: Job) -> dict[str, Any]:
     log.to_stderr()
     overlays.check_active(job.bundle.root)
     mismatches.warn(job.bundle.root)
+    delivery.check(job, job.settings.output)
     with attempts.prepare(job, WorkerExecutor) as runner:
         try:
             return _try_once(runner)

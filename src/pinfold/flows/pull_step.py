@@ -22,6 +22,7 @@ from pinfold.artifacts.import_guard import ImportGuard
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
+from pinfold.databases.address import fill_channel
 from pinfold.engine import attempts, inputs, loader, outputs, planner
 from pinfold.engine.job import INPUT, Job
 from pinfold.environments import overlays
@@ -132,8 +133,8 @@ def _plan_job(
     slot = schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
     run_id, earlier = find_slot_run(store, slot)
     if output := given.get("output"):
-        output = inputs.from_project_root(inputs.fill_time(output, moment))
-        outputs.check_writable(output, scratch)
+        output = inputs.from_project_root(inputs.fill_time(fill_channel(output, channel), moment))
+        outputs.check_destination(output, scratch)
     settings = planner.merge_settings(
         {}, (given.get("settings") or {}) | {"input": given.get("input"), "output": output}
     )
@@ -147,9 +148,8 @@ def _plan_job(
     retried = earlier and earlier.start.prefect_run_id == str(flow_run.id)
     pin = earlier.plan if earlier and retried else channels.current(store, flow, channel)
     bundle = transfer.materialise(store, pin.bundle_id, scratch / "bundle")
-    spec = inputs.InputSpec(
-        inputs.from_project_root(settings.input), moment, settings.encoding, settings.files
-    )
+    source = inputs.from_project_root(settings.input)
+    spec = inputs.InputSpec.of(source, moment, settings, flow, channel)
     snapshot, overlay, error = scratch / INPUT, None, None
     try:
         overlay = overlays.for_bundle(bundle.root)

@@ -14,7 +14,7 @@ from typing import Any
 from pinfold import cache
 from pinfold.engine import inputs, outputs
 from pinfold.items import group_id
-from pinfold.records.recording import Status
+from pinfold.records.recording import Status, worst
 from pinfold.records.runs import Counts
 from pinfold.store.runs import Run
 from pinfold.tables import Row
@@ -77,12 +77,6 @@ class ResultIndex:
     def of(self, case: CaseRows) -> CaseResult:
         numbers = {number for row in case.rows for number in self._by_row.get(row.id, ())}
         return CaseResult(case, [self.lines[number] for number in sorted(numbers)])
-
-
-def worst(statuses: Iterable[Status]) -> Status:
-    """An error comes first, since it leaves open whether the whole would have been rejected."""
-    order: list[Status] = ["accepted", "rejected", "errored"]
-    return max(statuses, key=order.index, default=order[0])
 
 
 def rows_of(line: ResultLine) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pinfold.bundles.bundle import Bundle
-from pinfold.stages.flow_scan import find_steps
+from pinfold.engine.flow_scan import find_steps
 
 
 @dataclass(frozen=True)

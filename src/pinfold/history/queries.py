@@ -9,9 +9,9 @@ from pydantic import JsonValue, computed_field, model_serializer
 from pinfold import cache
 from pinfold.errors import DamageError, UsageError
 from pinfold.history import cases
-from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.history.serialization import IsoTime, NotInJson
 from pinfold.log import logger
+from pinfold.recording.item_tree import ItemNode, ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.records.bundles import Kind, Manifest
 from pinfold.records.encoding import Part

@@ -1,6 +1,7 @@
 """`pinfold undo`: reversing a run's actions, with the code that the run itself had."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from pinfold import cache, progress
 from pinfold.actions import undo
@@ -10,6 +11,7 @@ from pinfold.bundles.bundle import activated
 from pinfold.errors import UsageError
 from pinfold.log import logger
 from pinfold.records.encoding import Part, Record
+from pinfold.store import deliveries
 from pinfold.store.file_cache import FileCache
 from pinfold.store.runs import Run
 
@@ -54,11 +56,22 @@ def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
         report = _plan(run, actions := undo.in_effect(store, run.id, actions))
         if (more := len(actions) - len(plan.planned)) > 0:
             logger.warning(f"the run has gone on since the plan; undoing its {more:,} more too")
-        with progress.meter("Undoing", len(actions)) as advance:
+        with _logged(run, report), progress.meter("Undoing", len(actions)) as advance:
             for done, result in enumerate(undo.undo(actions), 1):
                 (report.undone if result.settled else report.remaining).append(result)
                 advance(done)
     return report
+
+
+@contextmanager
+def _logged(run: Run, report: UndoReport) -> Iterator[None]:
+    """For incremental runs: before, in case of a kill, and after, for one that ran meanwhile."""
+    items = [each.item for each in report.planned]
+    deliveries.record_undo(run.folder.store, run.plan, items)
+    try:
+        yield
+    finally:
+        deliveries.record_undo(run.folder.store, run.plan, items)
 
 
 def _plan(run: Run, actions: list[undo.ActionInEffect]) -> UndoReport:

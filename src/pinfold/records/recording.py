@@ -1,5 +1,6 @@
 """The lines of a recording: calls to the outside, and each item's outcome in each step."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue
@@ -26,6 +27,12 @@ GROUP_TOO_LARGE = "group_too_large"
 
 Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]
 OmittedIfZero = Annotated[int, Field(exclude_if=lambda count: not count)]
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    """An error comes first, since it leaves open whether the whole would have been rejected."""
+    order: list[Status] = ["accepted", "rejected", "errored"]
+    return max(statuses, key=order.index, default=order[0])
 
 
 class CodedMessage(str):

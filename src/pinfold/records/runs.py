@@ -18,6 +18,7 @@ Ending = Literal["succeeded", "failed", "interrupted"]
 
 OMITTED_IF_NONE = Field(exclude_if=lambda value: value is None)
 """An older record must encode to its own bytes again, since other records hold their hash."""
+OmittedIfFalse = Annotated[bool, Field(exclude_if=lambda value: not value)]
 
 
 class Distribution(Part):
@@ -43,12 +44,17 @@ class Input(Part):
     """False where a scheduled run failed before it had its input. The snapshot is then empty."""
     files: OmittedIfZero = 0
     """How many items have files. Each one's line in the snapshot lists their hashes."""
-    read_at: Annotated[datetime | None, OMITTED_IF_NONE] = None
-    """When reading began, by the store's clock. Of two versions of an item, the later is newer."""
+    as_of: Annotated[datetime | None, OMITTED_IF_NONE] = None
+    """When reading began, by the store's clock, or the earlier time that a backfill asked for.
+    Of two versions of an item, the later one counts."""
+    partial: OmittedIfFalse = False
+    """`--limit` or `--item` took it, so the source may have had more."""
     skipped: OmittedIfZero = 0
     """How many more the source had, which an incremental run left out."""
     from_run: Annotated[str | None, OMITTED_IF_NONE] = None
     """For `results:FLOW`, the run whose results these are."""
+    earlier_runs: Annotated[list[str], Field(exclude_if=lambda ids: not ids)] = []
+    """Where that run had only some of its flow's items, the runs that gave the others."""
 
 
 class Plan(Part):
@@ -62,7 +68,7 @@ class Plan(Part):
     input: Input
     actions: bool
     """Whether actions take effect."""
-    dry_run: Annotated[bool, Field(exclude_if=lambda dry: not dry)] = False
+    dry_run: OmittedIfFalse = False
     """It was asked to leave no mark. A staging run takes no action either, and is no dry run."""
     purpose: Purpose = "run"
     parent: str | None = None

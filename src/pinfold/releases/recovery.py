@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pinfold.databases.address import is_table
 from pinfold.engine import inputs
 from pinfold.errors import PinfoldError
 from pinfold.processes import children, commands
@@ -30,7 +31,8 @@ def _output_path(run: Run) -> str | None:
 def _rerun_options(run: Run, channel: str, others: Sequence[Run]) -> dict[str, Any]:
     """The options of `pinfold run` that do a run's work again, on the channel as it is by then.
 
-    A file that several runs have written belongs to the last of them.
+    A file that several runs have written belongs to the last of them. A table keeps the
+    later version of each item by itself.
     """
     plan, output = run.plan, _output_path(run)
     later = (each for each in others if each.start.started_at > run.start.started_at)
@@ -39,7 +41,7 @@ def _rerun_options(run: Run, channel: str, others: Sequence[Run]) -> dict[str, A
         "dry-run": not plan.actions,
         "input": f"run:{run.id}" if plan.input.read else plan.input.source,
         "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
-        "out": None if output in map(_output_path, later) else output,
+        "out": None if output in map(_output_path, later) and not is_table(output) else output,
     }
 
 

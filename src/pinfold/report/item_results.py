@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pinfold.history.cases import ResultLine, is_of_group, rows_of
-from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.items import ItemState, Stop
+from pinfold.recording.item_tree import ItemNode, ItemTree
 from pinfold.records.recording import Outcome
 from pinfold.report.attachments import without_content
 from pinfold.report.formatting import result_details

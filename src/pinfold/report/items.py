@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from pinfold import credentials
 from pinfold.documents.file import files_in
 from pinfold.history import cases
-from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.history.queries import item_steps
 from pinfold.items import ItemState
 from pinfold.progress import counted
+from pinfold.recording.item_tree import ItemNode, ItemTree
 from pinfold.records.recording import Usage
 from pinfold.report import rendering
 from pinfold.report.attachments import without_content

@@ -2,9 +2,9 @@
 
 from pinfold import cache
 from pinfold.engine.tally import StepTally
-from pinfold.history.item_tree import ItemTree
 from pinfold.history.queries import item_steps
 from pinfold.log import logger
+from pinfold.recording.item_tree import ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import FLOW
 from pinfold.records.runs import StepSummary

@@ -11,9 +11,9 @@ from pinfold import yaml_reader
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog
 from pinfold.bundles.project import PARAMS
+from pinfold.engine.flow_scan import StepName, find_steps
 from pinfold.errors import UsageError
 from pinfold.records.bundles import Flow
-from pinfold.stages.flow_scan import StepName, find_steps
 
 FLOWS = "flows"
 

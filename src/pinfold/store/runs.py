@@ -167,6 +167,11 @@ class Run:
     def id(self) -> str:
         return self.folder.run_id
 
+    @property
+    def as_of(self) -> datetime:
+        """The time of its input. Commit 2816551 recorded none."""
+        return self.plan.input.as_of or self.folder.start(1).started_at
+
     @cached_property
     def status(self) -> RunStatus:
         if self.end:

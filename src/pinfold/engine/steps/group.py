@@ -29,6 +29,11 @@ def is_group(state: ItemState) -> bool:
 
 def group(run: RunContext, items: ItemFile, field: str | None) -> ItemFile:
     """The groups in the order of their first members, and then the items that are in none."""
+    if run.job.settings.incremental:
+        raise UsageError(
+            "a group would lack the items that an incremental run leaves out; run this flow in "
+            f"full, or group in a second flow whose input is results:{run.job.plan.flow}"
+        )
     run.tallies.append(tally := StepTally(run.step_label("group"), "group", tolerance=0))
     with closing(sqlite3.connect("")) as table:
         table.executescript(_SCHEMA)

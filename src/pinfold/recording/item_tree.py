@@ -5,9 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pinfold.history.cases import worst
 from pinfold.recording.reader import Recording
-from pinfold.records.recording import FLOW, GROUP_TOO_LARGE, Call, Outcome, Reply, Status, Usage
+from pinfold.records.recording import (
+    FLOW,
+    GROUP_TOO_LARGE,
+    Call,
+    Outcome,
+    Reply,
+    Status,
+    Usage,
+    worst,
+)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,0 +1,1 @@
+"""Tables in SQL databases, as inputs and outputs. All but `address` import SQLAlchemy."""

@@ -1,0 +1,1 @@
+"""Incremental runs: leaving out the items that an earlier run has finished."""

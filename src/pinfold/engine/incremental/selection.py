@@ -1,0 +1,60 @@
+"""Choosing the rows of an input that are new, changed, or due for another try."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pinfold import tables
+from pinfold.databases.address import TableAddress
+from pinfold.engine.incremental.checkpoints import current_state
+from pinfold.engine.incremental.state import State
+from pinfold.log import logger
+from pinfold.progress import counted
+from pinfold.store import Store
+from pinfold.store.deliveries import Scope
+
+
+@dataclass(frozen=True)
+class Incremental:
+    scope: Scope
+    retry_errored: int
+
+
+class PendingRows:
+    """A filter of rows, which counts those that it leaves out."""
+
+    def __init__(self, store: Store, settings: Incremental | None) -> None:
+        self._store, self._settings, self.skipped = store, settings, 0
+
+    def of(self, rows: Iterable[tables.Row]) -> Iterable[tables.Row]:
+        return self._filter(rows, self._settings) if self._settings else rows
+
+    def _filter(self, rows: Iterable[tables.Row], settings: Incremental) -> Iterator[tables.Row]:
+        given_up, first = 0, ""
+        with current_state(self._store, settings.scope, save=False) as state:
+            if settings.scope.table:
+                _compare_with_table(state, TableAddress.parse(settings.scope.table))
+            state.drop_void()
+            for row in rows:
+                errors = state.errors(row.id, row.fields)
+                if errors is not None and errors <= settings.retry_errored:
+                    yield row
+                    continue
+                self.skipped += 1
+                if errors is not None:
+                    given_up, first = given_up + 1, first or row.id
+        if given_up:
+            logger.warning(
+                f'left out after repeated errors: {counted(given_up, "item")}, such as "{first}"; '
+                "to try again, change the item, or raise the run setting retry_errored"
+            )
+
+
+def _compare_with_table(state: State, address: TableAddress) -> None:
+    """An item is finished only while the table has the rows of the run that finished it.
+
+    They may have been deleted, or replaced by another channel or by a run that was then killed.
+    """
+    from pinfold.databases import output_table
+
+    if not state.items_by_run().items() <= output_table.items_by_run(address).items():
+        state.keep_only(output_table.run_of_each_item(address))
