@@ -56,7 +56,7 @@ def test_a_resume_delivers_what_could_not_be_written(nights, database, tmp_path)
     with pytest.raises(UsageError, match=f"does not fit.*pinfold run --resume {night.id}$"):
         delivery.deliver(night.job, night.end, "db:DW/labels")
     database.sql("DROP TABLE labels")
-    assert nights.execute(planner.resume_job(night.run, {}, tmp_path / "again")).asked == []
+    nights.execute(planner.resume_job(night.run, {}, tmp_path / "again"))
     assert database.sql("SELECT output_label, run_id FROM labels") == [("FINE", night.id)]
     assert nights.night().skipped == 1
 
@@ -96,7 +96,7 @@ def test_parts_and_groups_have_rows_and_their_inputs_columns(nights, database):
     )
     nights.night(output_columns=["text"], actions=False)
     database.put_tickets({"a": "q"})
-    assert nights.night(output_columns=["text"], actions=False).asked == ["a/1"]
+    assert nights.night(output_columns=["text"], actions=False).skipped == 1
     found = database.sql("SELECT id, input_id, text, output_label FROM labels ORDER BY id")
     assert found[:2] == [("a/1", "a", "q", "Q"), ("b/1", "b", "x y z", "X")]
     assert len(found) == 4

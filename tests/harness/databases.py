@@ -33,7 +33,7 @@ def _start_postgres():
         nobody = pwd.getpwnam("nobody")
         os.chown(folder, nobody.pw_uid, nobody.pw_gid)
         account |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-    programs = Path(shutil.which("initdb")).parent
+    programs = Path(shutil.which("initdb")).resolve().parent
     options = ["--username=team", "--auth=scram-sha-256", "--pwfile=password", "--encoding=UTF8"]
     initdb = [programs / "initdb", *options, "--no-locale", "--no-sync", "data"]
     subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **account)

@@ -118,7 +118,7 @@ def _write_table(job: Job, run: runs.Run, address: TableAddress, as_of: datetime
 
 def _log(job: Job, table: str | None, delivery: Delivery) -> None:
     plan = job.plan
-    scope = deliveries.Scope(plan.flow, plan.channel, table, plan.actions)
+    scope = deliveries.DeliveryScope(plan.flow, plan.channel, table, plan.actions)
     try:
         deliveries.record_delivery(job.store, scope, delivery)
     except PinfoldError as error:

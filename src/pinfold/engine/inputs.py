@@ -25,7 +25,7 @@ from pinfold.records.runs import Input
 from pinfold.specs import RunSettings
 from pinfold.store import Store, input_files, runs
 from pinfold.store.backend import Missing
-from pinfold.store.deliveries import Scope
+from pinfold.store.deliveries import DeliveryScope
 from pinfold.tables.decoding import open_text
 
 UNREADABLE = "the input cannot be read: "
@@ -86,7 +86,7 @@ class InputSpec:
     ) -> "InputSpec":
         table = settings.output if is_table(settings.output) else None
         table = table and fill_time(fill_channel(table, channel), moment)
-        scope = Scope(flow, channel, table, settings.actions)
+        scope = DeliveryScope(flow, channel, table, settings.actions)
         return cls(
             source,
             moment,

@@ -12,7 +12,7 @@ from pinfold.store.runs import newest_first
 
 
 @dataclass(frozen=True)
-class Scope:
+class DeliveryScope:
     """The runs that can finish an item for each other."""
 
     flow: str
@@ -39,7 +39,7 @@ def _undos(flow: str) -> str:
     return f"deliveries/{flow}/undone/"
 
 
-def record_delivery(store: Store, scope: Scope, delivery: Delivery) -> None:
+def record_delivery(store: Store, scope: DeliveryScope, delivery: Delivery) -> None:
     name = f"{newest_first(store.steady_time())}-{delivery.run_id}.json"
     store.create(scope.deliveries + name, delivery)
 

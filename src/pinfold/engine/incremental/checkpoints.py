@@ -18,11 +18,11 @@ from pinfold.recording.reader import Recording
 from pinfold.records.deliveries import Delivery, Undo
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
-from pinfold.store.deliveries import Scope
+from pinfold.store.deliveries import DeliveryScope
 
 
 @contextmanager
-def current_state(store: Store, scope: Scope, *, save: bool) -> Iterator[State]:
+def current_state(store: Store, scope: DeliveryScope, *, save: bool) -> Iterator[State]:
     """A private copy of the state. With `save`, what the checkpoint lacked is not read again."""
     prefix = f"incremental/{scope.path}state-1-"
     with cache.scratch() as scratch:
@@ -49,7 +49,7 @@ def _download_newest(store: Store, prefix: str, target: Path) -> list[str]:
     return keys
 
 
-def _apply_log(store: Store, scope: Scope, state: State, scratch: Path) -> bool:
+def _apply_log(store: Store, scope: DeliveryScope, state: State, scratch: Path) -> bool:
     applied, lost = state.applied, []
     # Oldest first, which is how an item's errors are counted.
     new = sorted(store.list_each([scope.deliveries, scope.undos]).keys() - applied, reverse=True)

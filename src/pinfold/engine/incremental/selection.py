@@ -10,12 +10,12 @@ from pinfold.engine.incremental.state import State
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.store import Store
-from pinfold.store.deliveries import Scope
+from pinfold.store.deliveries import DeliveryScope
 
 
 @dataclass(frozen=True)
 class Incremental:
-    scope: Scope
+    scope: DeliveryScope
     retry_errored: int
 
 
