@@ -36,9 +36,9 @@ def digest(project, monkeypatch):
     for path, text in FILES.items():
         project.write(path, text)
     monkeypatch.setattr(sys, "path", [str(project.root / "lib"), *sys.path])
-    building._forget_project_modules()
+    building.forget_project_modules()
     yield lambda: suites.load(Project(project.root), project.store, "classify", [], {}).digest
-    building._forget_project_modules()
+    building.forget_project_modules()
 
 
 def test_the_digest_follows_all_that_a_judge_uses_and_nothing_else(project, digest):
