@@ -4,7 +4,7 @@ import hashlib
 import pytest
 from pydantic import ValidationError
 
-from pinfold.records.bundles import File, Flow, Manifest
+from pinfold.records.bundles import BundleFile, Flow, Manifest
 
 STORED = (
     '{"format":1,"flows":{"f":{"entrypoint":"flows.f:f","agents":["a"],"needs":["text"]}},'
@@ -17,7 +17,7 @@ FIELDS = Manifest.model_validate_json(STORED).model_dump()
 OTHER_VALUES = {
     Manifest: {"format": 0, "flows": {}, "params": {"f.params": {"a": "é", "b": 1}}, "files": []},
     Flow: {"entrypoint": "flows.g:f", "agents": [], "needs": []},
-    File: {
+    BundleFile: {
         "md5": "1" * 32,
         "sha256": "1" * 64,
         "size": 2,
@@ -26,7 +26,7 @@ OTHER_VALUES = {
         "name": "b",
     },
 }
-NOT_HASHED = {Manifest: set(), Flow: set(), File: set()}
+NOT_HASHED = {Manifest: set(), Flow: set(), BundleFile: set()}
 """A field belongs here only if it cannot change behaviour."""
 
 
@@ -35,9 +35,8 @@ def test_every_field_of_a_manifest_is_hashed_or_excluded_on_purpose(model):
     assert model.model_fields.keys() == OTHER_VALUES[model].keys() | NOT_HASHED[model]
     for name, value in OTHER_VALUES[model].items():
         fields = copy.deepcopy(FIELDS)
-        {Manifest: fields, Flow: fields["flows"]["f"], File: fields["files"][0]}[model][name] = (
-            value
-        )
+        parts = {Manifest: fields, Flow: fields["flows"]["f"], BundleFile: fields["files"][0]}
+        parts[model][name] = value
         assert Manifest(**fields).id != Manifest(**FIELDS).id, name
 
 
@@ -48,4 +47,4 @@ def test_a_manifest_of_format_1_keeps_its_id():
 @pytest.mark.parametrize("path", ["../a", "/a", "a/../../b", "", "."])
 def test_no_file_of_a_bundle_lies_outside_it(path):
     with pytest.raises(ValidationError, match="leaves the bundle's folder"):
-        File(**FIELDS["files"][0] | {"path": path})
+        BundleFile(**FIELDS["files"][0] | {"path": path})

@@ -13,7 +13,7 @@ from pinfold.bundles.workspace import Origin
 from pinfold.deploy import events
 from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import DamageError, UsageError
-from pinfold.records.bundles import File, Manifest
+from pinfold.records.bundles import BundleFile, Manifest
 from pinfold.releases import lineage, promotion
 from pinfold.releases.moves import ChannelConflict, MoveRefused
 from pinfold.releases.rollback import roll_back
@@ -34,7 +34,7 @@ class Channel:
 
     def promote(self, name, seen=None):
         (path := self.folder / name).write_text(name)
-        file = File(path=name, kind="data", name=name, **hashes.hash_file(path)._asdict())
+        file = BundleFile(path=name, kind="data", name=name, **hashes.hash_file(path)._asdict())
         bundle = Bundle(self.folder, Manifest(flows={}, params={}, files=[file]))
         self.names[bundle.id] = name
         pinned, seen = PinnedBundle(bundle, Origin(None, dirty=False), None), seen or self.history

@@ -14,7 +14,7 @@ from pinfold import hashes
 from pinfold.engine.tally import StepTally
 from pinfold.items import ItemState, Stop
 from pinfold.records import experiments, releases
-from pinfold.records.bundles import File, Flow, Manifest
+from pinfold.records.bundles import BundleFile, Flow, Manifest
 from pinfold.records.encoding import Record, encode
 from pinfold.records.recording import Call, Failure, Outcome, Refusal, Usage, Violation
 from pinfold.records.runs import End, Environment, Input, Plan, Process, ResultsFile, Start
@@ -48,7 +48,7 @@ class Scribe:
     def bundle(self, prompt="Be brief."):
         (source := self.folder / "prompt.md").write_text(f"{self.word}\n{prompt}\n")
         where = {"path": "artifacts/prompts/reply.md", "kind": "prompt", "name": "reply"}
-        file = File(**hashes.hash_file(source)._asdict(), **where)
+        file = BundleFile(**hashes.hash_file(source)._asdict(), **where)
         flow = Flow(entrypoint="flows/triage.py:triage", agents=["reply"], needs=["text"])
         params = {"triage.params": {self.word: self.word}}
         manifest = Manifest(flows={"triage": flow}, params=params, files=[file])

@@ -14,7 +14,7 @@ from pinfold.artifacts.catalog import Catalog, identify, index_specs, path_of
 from pinfold.bundles import dvc_pipeline, placeholders, secret_scan
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
-from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
+from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, BundleFile, Flow, Manifest
 from pinfold.records.encoding import dumps, encode
 from pinfold.secrets import Secrets, declare
 
@@ -62,9 +62,9 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
     return manifest
 
 
-def describe(folder: Path, path: str) -> File:
+def describe(folder: Path, path: str) -> BundleFile:
     kind, name = identify(path)
-    return File(path=path, kind=kind, name=name, **hashes.hash_file(folder / path)._asdict())
+    return BundleFile(path=path, kind=kind, name=name, **hashes.hash_file(folder / path)._asdict())
 
 
 def _check_graph(project: Project, graph: dvc_pipeline.Graph) -> None:

@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from pinfold import hashes, retrieval, yaml_reader
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
-from pinfold.records.bundles import File
+from pinfold.records.bundles import BundleFile
 from pinfold.records.encoding import Part, dumps
 
 _TEXT_BYTES = 1 << 20
@@ -48,7 +48,9 @@ def _change_type(in_old: object, in_new: object) -> Literal["added", "removed", 
     return "changed" if in_old and in_new else "added" if in_new else "removed"
 
 
-def _file_change(before: Bundle, old: File | None, after: Bundle, new: File | None) -> FileChange:
+def _file_change(
+    before: Bundle, old: BundleFile | None, after: Bundle, new: BundleFile | None
+) -> FileChange:
     file = new or old
     assert file
     entry = partial(FileChange, kind=file.kind, name=file.name, path=file.project_path)
@@ -59,7 +61,7 @@ def _file_change(before: Bundle, old: File | None, after: Bundle, new: File | No
     return entry(change=_change_type(old, new), diff=diff)
 
 
-def _read_text(bundle: Bundle, file: File | None) -> str | None:
+def _read_text(bundle: Bundle, file: BundleFile | None) -> str | None:
     if file is None:
         return ""
     if file.size > _TEXT_BYTES:
@@ -83,7 +85,7 @@ def unified(old: str, new: str) -> str:
     return "\n".join(list(lines)[2:])
 
 
-def _document_hashes(bundle: Bundle, file: File | None) -> dict[str, str]:
+def _document_hashes(bundle: Bundle, file: BundleFile | None) -> dict[str, str]:
     documents = retrieval.Index(bundle.root / file.path).documents() if file else ()
     return {str(each["id"]): hashes.digest(each) for each in documents}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pinfold import cache, files, hashes
 from pinfold.bundles.bundle import Bundle, copy_verified
 from pinfold.errors import DamageError
-from pinfold.records.bundles import MANIFEST, Blob, File
+from pinfold.records.bundles import MANIFEST, Blob, BundleFile
 from pinfold.records.encoding import encode
 from pinfold.store import Store
 from pinfold.store.local import LocalBackend
@@ -27,7 +27,7 @@ def publishing(bundle: Bundle, store: Store, neighbour: str | None, *also: str) 
 def materialise(store: Store, bundle_id: str, target: Path) -> Bundle:
     manifest, cached = store.manifest(bundle_id), _cache_for(store)
 
-    def download(file: File) -> None:
+    def download(file: BundleFile) -> None:
         try:
             _download(store, file, target / file.path, cached)
         except DamageError as error:

@@ -15,7 +15,7 @@ from pinfold.environments import lockfile, overlays
 from pinfold.errors import UsageError
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant, join_sections, split_sections
-from pinfold.records.bundles import File
+from pinfold.records.bundles import BundleFile
 
 Splitter = Callable[[str], Mapping[str, Any]]
 """Splits a file's text into named pieces."""
@@ -58,12 +58,12 @@ def base_variant(good: Bundle, bad: Bundle) -> Variant:
     return variant
 
 
-def _is_checked(file: File) -> bool:
+def _is_checked(file: BundleFile) -> bool:
     # A build checks every agent and flow, used or not, so adding or removing one is a change.
     return file.kind == "agent" or file.path.startswith("flows/")
 
 
-def _is_generated(file: File) -> bool:
+def _is_generated(file: BundleFile) -> bool:
     return file.is_frozen or file.path in lockfile.NAMES
 
 
@@ -87,13 +87,13 @@ def find_changes(good: Bundle, bad: Bundle, flow: str) -> list[Change]:
     return [*found, *_package_changes(good, bad), *_param_changes(good, bad, flow)]
 
 
-def _embedder_files(bundle: Bundle, file: File) -> list[File]:
+def _embedder_files(bundle: Bundle, file: BundleFile) -> list[BundleFile]:
     """An index works only with the pointer that it was built with, so the two are one change."""
     name = bundle.catalog.indexes[file.name].model if file.kind == "index" else None
     return [each for each in bundle.manifest.files if (each.kind, each.name) == ("model", name)]
 
 
-def _file_change(bad: Bundle, file: File, shown: diff.FileChange) -> Change:
+def _file_change(bad: Bundle, file: BundleFile, shown: diff.FileChange) -> Change:
     def take(variant: Variant) -> None:
         if shown.change == "removed":
             variant.drop(file.path)
@@ -128,7 +128,7 @@ def _piece_changes(
             yield Change(factor, [path], diff.unified(*texts), partial(piece, key))
 
 
-def _prompt_changes(file: File, sides: Sides) -> Iterator[Change]:
+def _prompt_changes(file: BundleFile, sides: Sides) -> Iterator[Change]:
     before, after = map(split_sections, sides)
     shared = before.keys() & after.keys()
 
@@ -152,7 +152,7 @@ def _prompt_changes(file: File, sides: Sides) -> Iterator[Change]:
     return _piece_changes(file.path, split, sides, lambda key: f"{name}#{key}".rstrip("#"), apply)
 
 
-def _policy_changes(file: File, sides: Sides) -> Iterator[Change]:
+def _policy_changes(file: BundleFile, sides: Sides) -> Iterator[Change]:
     def split(text: str) -> dict[str, Any]:
         data: Any = yaml_reader.parse(text, file.path).data
         rules = {f"{group} {k}": v for group in _GROUPS for k, v in data.pop(group, {}).items()}

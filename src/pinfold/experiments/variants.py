@@ -12,7 +12,7 @@ from typing import Any
 from pinfold import hashes, yaml_reader
 from pinfold.bundles import builder
 from pinfold.bundles.bundle import Bundle, variation_of
-from pinfold.records.bundles import MANIFEST, File, Kind, Manifest
+from pinfold.records.bundles import MANIFEST, BundleFile, Kind, Manifest
 from pinfold.records.encoding import encode
 from pinfold.records.variation import VARIATION, Variation
 
@@ -30,7 +30,7 @@ class Variant:
         self.variation = variation_of(base).model_copy(deep=True)
         self.notes: dict[str, dict[str, Any]] = {}
         """State shared by the edits to one file, by path."""
-        self._files: dict[str, tuple[Path, File] | bytes] = {
+        self._files: dict[str, tuple[Path, BundleFile] | bytes] = {
             file.path: (base.root, file) for file in base.manifest.files
         }
 
@@ -40,7 +40,7 @@ class Variant:
     def put(self, path: str, content: str | bytes) -> None:
         self._files[path] = content.encode() if isinstance(content, str) else content
 
-    def take(self, source: Bundle, file: File) -> None:
+    def take(self, source: Bundle, file: BundleFile) -> None:
         self._files[file.path] = (source.root, file)
 
     def drop(self, path: str) -> None:

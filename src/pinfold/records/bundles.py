@@ -41,7 +41,7 @@ class Blob(Part):
         return f"files/md5/{self.md5[:2]}/{self.md5[2:]}"
 
 
-class File(Blob):
+class BundleFile(Blob):
     path: str
     kind: Kind
     name: str
@@ -75,7 +75,7 @@ class Manifest(Record):
     flows: dict[str, Flow]
     params: dict[str, JsonValue]
     """By the keys that the `bundle` stage lists, such as `triage.params`."""
-    files: list[File]
+    files: list[BundleFile]
 
     @cached_property
     def id(self) -> str:
@@ -93,7 +93,7 @@ class Manifest(Record):
         return self
 
     @property
-    def artifacts(self) -> list[File]:
+    def artifacts(self) -> list[BundleFile]:
         return [file for file in self.files if file.kind not in ("code", "lock", "data")]
 
     def flow_params(self, flow: str) -> dict[str, JsonValue]:

@@ -7,14 +7,14 @@ from pinfold.records.releases import Release
 
 
 @dataclass(frozen=True)
-class Lineage:
+class ReleaseLineage:
     active: list[Release]
     """The releases that rollbacks would return to, one after another. The last is live."""
     rolled_back: dict[str, Release]
     """By bundle, the rollback that took it off the channel."""
 
     @classmethod
-    def from_history(cls, history: Sequence[Release]) -> "Lineage":
+    def from_history(cls, history: Sequence[Release]) -> "ReleaseLineage":
         active: list[Release] = []
         rolled_back: dict[str, Release] = {}
         for release in history:
@@ -39,5 +39,5 @@ def known_good_for(history: Sequence[Release], bundle_id: str) -> Release | None
     """The known-good release when this bundle was last live. If it never was, the live one."""
     for release in reversed(history):
         if release.bundle_id == bundle_id:
-            return Lineage.from_history(history[: release.number]).known_good
+            return ReleaseLineage.from_history(history[: release.number]).known_good
     return history[-1] if history else None

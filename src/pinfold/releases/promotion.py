@@ -16,7 +16,7 @@ from pinfold.history.evidence import EvalResult, eval_result
 from pinfold.log import logger
 from pinfold.records.experiments import Eval
 from pinfold.records.releases import Release, ReleaseEvidence
-from pinfold.releases.lineage import Lineage
+from pinfold.releases.lineage import ReleaseLineage
 from pinfold.releases.moves import MoveRefused, move_channel
 from pinfold.store import Store, runs
 from pinfold.store.audit import Audit
@@ -94,7 +94,7 @@ def promote(
     bundle, origin, objections = pinned.bundle, pinned.origin, []
     if origin.dirty:
         objections.append("it has uncommitted edits, so no commit would rebuild it")
-    if rollback := Lineage.from_history(history).rolled_back.get(bundle.id):
+    if rollback := ReleaseLineage.from_history(history).rolled_back.get(bundle.id):
         objections.append(f"release {rollback.number} rolled it back")
     if objection := _environment_objection(bundle):
         objections.append(objection)

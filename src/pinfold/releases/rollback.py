@@ -9,7 +9,7 @@ from pinfold.environments import overlays
 from pinfold.environments.installer import BuildFailed
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.releases import Release, ReleaseEvidence
-from pinfold.releases.lineage import Lineage
+from pinfold.releases.lineage import ReleaseLineage
 from pinfold.releases.moves import MoveRefused, move_channel
 from pinfold.store import Store, runs
 from pinfold.store.objects import in_parallel
@@ -26,7 +26,7 @@ def roll_back(
 ) -> Release:
     """Move the channel back. Refused if it has moved since `history` was read."""
     live = history[-1]
-    target = _find_release(history, to) if to else Lineage.from_history(history).known_good
+    target = _find_release(history, to) if to else ReleaseLineage.from_history(history).known_good
     if target is None:
         raise MoveRefused(
             f"the channel {live.channel} of {live.flow} has no earlier release to return to, so "

@@ -15,7 +15,7 @@ from pinfold.records.experiments import Diagnosis
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.records.runs import Counts
 from pinfold.releases import recovery, rollback
-from pinfold.releases.lineage import Lineage
+from pinfold.releases.lineage import ReleaseLineage
 from pinfold.releases.moves import ChannelConflict
 from pinfold.store import Store, channels, evidence
 from pinfold.store.runs import Run
@@ -34,7 +34,7 @@ class WatchResult:
 
 def watch(store: Store, flow: str, channel: str, *, undo: bool, reprocess: bool) -> WatchResult:
     history, outcome = channels.history(store, flow, channel), WatchResult()
-    live, good = history[-1], Lineage.from_history(history).known_good
+    live, good = history[-1], ReleaseLineage.from_history(history).known_good
     made = [run for run in _release_runs(store, live) if run.start.started_at >= live.at]
     suspects = _suspect_runs(made, _release_runs(store, good) if good else [])
     earlier = evidence.for_bundle(store, Diagnosis, flow, live.bundle_id)

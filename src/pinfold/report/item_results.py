@@ -15,7 +15,7 @@ from pinfold.report.formatting import result_details
 Kind = Literal["item", "part", "group"]
 
 
-class ItemResult(NamedTuple):
+class ShownResult(NamedTuple):
     name: str
     status: str
     """That of a results line, or else `unfinished` or `no result`."""
@@ -52,7 +52,7 @@ class ItemResults:
     def close(self) -> None:
         self._lines.close()
 
-    def of(self, node: ItemNode) -> ItemResult:
+    def of(self, node: ItemNode) -> ShownResult:
         name, outcomes = self._tree.name(node), self._tree.outcomes(node)
         parts = [self.of(each) for each in node.parts]
         line = self._line(node) or self._inferred_line(node, outcomes, parts)
@@ -65,7 +65,7 @@ class ItemResults:
             elif each.catches:
                 marks.add("repaired")
         shown = sorted(marks) if line["status"] == "accepted" else []
-        return ItemResult(name, line["status"], shown, text, outcomes, line.get("left_out", []))
+        return ShownResult(name, line["status"], shown, text, outcomes, line.get("left_out", []))
 
     def _line(self, node: ItemNode) -> ResultLine | None:
         key = kind_of(node), node.id if node.since < 0 else self._tree.name(node)
@@ -74,7 +74,7 @@ class ItemResults:
         return json.loads(row[0]) if row else None
 
     def _inferred_line(
-        self, node: ItemNode, outcomes: list[Outcome], parts: list[ItemResult]
+        self, node: ItemNode, outcomes: list[Outcome], parts: list[ShownResult]
     ) -> ResultLine:
         state, taken = ItemState(id=node.id, fields={}), node.joined or node.groups
         reshaping = {self._tree.steps[node.since]} if kind_of(node) == "group" else set()

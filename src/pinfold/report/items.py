@@ -22,7 +22,7 @@ from pinfold.records.recording import Usage
 from pinfold.report import rendering
 from pinfold.report.attachments import without_content
 from pinfold.report.formatting import as_text, truncate
-from pinfold.report.item_results import ItemResult, ItemResults, Kind, kind_of
+from pinfold.report.item_results import ItemResults, Kind, ShownResult, kind_of
 from pinfold.store.runs import Run
 
 MOST_LISTED = 50_000
@@ -82,7 +82,7 @@ class _Relatives(NamedTuple):
     step: str
     """The step that made or gathered them."""
     total: int
-    rows: list[tuple[ItemResult, Usage]]
+    rows: list[tuple[ShownResult, Usage]]
 
 
 def pack_items(run: Run, tree: ItemTree, scratch: Path) -> PackedItems:
@@ -148,7 +148,7 @@ def _all_parts(node: ItemNode) -> Iterator[ItemNode]:
         yield from _all_parts(part)
 
 
-def _index_entry(node: ItemNode, fields: dict[str, Any], result: ItemResult) -> IndexEntry:
+def _index_entry(node: ItemNode, fields: dict[str, Any], result: ShownResult) -> IndexEntry:
     relatives = {"member": node.members, "part": node.parts}
     given = [counted(len(found), noun) for noun, found in relatives.items() if found]
     given += [as_text(without_content(value)) for name, value in fields.items() if name != "id"]
@@ -158,7 +158,7 @@ def _index_entry(node: ItemNode, fields: dict[str, Any], result: ItemResult) -> 
     return IndexEntry(result.name, kind_of(node), states, text, answer, catches)
 
 
-def _priority(node: ItemNode, result: ItemResult) -> int:
+def _priority(node: ItemNode, result: ShownResult) -> int:
     if result.stopped:
         return 0
     if result.marks or any(each.catches for each in result.outcomes):
