@@ -13,6 +13,7 @@ from harness import services
 from harness.endpoint import Endpoint
 from harness.projects import Project
 from pinfold import gc_tuning, log
+from pinfold.artifacts import code
 
 pytest.register_assert_rewrite("harness.faults")
 
@@ -52,6 +53,12 @@ def pytest_runtest_makereport():
     if STRICT and report.skipped:
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(autouse=True)
+def no_active_bundle(monkeypatch):
+    """A process remembers the last bundle that it ran, and here that would be another test's."""
+    monkeypatch.setattr(code, "_root", None)
 
 
 @pytest.fixture(scope="session")

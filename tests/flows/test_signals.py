@@ -59,8 +59,10 @@ def test_a_build_ends_with_the_command_that_began_it(project, cold, tmp_path):
 
 def test_a_run_called_from_python_is_interrupted_and_not_killed(project, stall, cold):
     source = """if True:
+        import signal
         from contextlib import suppress
         from flows.classify import classify
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         with suppress(KeyboardInterrupt):
             classify()"""
     asked, quiet = stall(), {"PREFECT_LOGGING_LEVEL": "CRITICAL"}
