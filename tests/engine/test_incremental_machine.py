@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from pinfold.databases import output_table
-from pinfold.engine import attempts, outputs, planner
+from pinfold.engine import attempts, planner
 from pinfold.history import gc, undo
 from pinfold.store import deliveries, runs
 from pinfold.store.gc import Retention
@@ -24,7 +24,7 @@ from pinfold.store.local import LocalBackend
 TEXTS = st.sampled_from(["one", "two", "bad", "boom"])
 OPTIONS = st.sampled_from([{}, {}, {"channel": "staging"}, {"incremental": False}])
 KILL_POINTS = {
-    "before its results": (outputs, "save"),
+    "before its end": (runs.RunFolder, "finish"),
     "before the table": (output_table, "write"),
     "before the log": (deliveries, "record_delivery"),
     "beside the old checkpoint": (LocalBackend, "delete"),
