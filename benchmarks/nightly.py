@@ -35,7 +35,8 @@ def fill(database, store, folder):
     database.sql(f"""INSERT INTO tickets SELECT 'T-' || n, 'Customer ' || n || ' says that the '
         'parcel came a day early.' FROM generate_series(1, {ROWS}) n""")
     database.sql(f"""INSERT INTO labels (id, input_id, status, output, run_id, output_label)
-        SELECT id, id, 'accepted', '{{"label": "positive"}}', '{EARLIER}', 'positive' FROM tickets""")
+        SELECT id, id, 'accepted', '{{"label": "positive"}}', '{EARLIER}', 'positive'
+        FROM tickets""")
     database.sql("ANALYZE")
     with closing(State(path := folder / "state.sqlite")) as state, database.engine.connect() as c:
         rows = c.exec_driver_sql("SELECT * FROM tickets", execution_options={"yield_per": 1000})

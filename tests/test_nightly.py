@@ -88,7 +88,9 @@ def test_three_nights_pay_only_for_what_changed(deployments, database, endpoint,
     assert [run["input"].get("skipped", 0) for run in (first, second, third)] == [0, 990, 1050]
     [(cost,)] = database.sql(f"SELECT sum(cost) FROM labels WHERE run_id = '{second['run_id']}'")
     assert cost == pytest.approx(second["usage"]["cost"]) != 0
-    assert not any(PASSWORD.encode() in minio_bucket.get(key) for key in minio_bucket.keys())
+    assert not any(
+        PASSWORD.encode() in stored for stored in map(minio_bucket.get, minio_bucket.keys())
+    )
 
     database.sql("DROP TABLE tickets, labels")
     for run in first, second, third:

@@ -107,6 +107,7 @@ def machine(nights, database, folder):
     return NightlyJob
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_the_output_table_ends_up_as_a_full_run_s(nights, database, tmp_path, monkeypatch):
     monkeypatch.setattr("pinfold.store.gc.SETTLE_SECONDS", 0)

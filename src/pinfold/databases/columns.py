@@ -183,7 +183,11 @@ def _sql_type(name: str, types: Set[type]) -> TypeEngine[Any]:
         return sa.JSON().with_variant(JSONB(), "postgresql")
     if float in types and types <= {int, float}:
         return sa.Double()
-    simple = {bool: sa.Boolean(), int: sa.BigInteger(), datetime: sa.DateTime(timezone=True)}
+    simple: dict[type, TypeEngine[Any]] = {
+        bool: sa.Boolean(),
+        int: sa.BigInteger(),
+        datetime: sa.DateTime(timezone=True),
+    }
     return next((sql for kind, sql in simple.items() if types == {kind}), sa.Text())
 
 

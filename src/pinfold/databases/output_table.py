@@ -146,8 +146,9 @@ def run_of_each_item(address: TableAddress) -> Iterator[tuple[str, str]]:
 
 
 def _owners(address: TableAddress) -> "sa.Select[Any, Any]":
-    columns = map(sa.column, ("input_id", "run_id"))
-    table = sa.table(address.table, *columns, schema=address.schema)
+    table = sa.table(
+        address.table, sa.column("input_id"), sa.column("run_id"), schema=address.schema
+    )
     return sa.select(table).where(table.c.input_id.is_not(None))
 
 

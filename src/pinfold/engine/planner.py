@@ -93,24 +93,20 @@ def new_job(
     settings = settings_of(project, flow, overrides)
     if not overrides.get("task_runner"):
         _warn_of_unused_workers(flow, settings)
-    if settings.input is None:
+    if (source := settings.input) is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
     base = project.root if project and not overrides.get("input") else Path.cwd()
     place, _ = file_inputs.split_glob(str(base / settings.input))
     if pinned.exported and not overrides.get("input") and not Path(place).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
     in_stage = dvc_pipeline.inside_stage() and not overrides.get("input")
-    if project and in_stage and inputs.is_path(settings.input):
-        dvc_pipeline.warn_of_untracked_input(
-            project, [file_inputs.split_glob(settings.input)[0] or "."]
-        )
+    if project and in_stage and inputs.is_path(source):
+        dvc_pipeline.warn_of_untracked_input(project, [file_inputs.split_glob(source)[0] or "."])
     # To ask for certain items, or for a past run's, is to want them run.
-    named = (only and only.ids) or settings.input.startswith("run:")
+    named = (only and only.ids) or source.startswith("run:")
     if named and not overrides.get("incremental"):
         settings = settings.model_copy(update={"incremental": False})
-    spec = inputs.InputSpec.of(
-        settings.input, moment := at or now(), settings, flow, pinned.channel
-    )
+    spec = inputs.InputSpec.of(source, moment := at or now(), settings, flow, pinned.channel)
     spec = dataclasses.replace(spec, only=only or inputs.Selection())
     taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
     if project and in_stage and settings.files:
