@@ -110,6 +110,8 @@ class Shop:
             done = self.project.pinfold(*command, "--json", status=None)
             if not done.status:
                 return settled
+            if done.status == 4 and "Prefect could not run the flow" in done.stdout:
+                continue  # Its SQLite is busy with the other races.
             doubts = set(re.findall(r"pinfold settle (\w+) (\w+)", done.stdout))
             assert doubts, f"it does not go on: {done.stdout}\n{done.stderr}"
             for action, key in doubts:
