@@ -23,7 +23,7 @@ stages:
     outs:
       - build/bundle
 
-  # For an input outside data/, add it to the deps. For a function, set `always_changed: true`.
+  # Add an input file from outside data/ to the deps. A function or a database needs no dep.
   run:
     cmd: pinfold run triage --reuse --out build/results.jsonl --metrics build/metrics.json
     deps:

@@ -7,14 +7,16 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from pinfold import cache, errors
-from pinfold.artifacts.catalog import LOCK, Catalog
+from pinfold.artifacts.catalog import LOCK, SpecsByName, index_specs, paths_by_name
 from pinfold.bundles import dvc_pipeline, git, workspace
+from pinfold.bundles.bundle_stages import output_of, owner_of
 from pinfold.bundles.project import Project, store_address
 from pinfold.environments import lockfile, mismatches, snapshot
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.models import pointers
 from pinfold.prefect_api import server
 from pinfold.progress import counted
+from pinfold.specs import Pointer
 from pinfold.store import Store
 
 _MIN_FREE_BYTES = 2 << 30
@@ -32,18 +34,30 @@ class _CheckWarning(Exception):
 
 
 def run_checks(project: Project) -> Iterator[DoctorResult]:
+    outputs = [output_of(None)]
+    with suppress(UsageError):  # DVC's check reports it.
+        outputs = dvc_pipeline.read_bundle_stages(project).outputs
+
+    def for_each_bundle(
+        subject: str, check: Callable[[Project, str], str]
+    ) -> dict[str, Callable[[], str]]:
+        return {
+            f"{subject} {owner_of(output) or ''}".strip(): partial(check, project, output)
+            for output in outputs
+        }
+
     checks: dict[str, Callable[[], str]] = {
         "git": partial(_git, project),
-        "dvc": partial(_dvc, project),
-        "bundle": partial(_bundle, project),
+        "dvc": partial(_dvc, project, outputs),
+        **for_each_bundle("bundle", _bundle),
         "store": partial(_store, project),
         "prefect": _prefect,
-        "packages": partial(_packages, project),
+        **for_each_bundle("packages", _packages),
         "cache": _cache,
     }
     with suppress(UsageError):  # The bundle's check reports it.
-        catalog = Catalog.read(project.root)
-        checks |= {f"model {name}": partial(_model, catalog, name) for name in catalog.pointers}
+        names = paths_by_name(project.root, "model")
+        checks |= {f"model {name}": partial(_model, project, name) for name in names}
     for subject, check in checks.items():
         try:
             yield DoctorResult(subject, "ok", check())
@@ -62,8 +76,11 @@ def _git(project: Project) -> str:
     raise _CheckWarning("there is no commit yet, so every run is marked dirty; commit the project")
 
 
-def _dvc(project: Project) -> str:
-    stages = ", ".join(sorted(set(dvc_pipeline.read_graph(project).made.values())))
+def _dvc(project: Project, outputs: list[str]) -> str:
+    graphs = [dvc_pipeline.read_graph(project, output) for output in outputs]
+    stages = ", ".join(sorted({stage for graph in graphs for stage in graph.made.values()}))
+    if problem := dvc_pipeline.input_dep_problem(project, project.sections()):
+        raise UsageError(problem)
     if (remote := project.remote) is None:
         return f"stages {stages}; no remote, so data stays on this machine"
     if remote.url == store_address(project).url:
@@ -74,9 +91,9 @@ def _dvc(project: Project) -> str:
     return f"stages {stages}; remote {remote.url}"
 
 
-def _bundle(project: Project) -> str:
+def _bundle(project: Project, output: str) -> str:
     with cache.scratch() as scratch:
-        bundle, origin = workspace.pin(project, scratch, push=False)
+        bundle, origin = workspace.pin(project, scratch, output=output, push=False)
     artifacts = counted(len(bundle.manifest.artifacts), "artifact")
     return f"{bundle.id[:12]}, {artifacts}{', with uncommitted edits' if origin.dirty else ''}"
 
@@ -95,10 +112,10 @@ def _prefect() -> str:
     return "the server answers"
 
 
-def _packages(project: Project) -> str:
+def _packages(project: Project, output: str) -> str:
     bundled: Container[str] = lockfile.NAMES
     with suppress(UsageError):  # DVC's check reports it.
-        bundled = dvc_pipeline.read_graph(project).files
+        bundled = dvc_pipeline.read_graph(project, output).files
     lock, installed = lockfile.read(project.root, bundled), snapshot.installed()
     if lock.name not in bundled or not (project.root / lock.name).exists():
         raise _CheckWarning(
@@ -122,15 +139,19 @@ def _cache() -> str:
     return room
 
 
-def _model(catalog: Catalog, name: str) -> str:
+def _model(project: Project, name: str) -> str:
     # No request is sent, since it would cost money.
-    pointer, where = catalog.pointers[name], catalog.pointers.documents[name].where
+    found = SpecsByName(project.root, "model", Pointer, [name])
+    pointer, where = found[name], found.documents[name].where
     if pointer.provider == "local":
         errors.require("xllamacpp", extra="local", purpose="A local model")
     else:
         from pinfold.models.providers import connecting
 
-        embeds = any(spec.model == name for spec in catalog.indexes.values())
+        embeds = False
+        for index in paths_by_name(project.root, "index-spec"):
+            with suppress(UsageError):  # Its bundle's check reports it.
+                embeds |= index_specs(project.root, [index])[index].model == name
         connect = connecting.connect_embedder if embeds else connecting.connect
         connect(pointer, where("api_key_env"))
     if warning := pointers.drift_warning(pointer):

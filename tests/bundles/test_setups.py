@@ -75,12 +75,14 @@ def test_a_function_is_an_input_under_dvc_repro(project):
     project.write("tasks/db.py", PENDING)
     project.write("queue.txt", "a")
     project.edit("params.yaml", "data/items.csv", "tasks.db:pending")
-    assert "set always_changed: true in the stage run" in project.dvc("repro").stderr
+    project.commit()
+    assert "the stage run in dvc.yaml now has always_changed: true" in project.dvc("repro").stderr
     assert [line["id"] for line in project.lines("build/results.jsonl")] == ["a"]
-    project.edit("dvc.yaml", "  run:\n", "  run:\n    always_changed: true\n")
     project.write("queue.txt", "b")
-    assert "will not notice" not in project.dvc("repro").stderr
+    assert "warning" not in project.dvc("repro").stderr
     assert [line["id"] for line in project.lines("build/results.jsonl")] == ["b"]
+    assert not project.json("show", "latest")["dirty"]
+    assert "Replaying run" in project.dvc("repro").stderr
 
 
 @pytest.mark.parametrize(("source", "warned"), [("data/items.csv", False), ("items.csv", True)])

@@ -35,7 +35,7 @@ def add_index(project):
     )
 
 
-def build(project):
+def build(project, flow=None):
     """The manifest of the bundle. This process then forgets the project's code."""
     with (
         chdir(project.root),
@@ -46,9 +46,9 @@ def build(project):
     ):
         try:
             forget_project_modules()
-            if "build indexes" in project.read("dvc.yaml"):
+            if "build indexes\n" in project.read("dvc.yaml"):
                 builds.build_indexes(Project(project.root))
-            return builds.build_bundle(Project(project.root))
+            return builds.build_bundle(Project(project.root), flow)
         finally:
             forget_project_modules()
 

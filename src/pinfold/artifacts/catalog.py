@@ -1,5 +1,6 @@
 """Finding and loading the artifacts of a project or a bundle by their paths."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -42,7 +43,7 @@ def identify(path: str) -> tuple[Kind, str]:
     return "lock" if path == LOCK else "code" if parsed.suffix == ".py" else "data", path
 
 
-def _paths(root: Path, kind: Kind) -> dict[str, str]:
+def paths_by_name(root: Path, kind: Kind) -> dict[str, str]:
     found: dict[str, str] = {}
     for file in sorted((root / _LOCATIONS[kind][0]).rglob("*")):
         path = file.relative_to(root).as_posix()
@@ -57,29 +58,35 @@ def _paths(root: Path, kind: Kind) -> dict[str, str]:
 class SpecsByName(dict[str, S]):
     """The specs of one kind. `documents` has the YAML of each, for line numbers in errors."""
 
-    def __init__(self, root: Path, kind: Kind, model: type[S]) -> None:
-        self._kind = kind
-        paths = _paths(root, kind)
-        self.documents = {name: yaml_reader.load(root / path, path) for name, path in paths.items()}
+    def __init__(
+        self, root: Path, kind: Kind, model: type[S], only: Container[str] | None = None
+    ) -> None:
+        """`only` keeps a mistake in another flow's spec from stopping this one's build."""
+        self._kind, self._paths = kind, paths_by_name(root, kind)
+        self.documents = {
+            name: yaml_reader.load(root / path, path)
+            for name, path in self._paths.items()
+            if only is None or name in only
+        }
         super().__init__({name: each.validate(model) for name, each in self.documents.items()})
 
     def need(self, name: str, where: str) -> S:
         if name not in self:
             path = path_of(self._kind, name)
-            raise UsageError(f"{where}: there is no {path}; {suggest(name, self)}")
+            raise UsageError(f"{where}: there is no {path}; {suggest(name, self._paths)}")
         return self[name]
 
 
-def index_specs(root: Path) -> SpecsByName[IndexSpec]:
-    return SpecsByName(root, "index-spec", IndexSpec)
+def index_specs(root: Path, only: Container[str] | None = None) -> SpecsByName[IndexSpec]:
+    return SpecsByName(root, "index-spec", IndexSpec, only)
 
 
 def embedder_pointer(root: Path, index: str) -> tuple[Pointer, str] | None:
     """The pointer that an index's spec names as its `model`, with its place for errors."""
-    specs = index_specs(root)
+    specs = index_specs(root, [index])
     if (name := specs[index].model) is None:
         return None
-    known = SpecsByName(root, "model", Pointer)
+    known = SpecsByName(root, "model", Pointer, [name])
     return known.need(name, specs.documents[index].where("model")), known.documents[name].where()
 
 
@@ -102,7 +109,7 @@ class Catalog:
             indexes=index_specs(root),
             prompts={
                 name: yaml_reader.read_text(root / path, path)
-                for name, path in _paths(root, "prompt").items()
+                for name, path in paths_by_name(root, "prompt").items()
             },
         )
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 
 from pinfold.errors import UsageError
-from pinfold.records.bundles import BUNDLE_FOLDER, MANIFEST
+from pinfold.records.bundles import BUNDLE_FOLDER, FLOW_BUNDLES, MANIFEST
 
 SRC = "src"
 
@@ -172,7 +172,8 @@ def _is_project(folder: Path) -> bool:
 def _is_bundle(folder: Path) -> bool:
     with suppress(OSError):
         # While a bundle is built it has no manifest yet.
-        return folder.match(BUNDLE_FOLDER) or (folder / MANIFEST).exists()
+        in_build = folder.match(BUNDLE_FOLDER) or folder.match(f"{FLOW_BUNDLES}/*")
+        return in_build or (folder / MANIFEST).exists()
     return False
 
 

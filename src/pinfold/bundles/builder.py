@@ -10,11 +10,12 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from pinfold import hashes
-from pinfold.artifacts.catalog import Catalog, identify, index_specs, path_of
-from pinfold.bundles import dvc_pipeline, placeholders, secret_scan
+from pinfold.artifacts.catalog import INDEXES, Catalog, identify, index_specs, path_of
+from pinfold.bundles import dvc_pipeline, isolation, placeholders, secret_scan
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import UsageError
-from pinfold.records.bundles import BUNDLE_FOLDER, FROZEN, MANIFEST, File, Flow, Manifest
+from pinfold.log import logger
+from pinfold.records.bundles import FROZEN, MANIFEST, File, Flow, Manifest
 from pinfold.records.encoding import dumps, encode
 from pinfold.secrets import Secrets, declare
 
@@ -30,22 +31,29 @@ class Inspection(NamedTuple):
 Inspect = Callable[[Path, Mapping[str, JsonValue]], Inspection]
 
 
-def freeze(project: Project, inspect: Inspect) -> Manifest:
-    graph = dvc_pipeline.read_graph(project)
+def freeze(project: Project, inspect: Inspect, output: str) -> Manifest:
+    isolation.check_command(project, output)
+    graph = dvc_pipeline.read_graph(project, output)
     placeholders.refuse_placeholders(project.root, graph)
     _check_graph(project, graph)
+    isolation.check_deps(project.root, graph)
     params = dvc_pipeline.bundled_params(project, graph.params)
-    folder = project.root / BUNDLE_FOLDER
+    folder = project.root / output
     shutil.rmtree(folder, ignore_errors=True)
     try:
         folder.mkdir(parents=True)
         for path in graph.files:
             hashes.save(hashes.chunks(project.root / path), folder / path)
         declare(folder)
-        secrets = Secrets.from_env(Catalog.read(folder).pointers.values())
+        catalog = Catalog.read(folder)
+        secrets = Secrets.from_env(catalog.pointers.values())
         secret_scan.check_files(secrets, folder, graph.files)
         secret_scan.check_derived(secrets, PARAMS, dumps(params), project.root / PARAMS)
-        inspection = inspect(folder, params)
+        try:
+            inspection = inspect(folder, params)
+        except UsageError as error:
+            raise isolation.explain_unlisted(project.root, graph, error) from None
+        isolation.check_flows(graph, inspection.flows, catalog.agents)
         _check_flow_params(project, inspection.flows, params)
         for path, content in inspection.schemas.items():
             # A default such as `key: str = os.environ[…]` puts a key in a schema.
@@ -59,6 +67,8 @@ def freeze(project: Project, inspect: Inspect) -> Manifest:
         os.chdir(project.root)
         shutil.rmtree(folder, ignore_errors=True)
         raise
+    if problem := dvc_pipeline.input_dep_problem(project, manifest.flows):
+        logger.warning(problem)
     return manifest
 
 
@@ -82,7 +92,13 @@ def _check_graph(project: Project, graph: dvc_pipeline.Graph) -> None:
                 f'"{key.split(".")[0]}.params", since a flow\'s params are bundled whole, and its '
                 "run settings never"
             )
-    indexes = index_specs(project.root)
+    single = [out for out in graph.made if out.startswith(f"{INDEXES}/")]
+    if single and INDEXES in graph.deps:
+        raise UsageError(
+            f"dvc.yaml: no one stage makes {INDEXES}; in the deps of the stage {graph.stage}, "
+            f"list each index that it needs, such as {single[0]}"
+        )
+    indexes = index_specs(project.root, graph.indexes(project.root))
     for name, spec in indexes.items():
         if not dvc_pipeline.containing_path(spec.source, [*graph.sources, *graph.made]):
             raise UsageError(

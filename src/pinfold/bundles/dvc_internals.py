@@ -74,6 +74,11 @@ class DvcRepo:
             stages += [each for each in self._repo.index.graph[stage] if each not in stages]
         return list(map(self._describe, stages))
 
+    def stages(self) -> list[DvcStage]:
+        """Those of the project's own dvc.yaml."""
+        own = (each for each in self._repo.index.stages if self._relative(each.path) == "dvc.yaml")
+        return list(map(self._describe, own))
+
     def consumers(self, output: str) -> list[str]:
         """The stages of the same dvc.yaml that depend on the one that makes `output`."""
         stage = self._producers(output)[0]

@@ -1,19 +1,22 @@
 """The project's DVC pipeline: reading what its stages depend on, and running DVC's commands."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 from pydantic import BaseModel, JsonValue
 
-from pinfold import yaml_reader
-from pinfold.bundles import dvc_internals, git
+from pinfold import files, yaml_reader
+from pinfold.artifacts.catalog import path_of, paths_by_name
+from pinfold.bundles import dvc_internals, git, pipeline_edits
+from pinfold.bundles.bundle_stages import BundleStages, owner_of
 from pinfold.bundles.project import PARAMS, Project
 from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.log import logger
@@ -33,8 +36,11 @@ def inside_stage() -> bool:
 
 
 class Graph(BaseModel):
-    """The `bundle` stage and all that is upstream of it. Paths are relative to the project."""
+    """A bundle stage and all that is upstream of it. Paths are relative to the project."""
 
+    output: str = BUNDLE_FOLDER
+    bundle_stages: BundleStages = BundleStages()
+    """All that the project has, this one among them."""
     deps: list[str]
     """What the `bundle` stage depends on."""
     files: list[str]
@@ -58,22 +64,43 @@ class Graph(BaseModel):
     users: list[str]
     """The stages that depend on the bundle."""
 
+    @property
+    def stage(self) -> str:
+        return self.made[self.output]
 
-def read_graph(project: Project) -> Graph:
+    def indexes(self, root: Path) -> list[str]:
+        """The names of the project's indexes that belong in this bundle."""
+        names = paths_by_name(root, "index-spec")
+        return [name for name in names if containing_path(path_of("index", name), self.deps)]
+
+
+def _open(project: Project) -> AbstractContextManager[dvc_internals.DvcRepo]:
     # Parsed here first, for clearer syntax errors than DVC's.
     yaml_reader.load(project.root / "dvc.yaml", "dvc.yaml")
     if (project.root / PARAMS).exists():
         yaml_reader.load(project.root / PARAMS, PARAMS)
+    return dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS)
 
-    def files(paths: list[str]) -> list[str]:
+
+def read_stages(project: Project) -> list[dvc_internals.DvcStage]:
+    with _open(project) as repo:
+        return repo.stages()
+
+
+def read_bundle_stages(project: Project) -> BundleStages:
+    return BundleStages.among(read_stages(project))
+
+
+def read_graph(project: Project, output: str = BUNDLE_FOLDER) -> Graph:
+    def bundled(paths: list[str]) -> list[str]:
         found = {file for path in paths for file in repo.files(path)}
         return sorted(file for file in found if not file.endswith(_BOOKKEEPING))
 
-    with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
-        if not (stages := repo.upstream(BUNDLE_FOLDER)):
+    with _open(project) as repo:
+        if not (stages := repo.upstream(output)):
             raise UsageError(
-                f"dvc.yaml: no stage has the output {BUNDLE_FOLDER}; add the stage `bundle` with "
-                "the command: pinfold build bundle"
+                f"dvc.yaml: no stage has the output {output}; add one with the command: "
+                f"{build_command(output)}"
             )
         bundle, *earlier = stages
         if not all(bundle.params):
@@ -85,37 +112,80 @@ def read_graph(project: Project) -> Graph:
         inputs = {dep for stage in stages for dep in stage.deps if not containing_path(dep, made)}
         sources = sorted(inputs | {stage.file for stage in stages})
         return Graph(
+            output=output,
+            bundle_stages=BundleStages.among(repo.stages()),
             deps=bundle.deps,
-            files=files(bundle.deps),
+            files=bundled(bundle.deps),
             params=sorted(key for keys in bundle.params for key in keys),
             earlier_params=[key for stage in earlier for keys in stage.params for key in keys],
             earlier_deps=[dep for stage in earlier for dep in stage.deps],
             sources=sources,
-            source_files=files(sources),
+            source_files=bundled(sources),
             skipped=sorted({each for path in sources for each in repo.skipped(path)}),
             added={out: each.file for each in stages if not each.has_command for out in each.outs},
             added_md5={path: md5 for stage in stages for path, md5 in stage.added_md5.items()},
             made=made,
-            users=repo.consumers(BUNDLE_FOLDER),
+            users=repo.consumers(output),
         )
 
 
+def build_command(output: str) -> str:
+    return f"pinfold build bundle {owner_of(output) or ''}".strip()
+
+
+def first_unwatched(project: Project, places: Iterable[str]) -> str | None:
+    """Inside a stage: a path or URL whose change would not make DVC execute this stage again."""
+    with _open(project) as repo:
+        stage = os.environ["DVC_STAGE"]
+        return next((each for each in places if not repo.notices(stage, each)), None)
+
+
 def warn_of_untracked_input(project: Project, sources: Iterable[str]) -> None:
-    """Inside a stage: DVC would skip it next time, though its input had changed."""
-    stage = os.environ["DVC_STAGE"]
-    with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
-        source = next((each for each in sources if not repo.notices(stage, each)), None)
-    if source is None:
+    """Inside a stage: DVC would skip it next time, though its input had changed.
+
+    No dep can stand for an input that is no file. A warning would not do either, since a skipped
+    stage prints none. So that stage is made to execute every time.
+    """
+    if (source := first_unwatched(project, sources)) is None:
         return
-    fix = (
-        "add it to the deps of"
-        if (project.root / source).exists()
-        else "set always_changed: true in"
-    )
+    stage, file = os.environ["DVC_STAGE"].rpartition(":")[2], project.root / "dvc.yaml"
+    unseen = f"dvc repro will not notice a change to the input {source}"
+    if not _is_no_file(project, source):
+        logger.warning(f"{unseen}; add it to the deps of the stage {stage} in dvc.yaml")
+        return
+    edited = pipeline_edits.set_always_changed(file.read_bytes().decode(), stage)
+    if edited is None:
+        raise UsageError(f"{unseen}; set always_changed: true in the stage {stage} in dvc.yaml")
+    with files.atomic_write(file.resolve()) as draft:
+        draft.write_bytes(edited.encode())
+        shutil.copymode(file, draft)
     logger.warning(
-        f"dvc repro will not notice a change to the input {source}; {fix} the stage {stage} in "
-        "dvc.yaml"
+        f"DVC cannot watch the input {source}, so the stage {stage} in dvc.yaml now has "
+        "always_changed: true; commit that"
     )
+
+
+def _is_no_file(project: Project, source: str) -> bool:
+    """As a function, `db:`, `results:`, `run:` or a URL is not, nor a path with a time in it."""
+    return (":" in source or "{scheduled" in source) and not (project.root / source).exists()
+
+
+def input_dep_problem(project: Project, flows: Iterable[str]) -> str | None:
+    """Where a stage lists a flow's input as a dep, and DVC would fail to find that file."""
+    inputs = {}
+    for flow in flows:
+        with suppress(UsageError):  # Its run says so.
+            source = project.section(flow).run.input
+            if source and "://" not in source and _is_no_file(project, source):
+                inputs[source] = flow
+    for stage in read_stages(project) if inputs else ():
+        for source in inputs.keys() & stage.deps:
+            return (
+                f"dvc.yaml: dvc repro cannot execute the stage {stage.name}, since its dep "
+                f"{source} is no file; take the input out of its deps, and list "
+                f"{inputs[source]}.run.input in its params"
+            )
+    return None
 
 
 def containing_path(path: str, folders: Iterable[str]) -> str | None:

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,8 +121,7 @@ def matches_commit(folder: Path, commit: str, paths: Sequence[str]) -> bool:
 
     `git status` cannot say: it trusts sizes and times, and overlooks line endings.
     """
-    for start in range(0, len(paths), _BATCH_SIZE):
-        batch = paths[start : start + _BATCH_SIZE]
+    for batch in _batches(paths):
         committed = blobs_at(folder, commit, batch)
         current = run(folder, "hash-object", "--no-filters", "--", *batch).split()
         for path, blob in zip(batch, current, strict=True):
@@ -187,7 +186,65 @@ def not_ignored(folder: Path, paths: Collection[str]) -> list[str]:
 
 
 def commit_all(folder: Path, message: str, paths: Collection[str] = (".",)) -> None:
-    unset = [key for key in _DEFAULT_IDENTITY if not try_run(folder, "config", key)]
-    identity = [word for key in unset for word in ("-c", f"{key}={_DEFAULT_IDENTITY[key]}")]
     run(folder, "add", "--", *paths)
-    run(folder, *identity, "commit", "-q", "-m", message, "--", *paths)
+    run(folder, *_identity(folder), "commit", "-q", "-m", message, "--", *paths)
+
+
+def _identity(folder: Path) -> list[str]:
+    unset = [key for key in _DEFAULT_IDENTITY if not try_run(folder, "config", key)]
+    return [word for key in unset for word in ("-c", f"{key}={_DEFAULT_IDENTITY[key]}")]
+
+
+def _batches(words: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (words[start : start + _BATCH_SIZE] for start in range(0, len(words), _BATCH_SIZE))
+
+
+def blob_ids(folder: Path, files: Sequence[Path], *, write: bool = False) -> list[str]:
+    """Of the files' very bytes. `write` also stores them in the repository."""
+    command = ["hash-object", "--no-filters", *(["-w"] if write else []), "--"]
+    batches = _batches(list(map(str, files)))
+    return [blob for batch in batches for blob in run(folder, *command, *batch).split()]
+
+
+def ignored(folder: Path, paths: Iterable[str]) -> set[str]:
+    """Those that the working tree's rules ignore, whether or not they exist."""
+    found: set[str] = set()
+    for path in paths:
+        # One at a time, since git gives up on all at a path that is beyond a link.
+        command = ["--no-literal-pathspecs", "check-ignore", "-q", "--", f"./{path}"]
+        found |= {path} if try_run(folder, *command) is not None else set()
+    return found
+
+
+def filtered(folder: Path, paths: Sequence[str]) -> set[str]:
+    """Those that the working tree's attributes put through a filter, such as Git LFS."""
+    found = set()
+    for batch in _batches(paths):
+        values = run(folder, "check-attr", "-z", "filter", "--", *batch).split("\0")[2::3]
+        pairs = zip(batch, values, strict=True)
+        found |= {path for path, value in pairs if value not in ("unspecified", "unset")}
+    return found
+
+
+def commit_changes(
+    top: Path, parent: str | None, changes: Mapping[str, Path | None], message: str, index: Path
+) -> str:
+    """Commit these files over the parent's, on no branch. None deletes a path.
+
+    An index of its own leaves the user's index and working tree as they are.
+    """
+
+    def on_index(*arguments: str) -> str:
+        return run(top, *_WHOLE_TREE, *arguments, GIT_INDEX_FILE=str(index))
+
+    on_index("read-tree", parent or "--empty")
+    for batch in _batches([path for path, file in changes.items() if file is None]):
+        on_index("update-index", "--force-remove", "--", *batch)
+    files = {path: file for path, file in changes.items() if file}
+    blobs = blob_ids(top, list(files.values()), write=True)
+    entries = [f"100644,{blob},{path}" for path, blob in zip(files, blobs, strict=True)]
+    for batch in _batches(entries):
+        words = [word for entry in batch for word in ("--cacheinfo", entry)]
+        on_index("update-index", "--add", "--replace", *words)
+    parents = ["-p", parent] if parent else []
+    return run(top, *_identity(top), "commit-tree", *parents, "-m", message, on_index("write-tree"))

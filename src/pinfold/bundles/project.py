@@ -37,9 +37,14 @@ class Project:
 
     def default_params(self) -> dict[str, Any]:
         """For a test that names no flow: the params of the only one, if there is just one."""
+        flows = self.sections()
+        return self.section(*flows).params if len(flows) == 1 else {}
+
+    def sections(self) -> list[str]:
+        """The keys of params.yaml. Those of other tools may be among them."""
         path = self.root / PARAMS
-        flows = yaml_reader.load(path, PARAMS).data if path.exists() else None
-        return self.section(*flows).params if isinstance(flows, dict) and len(flows) == 1 else {}
+        data = yaml_reader.load(path, PARAMS).data if path.exists() else None
+        return list(data) if isinstance(data, dict) else []
 
     @cached_property
     def dvc_folder(self) -> Path:

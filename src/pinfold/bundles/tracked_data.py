@@ -21,13 +21,13 @@ def refresh(project: Project, graph: Graph) -> Graph:
     if unlisted and project.remote:
         with suppress(UsageError):  # If it is needed, the pull below says so.
             dvc_pipeline.run_dvc(project.root, "fetch", *unlisted)
-        graph = dvc_pipeline.read_graph(project)
+        graph = dvc_pipeline.read_graph(project, graph.output)
     if behind := [file for path, file in graph.added.items() if _is_behind(project, graph, path)]:
         logger.info(f"Checking out {', '.join(behind)}")
         # Forced, since DVC would ask before it deletes a file. Each is known to be in its cache.
         command = "pull" if project.remote else "checkout"
         dvc_pipeline.run_dvc(project.root, command, "--force", *behind)
-        graph = dvc_pipeline.read_graph(project)
+        graph = dvc_pipeline.read_graph(project, graph.output)
     return graph
 
 

@@ -70,7 +70,7 @@ def ablate(
             subject = ablation.run_input(explained, overrides, item, fields or (), scratch)
         else:
             project = Project.find()
-            bundle = planner.pin(project, rev, scratch).bundle
+            bundle = planner.pin(project, rev, scratch, flow).bundle
             flow = planner.choose_flow(flow, bundle.manifest.flows)
             judge = suites.load(project, store, flow, [bundle], {"cases": cases})
             run_settings = planner.settings_of(project, flow, overrides)
@@ -101,14 +101,13 @@ def bisect(
     from pinfold.engine import planner
     from pinfold.experiments import bisection, cause_search, changes
     from pinfold.experiments.evals import suites
-    from pinfold.history import references
+    from pinfold.history import compare
 
     environment.choose(env)
     project, store = Project.find(), options.open_store()
     with cache.scratch() as scratch:
-        a = references.resolve(good, store, project, flow, scratch / "good")
-        b = references.resolve(bad, store, project, flow, scratch / "bad")
-        flow = flow or (b.run.plan.flow if b.run else None)
+        a, b = compare.resolve_pair(store, project, good, bad, flow, scratch)
+        flow = flow or next((each.run.plan.flow for each in (b, a) if each.run), None)
         flow = planner.choose_flow(flow, b.bundle.manifest.flows)
         planner.choose_flow(flow, a.bundle.manifest.flows)
         judge = suites.load(project, store, flow, [a.bundle, b.bundle], {"cases": cases})

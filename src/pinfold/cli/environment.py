@@ -57,9 +57,9 @@ def enter_run(run: "Run", env: str | None, *, replay: bool = False) -> list[str]
     return changes
 
 
-def enter_stage(root: Path) -> None:
+def enter_stage(root: Path, flow: str | None = None) -> None:
     """Build a bundle on its lock, where the command that started DVC is going to run it so."""
-    from pinfold.bundles import dvc_pipeline
+    from pinfold.bundles import bundle_stages, dvc_pipeline
     from pinfold.bundles.project import Project
     from pinfold.environments import lockfile, overlays
     from pinfold.environments.installer import BuildFailed
@@ -67,7 +67,13 @@ def enter_stage(root: Path) -> None:
     if os.environ.get(overlays.CHOICE) != "locked":
         return
     present = [name for name in lockfile.NAMES if (root / name).exists()]
-    bundled = dvc_pipeline.read_graph(Project(root)).deps if len(present) > 1 else present
+    bundled = present
+    if len(present) > 1:
+        stages = dvc_pipeline.read_bundle_stages(project := Project(root))
+        output = bundle_stages.output_of(flow)
+        # An index stage is of no one flow, and may be in a project with no shared stage.
+        output = output if output in stages.outputs else stages.outputs[0]
+        bundled = dvc_pipeline.read_graph(project, output).deps
     try:
         enter_bundle(root, lockfile.read(root, bundled))
     except BuildFailed as error:

@@ -49,7 +49,7 @@ def evaluate(
     environment.choose(env)
     project, store, release = Project.find(), options.open_store(), None
     with cache.scratch() as scratch:
-        pinned = planner.pin(project, rev, scratch)
+        pinned = planner.pin(project, rev, scratch, flow)
         flow = planner.choose_flow(flow, pinned.bundle.manifest.flows)
         if against:
             release = references.from_channel(store, project, flow, against, scratch / "a")

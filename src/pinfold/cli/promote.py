@@ -44,7 +44,7 @@ def promote(
     environment.choose(env)
     project, store = Project.find(), options.open_store()
     with cache.scratch() as scratch:
-        pinned = planner.pin(project, rev, scratch)
+        pinned = planner.pin(project, rev, scratch, flow)
         bundle = pinned.bundle
         name = planner.choose_flow(flow, bundle.manifest.flows)
         history = channels.history(store, name, channel)

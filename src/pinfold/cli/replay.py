@@ -138,11 +138,20 @@ def _run_and_compare(
 
 @command()
 def checkout(
-    run: options.RunArg, folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")]
+    run: options.RunArg,
+    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="A new folder.")] = None,
+    branch: Annotated[
+        str | None, Option(metavar="NAME", help="In place of DIR: a new branch of this repository.")
+    ] = None,
 ) -> Output:
-    """Export a run as a git and DVC project that `dvc repro` replays."""
+    """Export a run as a project, or a branch, that `dvc repro` replays."""
+    from pinfold.errors import UsageError
     from pinfold.history.checkout import check_out
 
+    if branch and not folder:
+        return _check_out_branch(options.find_run(run), branch)
+    if branch or not folder:
+        raise UsageError("give either a new folder, or --branch NAME")
     found = options.find_run(run)
     check_out(found, folder)
 
@@ -151,3 +160,31 @@ def checkout(
         terminal.next_steps((f"cd {shlex.quote(str(folder))} && dvc repro", "replay it there"))
 
     return Output({"run_id": found.id, "path": folder.absolute()}, render)
+
+
+def _check_out_branch(run: "Run", name: str) -> Output:
+    from pinfold.bundles.project import Project
+    from pinfold.history.checkout_branch import RESULTS, create_branch
+
+    made, store = create_branch(run, Project.find(), name), run.folder.store.address.url
+
+    def render() -> None:
+        terminal.line(f"Made the branch {name} of run {run.id}, at {made.commit[:12]}.")
+        if made.parent and made.parent == run.plan.commit:
+            edits = ", and has the edits that were not committed" if run.plan.dirty else ""
+            terminal.indented(f"It starts from the run's commit {made.parent[:12]}{edits}.")
+        else:
+            start = "HEAD" if made.parent else "nothing"
+            terminal.indented(
+                f"This repository has no commit of the run, so it starts from {start}."
+            )
+        terminal.indented(
+            f"It replays from the store at {store}, until gc deletes the run there."
+            + ("" if "://" in store else " A clone on another machine needs that folder too.")
+        )
+        gives = f"write {RESULTS}" if run.end and run.end.results else "fail as it did"
+        terminal.next_steps(
+            (f"git switch {shlex.quote(name)} && dvc repro", f"replay it, and {gives}")
+        )
+
+    return Output({"run_id": run.id, **made._asdict()}, render)

@@ -7,12 +7,15 @@ from pinfold import hashes
 from pinfold.bundles import dvc_pipeline, git, transfer
 from pinfold.environments import virtualenvs, wheels
 from pinfold.errors import DamageError, UsageError
-from pinfold.records.bundles import MANIFEST, Manifest
+from pinfold.records.bundles import FROZEN, MANIFEST, Manifest
 from pinfold.store import Address, Store, audit, runs
 from pinfold.store.objects import in_parallel
 
 _STORE = ".pinfold/store"
-_GIT_BYTES = 1 << 20
+GIT_BYTES = 1 << 20
+"""The largest file that a checkout adds to git."""
+NOT_IN_GIT = f"{FROZEN}/not-in-git.txt"
+"""On a branch, the bundle's files that only the store has. Those on disk may be any version."""
 
 _PIPELINE = """\
 stages:
@@ -71,9 +74,7 @@ def check_out(run: runs.Run, target: Path) -> None:
 
 def _write_project(run: runs.Run, store: Store, root: Path) -> None:
     manifest = store.manifest(run.plan.bundle_id)
-    for file in manifest.files:
-        if {".git", ".dvc", ".pinfold"} & set(file.path.casefold().split("/")):
-            raise UsageError(f"the bundle holds {file.path}, which would take over the checkout")
+    check_paths(manifest)
     transfer.materialise(store, manifest.id, root)
     recorded = run.start.environment
     recipe = virtualenvs.recipe(recorded)
@@ -93,14 +94,23 @@ def _write_project(run: runs.Run, store: Store, root: Path) -> None:
         hashes.save([text.encode()], root / path)
     git.run(root, "init", "-q")
     dvc_pipeline.init_repository(root)
-    large = [file.path for file in manifest.files if file.kind == "index" or file.size > _GIT_BYTES]
+    large = [file.path for file in manifest.files if file.kind == "index" or file.size > GIT_BYTES]
     dvc_pipeline.run_dvc(root, "add", "--", _STORE, *large)
     git.commit_all(root, f"Run {run.id} of {run.plan.flow}")
 
 
+def check_paths(manifest: Manifest) -> None:
+    for file in manifest.files:
+        if {".git", ".dvc", ".pinfold"} & set(file.path.casefold().split("/")):
+            raise UsageError(f"the bundle holds {file.path}, which would take over the checkout")
+
+
 def check_sources(manifest: Manifest, folder: Path) -> None:
     """Fail unless the files in `folder` are the ones that the replay executes."""
-    for path, sha256 in [(MANIFEST, manifest.id), *((f.path, f.sha256) for f in manifest.files)]:
+    listing = folder / NOT_IN_GIT
+    left_out = listing.read_text("utf-8").splitlines() if listing.is_file() else []
+    held = [(file.path, file.sha256) for file in manifest.files if file.path not in left_out]
+    for path, sha256 in [(MANIFEST, manifest.id), *held]:
         file = folder / path
         if not file.is_file() or hashes.sha256_chunks(hashes.chunks(file)) != sha256:
             raise DamageError(

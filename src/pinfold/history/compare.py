@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +15,7 @@ from pinfold.bundles import diff as bundle_diff
 from pinfold.bundles.bundle import Bundle, code_digest
 from pinfold.bundles.project import Project
 from pinfold.environments import lockfile, snapshot
+from pinfold.errors import UsageError
 from pinfold.history import cases
 from pinfold.history.cases import ResultLine
 from pinfold.history.queries import RunSummary, run_summary
@@ -27,6 +28,9 @@ from pinfold.records.encoding import Part
 from pinfold.records.recording import Call
 from pinfold.store import Store, input_files
 from pinfold.store.runs import Run
+from pinfold.store.runs import find as find_run
+
+_SHORTEST_ID = 4
 
 MOST_LISTED = 1000
 
@@ -85,8 +89,19 @@ class DiffReport(Part):
 def diff(store: Store, project: Project | None, a: str, b: str, flow: str | None) -> DiffReport:
     """Compare two runs, channels, bundles or commits, given by name."""
     with cache.scratch() as scratch:
-        before = resolve(a, store, project, flow, scratch / "a")
-        return diff_references(before, resolve(b, store, project, flow, scratch / "b"))
+        return diff_references(*resolve_pair(store, project, a, b, flow, scratch))
+
+
+def resolve_pair(
+    store: Store, project: Project | None, a: str, b: str, flow: str | None, scratch: Path
+) -> tuple[Reference, Reference]:
+    """Where one side is a run, that says which flow's bundle or channel the other means."""
+    for name in b, a:
+        with suppress(UsageError):
+            if flow is None and len(name) >= _SHORTEST_ID:
+                flow = find_run(store, name.removeprefix("run:")).plan.flow
+    before = resolve(a, store, project, flow, scratch / "a")
+    return before, resolve(b, store, project, flow, scratch / "b")
 
 
 def diff_references(a: Reference, b: Reference) -> DiffReport:

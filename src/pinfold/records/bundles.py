@@ -10,6 +10,9 @@ from pinfold import hashes
 from pinfold.records.encoding import Md5, Part, Record, Sha256, encode
 
 BUNDLE_FOLDER = "build/bundle"
+"""The output of the stage that a project's flows share."""
+FLOW_BUNDLES = "build/bundles"
+"""Holds a folder for each flow that has a stage of its own."""
 FROZEN = "_frozen"
 """The folder, inside a bundle, of what the build derived from the sources."""
 MANIFEST = f"{FROZEN}/manifest.json"

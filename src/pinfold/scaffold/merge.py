@@ -27,6 +27,13 @@ def merge_file(path: str, theirs: bytes, ours: bytes) -> bytes | None:
     return result.replace("\n", "\r\n" if b"\r\n" in theirs else "\n").encode()
 
 
+def add_stages(theirs: bytes, stages: str) -> bytes:
+    """dvc.yaml with these stages after its last."""
+    text = theirs.decode().replace("\r\n", "\n").removesuffix("\n") + "\n"
+    result = _append_entries("dvc.yaml", text, "stages", stages)
+    return result.replace("\n", "\r\n" if b"\r\n" in theirs else "\n").encode()
+
+
 def _merge_patterns(path: str, theirs: str, ours: str) -> str:
     missing = [line for line in ours.splitlines() if line not in theirs.splitlines()]
     return theirs + "".join(f"{line}\n" for line in missing if line and not line.startswith("#"))

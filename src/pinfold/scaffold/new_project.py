@@ -41,12 +41,12 @@ def create(
     pins, lacking = requirements.pin_installed()
     name = re.sub("[^a-z0-9]+", "-", target.resolve().name.lower()).strip("-") or "pipeline"
     readme = Template((_TEMPLATES / "README.md").read_text()).substitute(name=name)
-    contents = dict(_template_files(template)) | {
+    contents = dict(template_files(template)) | {
         "README.md": readme.encode(),
         "pyproject.toml": _pyproject(name, requirement).encode(),
         LOCK: "\n".join([*sorted([*pins, *lacking, requirement]), ""]).encode(),
     }
-    theirs = _read_existing(target, contents)
+    theirs = read_existing(target, contents)
     merged = {path: merge.merge_file(path, old, contents[path]) for path, old in theirs.items()}
     extended = {path: content for path, content in merged.items() if content}
     added = {path: content for path, content in contents.items() if path not in theirs}
@@ -71,7 +71,7 @@ def create(
     return InitResult(sorted(added), sorted(extended), kept, committed, requirement, lacking)
 
 
-def _read_existing(target: Path, paths: Collection[str]) -> dict[str, bytes]:
+def read_existing(target: Path, paths: Collection[str]) -> dict[str, bytes]:
     for file in map(target.joinpath, paths):
         if file.is_dir() or any(folder.is_file() for folder in file.parents):
             raise UsageError(
@@ -93,7 +93,7 @@ def _check_remote(remote: str, endpoint_url: str) -> None:
         raise UsageError("--endpoint-url must be a URL, such as http://127.0.0.1:9000")
 
 
-def _template_files(template: str) -> Iterator[tuple[str, bytes]]:
+def template_files(template: str) -> Iterator[tuple[str, bytes]]:
     # A wheel holds a copy of the root project. In a checkout it is the checkout.
     triage = _TEMPLATES / "triage"
     triage = triage if triage.is_dir() else Path(__file__).parents[3]

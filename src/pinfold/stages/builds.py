@@ -1,7 +1,7 @@
 """`pinfold build`: the `index` and `bundle` stages, which DVC starts in processes of their own."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
@@ -14,6 +14,7 @@ from pinfold.agents.agent import Agent
 from pinfold.artifacts import code, comments, variables
 from pinfold.artifacts.catalog import INDEXES, Catalog, embedder_pointer, index_specs, path_of
 from pinfold.bundles import builder
+from pinfold.bundles.bundle_stages import output_of
 from pinfold.bundles.project import Project
 from pinfold.log import logger
 from pinfold.models import pointers
@@ -23,8 +24,9 @@ from pinfold.specs import IndexSpec
 from pinfold.stages.flow_discovery import FoundFlow, find_flows
 
 
-def build_bundle(project: Project) -> Manifest:
-    return builder.freeze(project, _inspect)
+def build_bundle(project: Project, flow: str | None = None) -> Manifest:
+    """With a flow, the bundle of its own stage. Otherwise the shared one."""
+    return builder.freeze(project, _inspect, output_of(flow))
 
 
 def _inspect(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
@@ -63,11 +65,15 @@ def _param_shapes(
     return possible if len(possible) == 1 else [None]
 
 
-def build_indexes(project: Project) -> dict[str, retrieval.IndexStats]:
+def build_indexes(project: Project, names: Sequence[str] = ()) -> dict[str, retrieval.IndexStats]:
+    """All of them, or only those named, beside what other stages have built."""
     folder = project.root / INDEXES
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    specs = index_specs(project.root)
+    if not names:
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    specs = index_specs(project.root, names or None)
+    for name in names:
+        specs.need(name, "pinfold build indexes")
     return {name: _build_index(project, name, spec) for name, spec in specs.items()}
 
 
