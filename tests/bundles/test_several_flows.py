@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import production
 from harness.building import add_index, build, edit_unseen
 from harness.projects import Project
 from pinfold import scaffold
@@ -15,6 +16,7 @@ BREAKAGES = {
     "artifacts/agents/{}.yaml": "modle: [",
     "artifacts/prompts/{}.md": "{% if",
     "artifacts/policies/{}.yaml": "repairs: many",
+    "artifacts/models/{}.yaml": "provider: [",
 }
 
 
@@ -178,3 +180,22 @@ def test_one_flow_is_run_judged_and_released_while_the_other_is_broken(
     pin(two, tmp_path / "a", "mood")
     monkeypatch.setattr(dvc_pipeline, "_open", lambda _: pytest.fail("DVC was loaded"))
     assert pin(two, tmp_path / "b", "mood")[0].id == first["bundle_id"]
+
+
+@pytest.mark.slow
+def test_a_scheduled_run_of_one_flow_is_rebuilt_from_a_branch(two, endpoint, tmp_path):
+    two.write("flows/classify.py", "import pinfold\ndef (")
+    two.commit()
+    two.pinfold("promote", "mood", "--force", "--reason", "a test")
+    deployments = production.Deployments(two)
+    nightly = {"entrypoint": "flows/mood.py:mood", "parameters": {"output": "var/night.jsonl"}}
+    production.new_flow_run(*deployments.deploy(nightly=nightly))
+    worker = "worker", "start", "--pool", deployments.pool, "--run-once"
+    two.start(*worker, env={"PINFOLD_PROJECT": two.root}, program="prefect").wait()
+    endpoint.reset()
+
+    two.pinfold("checkout", "latest", "--branch", "night")
+    clone = two.clone(tmp_path / "clone", "--branch", "night")
+    clone.dvc("repro")
+    assert clone.read("build/results.jsonl") == two.read("var/night.jsonl")
+    assert (len(clone.lines("build/results.jsonl")), endpoint.requests) == (5, [])

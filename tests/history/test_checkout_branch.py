@@ -25,7 +25,7 @@ def pending(moment):
     return [{"id": text, "text": text} for text in texts]
 
 @pinfold.action(key=lambda item: item.id, irreversible=True)
-def note(item):
+def note(item: pinfold.Item):
     with open(os.environ["NOTES"], "a") as file:
         file.write(item.id)
 """
@@ -56,6 +56,7 @@ def test_a_released_run_on_a_function_is_rebuilt_in_a_fresh_clone(project, endpo
         project.read("flows/classify.py") + "    note.map(done)\n    return done\n",
     )
     project.edit("params.yaml", "data/items.csv", "tasks.db:pending\n    output: var/out.jsonl")
+    project.append("artifacts/policies/classify.yaml", "actions: {note: {max_per_run: 9}}\n")
     project.append(".gitignore", "queue.txt\n")
     project.env["NOTES"] = notes = tmp_path / "notes"
     released = project.freeze().json("promote", "--force", "--reason", "a test")

@@ -182,9 +182,7 @@ def _check_out_branch(run: "Run", name: str) -> Output:
             f"It replays from the store at {store}, until gc deletes the run there."
             + ("" if "://" in store else " A clone on another machine needs that folder too.")
         )
-        gives = f"write {RESULTS}" if run.end and run.end.results else "fail as it did"
-        terminal.next_steps(
-            (f"git switch {shlex.quote(name)} && dvc repro", f"replay it, and {gives}")
-        )
+        gives = f"into {RESULTS}" if run.end and run.end.results else "up to its failure"
+        terminal.next_steps((f"git switch {shlex.quote(name)} && dvc repro", f"replay it, {gives}"))
 
     return Output({"run_id": run.id, **made._asdict()}, render)

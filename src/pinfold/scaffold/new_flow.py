@@ -148,6 +148,8 @@ def _shared_files(project: Project, graphs: list[Graph]) -> Iterator[str]:
 
 def _leave_out(new: Collection[str], graph: Graph, pipeline: str) -> str:
     """Replace each dep that would take in a new file with the files and folders that it has now."""
+    # The new flow may well get a pointer or an index of its own next.
+    new = [*new, path_of("model", "next"), path_of("index-spec", "next")]
     crowded = {folder.as_posix() for path in new for folder in PurePosixPath(path).parents}
 
     def widest(path: str) -> str:
