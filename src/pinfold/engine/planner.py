@@ -46,7 +46,7 @@ def pin(
         bundle, origin = workspace.pin(project, scratch / "bundle", flow=flow)
         pushed = project.remote if not dvc_pipeline.inside_stage() else None
         return PinnedBundle(bundle, origin, project, pushed.url if pushed else None)
-    past, commit = workspace.export(project, revision, scratch / "tree")
+    past, commit = workspace.export(project, revision, scratch / "tree", flow)
     bundle, _ = workspace.pin(past, scratch / "bundle", flow=flow, push=False)
     return PinnedBundle(bundle, Origin(commit, dirty=False), past, exported=True)
 

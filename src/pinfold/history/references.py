@@ -84,7 +84,7 @@ def _candidates(
         return replace(load_bundle(release.bundle_id, title), commit=release.commit)
 
     def load_revision(project: Project, commit: str | None, title: str) -> Reference:
-        pinned = planner.pin(project, commit, scratch)
+        pinned = planner.pin(project, commit, scratch, flow)
         return Reference(title, pinned.bundle, pinned.origin.commit)
 
     if len(name) >= _SHORTEST_ID:

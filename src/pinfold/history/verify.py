@@ -12,7 +12,7 @@ from pinfold.documents.file import File, files_in
 from pinfold.engine import inputs, planner
 from pinfold.environments import wheels
 from pinfold.errors import PinfoldError
-from pinfold.records.bundles import BUNDLE_FOLDER
+from pinfold.records.bundles import BUNDLE_FOLDER, FLOW_BUNDLES
 from pinfold.records.encoding import Part, Record, seal
 from pinfold.store import Store, file_cache, input_files, runs
 from pinfold.store.audit import Audit, Problem
@@ -136,7 +136,10 @@ class _Restorer:
     def _local_files(self) -> dict[str, Path]:
         """Local files by SHA-256, for manifests and results, which have no DVC address."""
         assert self._project
-        folders = (_dvc_cache(self._project) / "files", self._project.root / BUNDLE_FOLDER)
+        folders = (
+            _dvc_cache(self._project) / "files",
+            *(self._project.root / each for each in (BUNDLE_FOLDER, FLOW_BUNDLES)),
+        )
         files = (file for folder in folders for file in folder.rglob("*") if file.is_file())
         return {hashes.sha256_chunks(hashes.chunks(file)): file for file in files}
 
