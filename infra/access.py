@@ -18,6 +18,7 @@ from typing import Any
 STORE = "s3://pinfold/store"
 
 _RUNS = ["store.json", "files/*", "bundles/*", "runs/*", "listings/*", "ledger/*", "claims/*"]
+_RUNS += ["deliveries/*", "incremental/*"]
 WRITES = {
     "reader": [],
     "worker": [*_RUNS, "experiments/shadows/*"],
@@ -55,7 +56,7 @@ def policy(role: str, store: str, *, write_once: bool = False) -> dict[str, Any]
     if WRITES[role]:
         statements += [
             allow(["s3:PutObject", "s3:AbortMultipartUpload"], on(WRITES[role])),
-            allow(["s3:DeleteObject"], on(["claims/*", "runs/*/work/*"])),
+            allow(["s3:DeleteObject"], on(["claims/*", "runs/*/work/*", "incremental/*"])),
         ]
     if WRITES[role] and write_once:
         statements.append(

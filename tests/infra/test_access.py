@@ -24,13 +24,15 @@ OF_RUNS = {
     "listings/runs/1-a",
     "ledger/route/a/000001.json",
     "claims/a.json",
+    "deliveries/a/1.json",
+    "incremental/flow/a.json",
 }
 OF_RELEASES = {
     "channels/flow/production/000001.json",
     "evals/flow/a/1-a.json",
     "experiments/diagnoses/flow/a/1-a.json",
 }
-OF_GC = {"sweeps/a.json", "erasing/a"}
+OF_GC = {"sweeps/a.json", "erasing/a", "erasures/1-a.json", "rewriting/commit.json"}
 
 
 def allowed(operation, keys):
@@ -68,7 +70,7 @@ def test_each_role_writes_and_deletes_only_its_keys(minio_bucket):
         return allowed(lambda key: inside.create(key, b""), keys), allowed(inside.delete, keys)
 
     assert rights("reader") == (set(), set())
-    passing = {"claims/a.json", "runs/a/work/1/queues/a/0.claim"}
+    passing = {"claims/a.json", "runs/a/work/1/queues/a/0.claim", "incremental/flow/a.json"}
     assert rights("worker") == (OF_RUNS, passing)
     assert rights("releaser") == (OF_RUNS | OF_RELEASES, passing)
 

@@ -39,8 +39,14 @@ def replay(
     def render() -> None:
         title = f"Replay of {found.id} "
         if divergence is None:
-            terminal.line(title, "identical", f": {end.counts}" if end.results else "")
-            terminal.indented(f"It failed as the run did: {end.reason}" if end.reason else "")
+            counts = f": {end.counts}" if end.results else ""
+            if found.erasures:
+                # Its status is left out: with fewer items, a share of failures is another one.
+                terminal.line(f"{title}matches in what was not erased{counts}")
+                terminal.indented(found.erasure_note)
+            else:
+                terminal.line(title, "identical", counts)
+                terminal.indented(f"It failed as the run did: {end.reason}" if end.reason else "")
             served = end.usage.model_calls
             terminal.indented(f"{served:,} model calls served, {end.live_calls} live")
             terminal.indented(f"results in {out}" if out and end.results else "")
@@ -51,6 +57,11 @@ def replay(
         if divergence.refused_connection:
             return
         terminal.diff(divergence.difference)
+        if found.erasures:
+            terminal.line(
+                f"The erasure may be the cause, if the flow's own code looks across items "
+                f"({found.erasure_note})."
+            )
         terminal.line(
             "The packages differ from the run's; try: --env recorded"
             if changes
@@ -58,7 +69,7 @@ def replay(
             "@pinfold.tool, pinfold.now() or pinfold.random()."
         )
 
-    return Output(report, render, 0 if report.identical else 1, {"environment_changes": changes})
+    return Output(report, render, 1 if divergence else 0, {"environment_changes": changes})
 
 
 @command()

@@ -67,8 +67,11 @@ class RunContext:
             self.tracer = tracing.Tracer(provider, run_id, job.bundle.id, catalog.pointers)
         self.recordings: list[Recording] = []
         """What this run has recorded before, oldest first."""
+        self.lacks_groups = False
+        """Whether this is a replay of a run from which groups have been erased."""
         if job.replay:
-            self.recordings = [Recording.of(runs.load(store, run_id, attempt))]
+            stored = runs.load(store, run_id, attempt)
+            self.recordings, self.lacks_groups = [Recording.of(stored)], bool(stored.erased_groups)
         elif attempt > 1:
             self.recordings = [Recording.before(self.folder, attempt)]
             if catalog.has_budget:

@@ -42,6 +42,8 @@ def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
         trials = DiagnosisTrials(runner, run, *arms)
         verdict, finding = _judge(trials)
         same, good = trials.same, trials.good
+        if verdict == "transient" and run.erased and not (run.end and run.end.results):
+            verdict, finding = "undecided", "the items that are left pass, and others were erased"
         if verdict == "transient" and (short := _lacked_its_lock(run, same.bundle)):
             verdict, finding = (
                 "environment",
@@ -74,6 +76,8 @@ def _judge(trials: DiagnosisTrials) -> _Result:
     same, good = trials.same, trials.good
     if reason := _unreproducible(trials.run):
         return "undecided", reason
+    if trials.run.erased and not trials.has_failed_cases():
+        return "undecided", "items have been erased from the run, and none that failed is left"
     if not trials.failed:
         if trials.has_failed_cases():
             return "undecided", f"each group that failed has over {MAX_CASE_ROWS} rows to try again"

@@ -154,13 +154,18 @@ class TrialRunner:
         return trial
 
     def _trial_id(self, name: str, bundle: Bundle) -> str:
-        """A trial's id follows from its name, unless that trial was made on other packages."""
+        """A trial's id follows from its name, unless that trial was made on other packages.
+
+        Nor does one count that has been erased from, since it lacks results.
+        """
         overlay, identity = self._overlay(bundle), [self.experiment, name, bundle.id]
         folder = runs.RunFolder(self.store, hashes.digest(identity)[:16])
         if attempt := folder.attempts():
+            if (start := folder.start(attempt)).erasures:
+                return self._trial_id(f"{name} again", bundle)
             lock = lockfile.read(bundle.root)
             versions = lock.versions(overlays.packages(overlay))
-            if versions != lock.versions(folder.start(attempt).environment.distributions):
+            if versions != lock.versions(start.environment.distributions):
                 return hashes.digest([identity, versions])[:16]
         return folder.run_id
 

@@ -136,6 +136,16 @@ def connect(
 
 def of_run(run: Run, scratch: Path) -> Iterator[CaseResult]:
     """A stored run's cases in input order. Only a run that returns groups is held in memory."""
+    found = _of_run(run, scratch)
+    # A case whose group was erased has no result, and that is no failure of the flow's.
+    return (
+        (each for each in found if not each.missing)
+        if run.erased_groups and run.end and run.end.results
+        else found
+    )
+
+
+def _of_run(run: Run, scratch: Path) -> Iterator[CaseResult]:
     rows, lines = inputs.stored_rows(run, scratch), stored_lines(run, scratch)
     if run.end and run.end.grouped_by:
         index = ResultIndex(lines, run.end.grouped_by)

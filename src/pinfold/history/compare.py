@@ -86,7 +86,10 @@ def diff(store: Store, project: Project | None, a: str, b: str, flow: str | None
     """Compare two runs, channels, bundles or commits, given by name."""
     with cache.scratch() as scratch:
         before = resolve(a, store, project, flow, scratch / "a")
-        return diff_references(before, resolve(b, store, project, flow, scratch / "b"))
+        after = resolve(b, store, project, flow, scratch / "b")
+        for run in filter(None, (before.run, after.run)):
+            run.warn_if_erased()
+        return diff_references(before, after)
 
 
 def diff_references(a: Reference, b: Reference) -> DiffReport:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pinfold.history.serialization import NotInJson
 from pinfold.recording import journal
 from pinfold.records.encoding import Part
-from pinfold.store import Store, file_cache, gc
+from pinfold.store import Store, file_cache, gc, rewrites
 
 
 class GcReport(Part):
@@ -14,6 +14,8 @@ class GcReport(Part):
     bundles: list[str]
     objects: int
     bytes: int
+    record: str | None
+    """The key of the record that `--run` leaves."""
     kept_runs: NotInJson[int]
 
 
@@ -21,10 +23,12 @@ def collect_garbage(
     store: Store, retention: gc.Retention, confirm: Callable[[GcReport], bool]
 ) -> GcReport:
     """Delete what `retention` does not keep if `confirm` accepts the plan, else return the plan."""
+    rewrites.check_none(store)
     garbage = gc.survey(store, retention)
     plan = _report(garbage, deleted=False)
     if not (plan.objects and confirm(plan)):
         return plan
+    rewrites.discard_abandoned(store)
     swept = gc.sweep(store, retention, garbage)
     for run_id in swept.runs:
         journal.erase(run_id)
@@ -39,5 +43,6 @@ def _report(garbage: gc.Garbage, *, deleted: bool) -> GcReport:
         bundles=garbage.bundles,
         objects=len(garbage.keys),
         bytes=garbage.size,
+        record=garbage.record,
         kept_runs=garbage.kept_runs,
     )

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from pinfold import cache, hashes
 from pinfold.bundles.project import Project
@@ -15,13 +14,13 @@ from pinfold.errors import PinfoldError
 from pinfold.records.bundles import BUNDLE_FOLDER
 from pinfold.records.encoding import Part, Record, seal
 from pinfold.store import Store, file_cache, input_files, runs
-from pinfold.store.audit import Audit, Problem
+from pinfold.store.audit import Audit, Fault, Problem
 from pinfold.store.objects import IDENTITY, INPUT_FILES
 
 
 class StoreProblem(Part):
     key: str
-    fault: Literal["missing", "damaged"]
+    fault: Fault
     what: str
     runs: list[str]
 

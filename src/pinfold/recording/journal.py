@@ -26,7 +26,9 @@ def spooled(run_id: str, start: str = "") -> list[Path]:
 
 def upload_leftovers(folder: RunFolder, start: str = "") -> None:
     """Upload what a killed process on this machine had recorded and not yet sent."""
-    for file in spooled(folder.run_id, start):
+    if (files := spooled(folder.run_id, start)) and not start:
+        folder.check_not_erased()
+    for file in files:
         _upload(folder, file)
 
 

@@ -3,32 +3,33 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, TypeVar
 
 from pinfold import hashes, progress
 from pinfold.documents.file import File
 from pinfold.errors import DamageError, UsageError
 from pinfold.records.encoding import R, Record, unseal
+from pinfold.records.erasures import RewriteCommit, StoredStart
 from pinfold.records.ledger import requests_prefix
-from pinfold.records.runs import End, Input, Marker, Start
-from pinfold.store import input_files, runs
+from pinfold.records.runs import End, Input, Marker
+from pinfold.store import input_files, rewrites, runs
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import IDENTITY, Store, bundle_key, file_key, in_parallel
 from pinfold.store.runs import RunFolder
 
 T = TypeVar("T")
-_Fault = Literal["missing", "damaged"]
+Fault = Literal["missing", "damaged", "unfinished"]
 
 _RUNS_AT_ONCE = 256
 _SEQUENCES = ("ledger/", "channels/")
-_SEALED = (*_SEQUENCES, "evals/", "experiments/", "listings/", "claims/", "sweeps/")
+_SEALED = (*_SEQUENCES, "evals/", "experiments/", "erasures/", "listings/", "claims/", "sweeps/")
 
 
 @dataclass
 class Problem:
     key: str
-    fault: _Fault
+    fault: Fault
     what: str
     runs: list[str] = field(default_factory=list)
     sha256: str | None = None
@@ -76,6 +77,8 @@ class Audit:
 
     def check_all(self) -> None:
         run_ids = all_run_ids(self._store)
+        if self._being_rewritten is not None:
+            self._report_unfinished()
         with progress.meter("Checking runs", len(run_ids)) as advance:
             for done in range(0, len(run_ids), _RUNS_AT_ONCE):
                 advance(done + len(self._runs(run_ids[done : done + _RUNS_AT_ONCE])))
@@ -88,10 +91,31 @@ class Audit:
         self._read_queued()
         self._check_gaps([key for key in listed if key.startswith(_SEQUENCES)])
 
+    @cached_property
+    def _being_rewritten(self) -> set[str] | None:
+        """The runs of an unfinished erasure. Their hashes cannot agree until it is finished."""
+        commit = self._check(rewrites.COMMIT, "an erasure's commit", self._read_commit)
+        self._checked.discard(rewrites.COMMIT)
+        return None if commit is None else set(commit.erasure.runs)
+
+    def _read_commit(self) -> RewriteCommit | None:
+        return rewrites.unfinished(self._store)
+
+    def _report_unfinished(self) -> str:
+        self._problems[rewrites.COMMIT] = Problem(rewrites.COMMIT, "unfinished", "an erasure")
+        return rewrites.COMMIT
+
     def _runs(self, run_ids: list[str]) -> list[list[str]]:
         self._queue_record(IDENTITY, "the store's identity")
+        rewritten = self._being_rewritten or ()
+
+        def check(folder: RunFolder) -> list[str]:
+            if folder.run_id in rewritten:
+                return [self._report_unfinished()]
+            return [IDENTITY, *self._check_run(folder)]
+
         folders = (RunFolder(self._store, run_id) for run_id in run_ids)
-        named = in_parallel(lambda folder: [IDENTITY, *self._check_run(folder)], folders)
+        named = in_parallel(check, folders)
         self._read_queued()
         whole = []
         for run_id, keys in zip(run_ids, named, strict=True):
@@ -115,7 +139,7 @@ class Audit:
         first, keys = None, []
         for attempt in range(1, last + 1):
             keys.append(key := f"{folder.prefix}start-{attempt}.json")
-            start = self._unseal(key, Start, f"a start record of run {folder.run_id}")
+            start = self._unseal(key, StoredStart, f"a start record of run {folder.run_id}")
             first = first or start
             if start and (wheel := start.environment.pinfold):
                 keys.append(self._queue(wheel.key, wheel.sha256, "the Pinfold that a run used"))
@@ -123,6 +147,8 @@ class Audit:
             keys.append(self._queue_bundle(first.plan.bundle_id))
             keys.append(self._queue(folder.input_key, first.plan.input.sha256, "a run's input"))
             self._inputs[folder.run_id] = first.plan.input
+            for erasure in first.erasures:
+                keys.append(self._queue_record(erasure.record, "the record of an erasure"))
         for attempt in range(1, last + 1):
             keys += self._check_end(folder, attempt, first, present)
         unchecked = (folder.work, *([] if self._actions else [requests_prefix(folder.run_id)]))
@@ -147,10 +173,12 @@ class Audit:
             yield from input_files.for_each(check, files)
 
     def _check_end(
-        self, folder: RunFolder, attempt: int, first: Start | None, present: set[str]
+        self, folder: RunFolder, attempt: int, first: StoredStart | None, present: set[str]
     ) -> Iterator[str]:
         key, what = f"{folder.prefix}end-{attempt}.json", f"an end record of run {folder.run_id}"
-        marker = runs.end_marker(first.plan, attempt) if first else None
+        marker = (
+            runs.end_marker(first.plan, attempt, erased=bool(first.erasures)) if first else None
+        )
         if key not in present and not (marker and self._store.backend.size(marker) is not None):
             return
         yield key
@@ -237,7 +265,7 @@ class Audit:
         try:
             return read()
         except DamageError as error:
-            fault: _Fault = "missing" if isinstance(error, Missing) else "damaged"
+            fault: Fault = "missing" if isinstance(error, Missing) else "damaged"
             problem = self._problems.setdefault(key, Problem(key, fault, what))
             problem.sha256 = problem.sha256 or sha256
             return None

@@ -10,7 +10,7 @@ from pinfold.store.runs import newest_first
 
 E = TypeVar("E", bound=Evidence)
 
-_PREFIXES: dict[type[Evidence], str] = {
+PREFIXES: dict[type[Evidence], str] = {
     Eval: "evals",
     Diagnosis: "experiments/diagnoses",
     Attribution: "experiments/attributions",
@@ -26,14 +26,14 @@ def header(record_id: str, flow: str, bundle_id: str) -> dict[str, Any]:
 
 def add(store: Store, record: E) -> E:
     name = f"{newest_first(record.at)}-{record.id}.json"
-    store.create(f"{_PREFIXES[type(record)]}/{record.flow}/{record.bundle_id}/{name}", record)
+    store.create(f"{PREFIXES[type(record)]}/{record.flow}/{record.bundle_id}/{name}", record)
     return record
 
 
 def for_bundle(store: Store, kind: type[E], flow: str, bundle_id: str) -> list[E]:
-    return store.read_all(f"{_PREFIXES[kind]}/{flow}/{bundle_id}/", kind)
+    return store.read_all(f"{PREFIXES[kind]}/{flow}/{bundle_id}/", kind)
 
 
 def list_all(store: Store, kind: type[E]) -> list[E]:
-    found = store.read_all(f"{_PREFIXES[kind]}/", kind)
+    found = store.read_all(f"{PREFIXES[kind]}/", kind)
     return sorted(found, key=lambda each: each.at, reverse=True)

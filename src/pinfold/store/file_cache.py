@@ -79,6 +79,11 @@ def forget(sha256s: Iterable[str]) -> None:
         path_of(sha256).unlink(missing_ok=True)
 
 
+def clear() -> None:
+    for path in _folder().iterdir():
+        path.unlink(missing_ok=True)
+
+
 def _folder() -> Path:
     return cache.folder("files")
 

@@ -11,7 +11,8 @@ from datetime import timedelta
 from pinfold.errors import DamageError, ServiceError, UsageError
 from pinfold.records.bundles import Claim
 from pinfold.records.encoding import Record, now
-from pinfold.store import audit, channels, input_files, receipts, runs
+from pinfold.records.erasures import Erasure
+from pinfold.store import audit, channels, input_files, liveness, receipts, rewrites, runs
 from pinfold.store.backend import DELETE_BATCH, ListEntry
 from pinfold.store.local import LocalBackend
 from pinfold.store.objects import INPUT_FILES, SWEEP_TTL, Store, bundle_keys, file_key, in_parallel
@@ -43,6 +44,8 @@ class Garbage:
     sizes: dict[str, int]
     kept_runs: int
     loaded: _Loaded = field(repr=False, compare=False)
+    record: str | None = None
+    """Once one run has been erased on request, the key of the record that says so."""
 
     @property
     def keys(self) -> list[str]:
@@ -71,7 +74,7 @@ def survey(store: Store, retention: Retention, earlier: Garbage | None = None) -
     by_run = {run_id: [e.key for e in each] for run_id, each in audit.by_run(listed).items()}
     try:
         # Claims before runs: a claim is withdrawn only once its run can be seen.
-        claimed = store.claimed_keys("claims/", _CLAIM_TTL)
+        claimed = claimed_keys(store)
         begun = audit.begun_runs(store)
         begun.pop(retention.erase or "", None)
         loaded = _load_runs(store, begun, earlier.loaded if earlier else {})
@@ -87,7 +90,7 @@ def survey(store: Store, retention: Retention, earlier: Garbage | None = None) -
             "pinfold verify"
         ) from None
     if retention.erase:
-        _check_erasable(runs.RunFolder(store, retention.erase), claimed)
+        check_erasable(runs.RunFolder(store, retention.erase), claimed)
     kept_ids = {run.id for run in kept}
     return Garbage(
         runs={
@@ -122,7 +125,11 @@ def _load_runs(store: Store, begun: Mapping[str, list[ListEntry]], earlier: _Loa
     return {tuple(begun[run.id]): run for run in in_parallel(load, begun)}
 
 
-def _check_erasable(folder: runs.RunFolder, claimed: Collection[str]) -> None:
+def claimed_keys(store: Store) -> set[str]:
+    return store.claimed_keys("claims/", _CLAIM_TTL)
+
+
+def check_erasable(folder: runs.RunFolder, claimed: Collection[str]) -> None:
     with suppress(DamageError):
         if runs.load(folder.store, folder.run_id).status == "running":
             raise UsageError(f"run {folder.run_id} is still running; stop it first")
@@ -173,8 +180,11 @@ def _keys_to_keep(
     return needed
 
 
-def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
-    """Delete what was planned and is still garbage: mark it, wait, and look again."""
+def sweep(store: Store, retention: Retention, planned: Garbage, *, locked: bool = False) -> Garbage:
+    """Delete what was planned and is still garbage: mark it, wait, and look again.
+
+    `locked` is for an erasure's own sweep. Any other gives way to an erasure.
+    """
     marker = f"sweeps/{secrets.token_hex(8)}.json"
     deadline = time.monotonic() + SWEEP_TTL.total_seconds() / 2
     store.create(marker, Claim(keys=planned.keys))
@@ -190,6 +200,8 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
     try:
         if isinstance(store.backend, LocalBackend):
             time.sleep(SETTLE_SECONDS)
+        if not locked:
+            rewrites.check_none(store)
         again = survey(store, retention, planned)
         marked = set(planned.keys)
         spared = {run_id for run_id, keys in again.runs.items() if not marked.issuperset(keys)}
@@ -198,6 +210,9 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
         to_erase = {run_id: keys for run_id, keys in again.runs.items() if run_id not in spared}
         # A run that changed meanwhile stays for now, and so must all that it may need.
         others = [] if spared else [key for key in again.others if key in marked]
+        # First, so that no run is ever gone without a record.
+        asked = retention.erase
+        record = _record(store, asked) if asked and asked in to_erase else None
         receipts.erase(store, [key for keys in to_erase.values() for key in keys])
         # A reference goes before what it refers to.
         for run_ids in _batches(list(to_erase), _RUNS_AT_ONCE):
@@ -208,9 +223,19 @@ def sweep(store: Store, retention: Retention, planned: Garbage) -> Garbage:
                 delete(keys, place)
         delete(others, "bundles/")
         delete(others, "files/", "claims/", "sweeps/")
-        return replace(again, runs=to_erase, others=others)
+        return replace(again, runs=to_erase, others=others, record=record)
     finally:
         store.backend.delete(marker)
+
+
+def _record(store: Store, run_id: str) -> str:
+    items = None
+    with suppress(DamageError):
+        items = runs.RunFolder(store, run_id).start(1).plan.input.items
+    by = liveness.user_at_host()
+    erasure = Erasure(id=runs.new_id(), at=now(), by=by, field=None, items=items, runs=[run_id])
+    store.create(key := runs.erasure_key(erasure), erasure)
+    return key
 
 
 def _batches(values: list[str], size: int) -> list[list[str]]:

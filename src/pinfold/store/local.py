@@ -1,5 +1,6 @@
 """A store in a folder. `link` fails where its target exists, which makes it create-if-absent."""
 
+import fcntl
 import os
 import secrets
 import tempfile
@@ -15,7 +16,8 @@ from pinfold.store.backend import ListEntry, Missing
 
 _STAGING = ".drafts"
 _LAYOUT = {_STAGING, "store.json", "files", "bundles", "runs", "listings", "channels", "ledger"}
-_LAYOUT |= {"evals", "experiments", "claims", "sweeps", "erasing"}
+_LAYOUT |= {"evals", "experiments", "claims", "sweeps", "erasing", "erasures", "rewriting"}
+_LAYOUT |= {"deliveries", "incremental"}
 
 
 class LocalBackend:
@@ -62,6 +64,14 @@ class LocalBackend:
         for key in keys:
             self.delete(key)
 
+    def discard_drafts(self) -> None:
+        """Delete what killed writers had half written. An empty draft may not be locked yet."""
+        for draft in (self._root / _STAGING).glob("*"):
+            with suppress(OSError), draft.open("r+b") as file:
+                if draft.stat().st_size:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    draft.unlink()
+
     def list(self, prefix: str, *, page: int = 1000) -> Iterator[ListEntry]:
         folder, slash, start = prefix.rpartition("/")
         with self._wrap_errors():
@@ -98,10 +108,12 @@ class LocalBackend:
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with draft.open("wb") as file:
+                    with suppress(OSError):  # It only tells `discard_drafts` that this is in use.
+                        fcntl.flock(file, fcntl.LOCK_EX)
                     file.writelines(chunks)
                     file.flush()
                     os.fsync(file.fileno())
-                yield draft, target
+                    yield draft, target
             finally:
                 draft.unlink(missing_ok=True)
 

@@ -12,9 +12,11 @@ from typing import Literal
 from pinfold import hashes
 from pinfold.errors import DamageError, UsageError
 from pinfold.log import logger
+from pinfold.progress import counted
 from pinfold.records.encoding import Record, seal, unseal
+from pinfold.records.erasures import Erasure, RunErasure, StoredStart
 from pinfold.records.runs import End, Ending, Marker, Plan, Start
-from pinfold.store import liveness
+from pinfold.store import liveness, rewrites
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import Store, in_parallel
 
@@ -45,8 +47,14 @@ def ended_prefix(flow: str, bundle_id: str, input_sha256: str) -> str:
     return f"listings/ended/{hashes.digest([flow, bundle_id, input_sha256])}/"
 
 
-def end_marker(plan: Plan, attempt: int) -> str:
-    return f"{ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256)}{attempt}-{plan.run_id}"
+def end_marker(plan: Plan, attempt: int, *, erased: bool = False) -> str:
+    # What an erasure left is not what a run on that input would give, so `--reuse` must miss it.
+    taken = "erased" if erased else plan.input.sha256
+    return f"{ended_prefix(plan.flow, plan.bundle_id, taken)}{attempt}-{plan.run_id}"
+
+
+def erasure_key(erasure: Erasure) -> str:
+    return f"erasures/{newest_first(erasure.at)}-{erasure.id}.json"
 
 
 def ended_attempt(marker_key: str) -> int:
@@ -89,8 +97,8 @@ class RunFolder:
     def attempts(self) -> int:
         return last_attempt(self.store.keys(f"{self.prefix}start-"))
 
-    def start(self, attempt: int) -> Start:
-        return self.store.read(f"{self.prefix}start-{attempt}.json", Start)
+    def start(self, attempt: int) -> StoredStart:
+        return self.store.read(f"{self.prefix}start-{attempt}.json", StoredStart)
 
     def end(self, attempt: int) -> End | None:
         try:
@@ -127,8 +135,21 @@ class RunFolder:
             raise DamageError(f"{key} does not match its hash")
         return data
 
+    def check_not_erased(self) -> None:
+        """An attempt could bring an erased item back, from its own memory or a local journal."""
+        rewrites.check_none(self.store, self.run_id)
+        if (first := self.start(1)).erasures:
+            plan = first.plan
+            channel = f" --channel {plan.channel}" if plan.channel else ""
+            raise UsageError(
+                f"items were erased from run {self.run_id}, so it cannot be resumed; run the "
+                f"others again: pinfold run {plan.flow}{channel} --input run:{self.run_id}"
+            )
+
     def begin(self, start: Start) -> None:
         name = f"start-{start.attempt}.json"
+        if start.attempt > 1:
+            self.check_not_erased()
         if not self.store.create(self.prefix + name, start):
             raise UsageError(f"run {self.run_id} was just resumed by another process")
         # A later attempt writes these again, in case the first was killed before it could.
@@ -156,7 +177,7 @@ class Run:
     """A run as one attempt left it: the latest, unless another is asked for."""
 
     folder: RunFolder
-    start: Start
+    start: StoredStart
     end: End | None
 
     @property
@@ -167,11 +188,42 @@ class Run:
     def id(self) -> str:
         return self.folder.run_id
 
+    @property
+    def erasures(self) -> list[RunErasure]:
+        return self.start.erasures
+
+    @property
+    def erased(self) -> int:
+        """How many input items have been erased. Its input and results no longer have them."""
+        return sum(each.items for each in self.erasures)
+
+    @property
+    def erased_groups(self) -> int:
+        """How many groups went with them. Their other members may have no line in the results."""
+        return sum(each.groups for each in self.erasures)
+
+    @property
+    def erasure_note(self) -> str:
+        """What has been erased and when, or nothing."""
+        if not self.erasures:
+            return ""
+        actions = sum(each.actions for each in self.erasures)
+        parts = [counted(self.erased, "item") if self.erased else "text that named a person"]
+        parts += [counted(self.erased_groups, "group")] if self.erased_groups else []
+        parts += [f"what would undo {counted(actions, 'action')}"] if actions else []
+        days = dict.fromkeys(f"{each.at:%Y-%m-%d}" for each in self.erasures)
+        return f"erased on {' and '.join(days)}: {', '.join(parts)}"
+
+    def warn_if_erased(self) -> None:
+        if self.erasures:
+            logger.warning(f"run {self.id} is no longer whole; {self.erasure_note}")
+
     @cached_property
     def status(self) -> RunStatus:
         if self.end:
             return self.end.status
-        if liveness.probe(self.start.started_by) == "gone":
+        # An erasure's new segments are no sign of life.
+        if self.erasures or liveness.probe(self.start.started_by) == "gone":
             return "crashed"
         return "running" if self.folder.has_heartbeat(self.start) else "crashed"
 
@@ -195,13 +247,21 @@ class Run:
 
     def download_input(self, target: Path) -> None:
         self.check_has_input()
-        self.folder.store.download(self.folder.input_key, self.plan.input.sha256, target)
+        self._download(self.folder.input_key, self.plan.input.sha256, target)
 
     def download_results(self, target: Path) -> None:
         if not self.end or not self.end.results:
             raise UsageError(f"run {self.id} has no results, since it is {self.status}")
-        key = self.folder.results_key(self.end.attempt)
-        self.folder.store.download(key, self.end.results.sha256, target)
+        self._download(self.folder.results_key(self.end.attempt), self.end.results.sha256, target)
+
+    def _download(self, key: str, sha256: str, target: Path) -> None:
+        try:
+            self.folder.store.download(key, sha256, target)
+        except DamageError as error:
+            if (commit := rewrites.unfinished(self.folder.store)) and key in commit.writes:
+                unfinished = f"an erasure from run {self.id} is unfinished; {rewrites.FINISH}"
+                raise DamageError(unfinished) from error
+            raise
 
 
 def load(store: Store, run_id: str, attempt: int = 0) -> Run:
@@ -246,4 +306,7 @@ def resolve(store: Store, name: str) -> str:
 
 
 def find(store: Store, name: str) -> Run:
-    return load(store, resolve(store, name))
+    """The run that a person has named. They are told if it has been erased from."""
+    run = load(store, resolve(store, name))
+    run.warn_if_erased()
+    return run

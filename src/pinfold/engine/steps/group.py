@@ -39,6 +39,8 @@ def group(run: RunContext, items: ItemFile, field: str | None) -> ItemFile:
 
         def groups() -> Iterator[ItemState]:
             for key, size in table.execute(_GROUPS):
+                if run.lacks_groups and not run.recordings[0].outcome(tally.name, key, run.attempt):
+                    continue  # It was erased with one of its members.
                 rows = table.execute(
                     "SELECT state FROM members WHERE key = ? ORDER BY rowid", [key]
                 )

@@ -1,0 +1,1 @@
+"""`pinfold gc --where`: erasing some items, and what was derived from them, from the store."""

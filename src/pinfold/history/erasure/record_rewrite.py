@@ -1,0 +1,110 @@
+"""Evals, experiments and releases without the erased items. Their verdicts and figures stay."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from pinfold.history.erasure import reasons
+from pinfold.history.erasure.derivation import Derivation
+from pinfold.history.erasure.terms import Terms
+from pinfold.records.encoding import Record, seal
+from pinfold.records.erasures import ERASED
+from pinfold.records.experiments import Attribution, Case, Diagnosis, Eval, Evidence, Shadow
+from pinfold.records.releases import Release
+from pinfold.store import Store, evidence
+from pinfold.store.objects import in_parallel
+from pinfold.store.rewrites import Rewrite
+
+_QUOTING_FINDING = "no trial can show this: "
+
+
+class RecordRewriter:
+    """A case is traced through its trials. Where `gc` has taken those, only the terms can tell."""
+
+    def __init__(
+        self, derivations: Mapping[str, Derivation], terms: Terms, harmless: set[str]
+    ) -> None:
+        self._derivations, self._terms, self._harmless = derivations, terms, harmless
+        self._trials = defaultdict[str | None, list[str]](list)
+        for run_id, each in derivations.items():
+            self._trials[each.run.plan.parent].append(run_id)
+        self._replaced: dict[str, str] = {}
+        """The reasons of evals, since a forced release repeats the one that it overrode."""
+
+    def rewrite(self, store: Store, rewrite: Rewrite) -> list[str]:
+        """Returns the keys of the records that change."""
+        changed = []
+        kinds: dict[type[Record], str] = {kind: f"{at}/" for kind, at in evidence.PREFIXES.items()}
+        for kind, prefix in (kinds | {Release: "channels/"}).items():
+            keys = list(store.keys(prefix))
+            records = in_parallel(partial(store.read, model=kind), keys)
+            for key, record in zip(keys, records, strict=True):
+                if (new := record.model_copy(update=self._changes(record))) != record:
+                    rewrite.put(key, seal(new))
+                    changed.append(key)
+        return changed
+
+    def _changes(self, record: Record) -> dict[str, Any]:
+        match record:
+            case Eval():
+                reason = self._reason(record, record.reason)
+                if record.reason and reason and reason != record.reason:
+                    self._replaced[record.reason] = reason
+                return {"reason": reason, "cases": list(map(self._case, record.cases))}
+            case Diagnosis():
+                return self._diagnosis(record)
+            case Attribution():
+                probes = [
+                    each.model_copy(update={"case": self._name(each.case, [each.run_id])})
+                    for each in record.probes
+                ]
+                effects = [
+                    each.model_copy(update={"detail": self._terms.replace_in(each.detail)})
+                    for each in record.effects
+                ]
+                stopped = self._reason(record, record.stopped)
+                return {"probes": probes, "effects": effects, "stopped": stopped}
+            case Shadow():
+                runs = [record.run_id, *self._trials[record.id]]
+                pairs = (
+                    p.model_copy(update={"item": self._name(p.item, runs)}) for p in record.pairs
+                )
+                return {"pairs": list(pairs)}
+        assert isinstance(record, Release)
+        overrode = list(map(self._in_release, record.overrode))
+        return {"reason": record.reason and self._in_release(record.reason), "overrode": overrode}
+
+    def _case(self, case: Case) -> Case:
+        name = self._name(case.id, case.runs)
+        if name == case.id and not self._terms.found_in(case.reasons):
+            return case
+        return case.model_copy(update={"id": name, "reasons": [ERASED] if case.reasons else []})
+
+    def _diagnosis(self, record: Diagnosis) -> dict[str, Any]:
+        changes: dict[str, Any] = {}
+        for name in "same", "good", "control":
+            summary = getattr(record, name)
+            kept = dict.fromkeys(self._reason(record, each) for each in summary.reasons)
+            changes[name] = summary.model_copy(update={"reasons": list(kept)})
+        if record.finding.startswith(_QUOTING_FINDING):
+            quoted = record.finding.removeprefix(_QUOTING_FINDING)
+            changes["finding"] = f"{_QUOTING_FINDING}{self._reason(record, quoted)}"
+        return changes
+
+    def _name(self, case: str, run_ids: list[str]) -> str:
+        found = (self._derivations[each] for each in run_ids if each in self._derivations)
+        erased = any(each.names_case(case) for each in found) or self._terms.found_in(case)
+        return ERASED if erased else case
+
+    def _reason(self, record: Evidence, text: str | None) -> str | None:
+        # A diagnosis also tries items of an earlier run, so its own run does not tell.
+        touched = self._trials[record.id] or getattr(record, "run_id", None) in self._derivations
+        if text and (touched or self._terms.found_in(text)):
+            return reasons.without_quotes(text, self._harmless)
+        return text
+
+    def _in_release(self, text: str) -> str:
+        for old, new in self._replaced.items():
+            text = text.replace(old, new)
+        return self._terms.replace_in(text)
