@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import zipfile
+from functools import lru_cache
 from pathlib import Path
 
 from pinfold.history.erasure.condition import Condition
@@ -35,6 +36,15 @@ def _unpacked(data):
                 yield from _unpacked(archive.read(name))
 
 
+@lru_cache(maxsize=256)
+def _has(data, planted):
+    return any(
+        text.lower().encode() in part
+        for part in map(bytes.lower, _unpacked(data))
+        for text in planted
+    )
+
+
 def traces(store, *planted):
     """The keys and local files whose name or unpacked bytes have one of these, in any case."""
     folders = [os.environ["PINFOLD_CACHE"]]
@@ -42,12 +52,8 @@ def traces(store, *planted):
     files = (path for folder in folders for path in Path(folder).rglob("*") if path.is_file())
     found = {str(path): path.read_bytes() for path in files}
     found |= {} if isinstance(store.backend, LocalBackend) else contents(store)
-    wanted = [each.lower().encode() for each in planted]
     return [
-        name
-        for name, data in found.items()
-        for parts in [[each.lower() for each in (name.encode(), *_unpacked(data))]]
-        if any(text in part for text in wanted for part in parts)
+        name for name, data in found.items() if _has(name.encode(), planted) or _has(data, planted)
     ]
 
 

@@ -24,10 +24,12 @@ from pinfold.recording.reader import Recording
 from pinfold.records.bundles import Claim
 from pinfold.records.erasures import Erasure, RewriteLock
 from pinfold.records.experiments import Eval
+from pinfold.records.releases import ReleaseEvidence
+from pinfold.releases.moves import move_channel
 from pinfold.report.rendering import PageLinks
 from pinfold.report.run import run_page
 from pinfold.specs import Factors
-from pinfold.store import Address, Store, evidence, gc, liveness, runs
+from pinfold.store import Address, Store, channels, evidence, gc, liveness, runs
 
 WHERE = "customer=Quillfeather"
 PLANTED = ("Quillfeather", "Zebulon")
@@ -153,7 +155,7 @@ def test_forks_evals_and_experiments_lose_the_person_and_keep_their_verdicts(led
     store, table = ledgers.store, ledgers.table(ROWS)
     run = ledgers.run("invoices", table)
     ledgers.attempt(forks.job(run, [], [DIGITS], "Zebulon@example.org", ledgers.scratch())[0])
-    record = ledgers.evaluate("accounts", table, threshold=0.2)
+    record = ledgers.evaluate("accounts", table, threshold=0.8)
     target = ablation.run_input(run, {}, None, (), ledgers.scratch())
     ablation.ablate(store, target, Factors(), [DIGITS], (), TrialBudget(8), 1)
     shadows.shadow(run, 1, TrialBudget(8), [DIGITS], (), ledgers.scratch())
@@ -168,6 +170,23 @@ def test_forks_evals_and_experiments_lose_the_person_and_keep_their_verdicts(led
     assert sorted(case.id for case in after.cases) == ["(erased)", "Ames", "Boyd"]
     assert [case.passed for case in after.cases] == [case.passed for case in record.cases]
     assert after.model_dump(exclude={"cases"}) == record.model_dump(exclude={"cases"})
+
+
+def test_an_eval_whose_trials_are_gone_and_a_forced_release_lose_the_name(ledgers):
+    store, table = ledgers.store, ledgers.table(ROWS)
+    record = ledgers.evaluate("escalated", table, threshold=0.8)
+    assert any("Zebulon" in case.id for case in record.cases)
+    collect_garbage(store, gc.Retention(days=0), bool)
+    ledgers.run("pages", table)
+    origin, reason = ledgers.good.origin, "Quillfeather was misread"
+    arguments = "pages", "production", None, "promote", ledgers.good.bundle.id, origin, reason
+    move_channel(store, *arguments, ReleaseEvidence(), ["Zebulon@example.org errored"])
+
+    erase(store, WHERE)
+
+    assert (traces(store, *PLANTED), problems(store)) == ([], [])
+    release = channels.current(store, "pages", "production")
+    assert (release.reason, release.overrode) == ("(erased) was misread", ["(erased) errored"])
 
 
 def test_an_experiment_given_again_does_not_count_an_erased_trial_as_a_failure(ledgers):
@@ -193,6 +212,14 @@ def test_it_follows_results_into_other_flows_and_their_copies(ledgers):
     left = [input_ids(ledgers, each) for each in (second, third, fork, unrelated)]
     assert left == [["third"], ["third"], [], ["all"]]
     assert "erased on" in run_page(reload(fork), PageLinks())
+
+
+def test_it_warns_of_a_run_whose_origin_is_gone(ledgers, caplog):
+    first = ledgers.run("summarised", ledgers.table(ROWS))
+    second = downstream(ledgers, "invoices", first, {"all": "9"})
+    collect_garbage(ledgers.store, gc.Retention(erase=first.id), bool)
+    assert erase(ledgers.store, WHERE).erased == 0
+    assert f"such as {second.id}" in caplog.text
 
 
 def test_files_go_from_the_store_and_the_cache_unless_another_item_has_them(ledgers):

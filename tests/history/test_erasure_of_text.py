@@ -84,4 +84,4 @@ def test_an_item_that_the_flow_gave_the_persons_name_is_reported(flows):
 
     run_id = flows.run(body, {"1": {"name": "Ada Ames"}, "2": {"name": "Bo Boyd"}}).end.run_id
     [mention] = erase(flows.store, "name=Bo Boyd").mentions
-    assert (mention.run_id, mention.item, mention.has) == (run_id, "1", "a quote")
+    assert (mention.run_id, mention.item, mention.has) == (run_id, "1", "one of their values")

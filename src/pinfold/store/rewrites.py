@@ -13,6 +13,7 @@ from pathlib import Path
 from pinfold import cache, hashes
 from pinfold.errors import ServiceError, UsageError
 from pinfold.records.erasures import Erasure, RewriteCommit, RewriteLock
+from pinfold.records.ledger import requests_prefix
 from pinfold.store import liveness, receipts
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import Store, in_parallel
@@ -134,7 +135,9 @@ def apply(store: Store, record: RewriteCommit) -> None:
     starts = {key for key in record.writes if key.startswith("runs/") and "/start-" in key}
     in_parallel(replace, sorted(starts))
     in_parallel(replace, sorted(record.writes.keys() - starts))
-    receipts.erase(store, record.deletes)
+    # A request that is gone had its receipt erased first, and would set off a search for it.
+    left = store.list_each(map(requests_prefix, record.erasure.runs))
+    receipts.erase(store, left.keys() & record.deletes)
     store.backend.delete_many(record.deletes)
 
 

@@ -58,6 +58,10 @@ class Derivation:
         """Whether it is covered in any step."""
         return self._covers(len(self._steps), item)
 
+    def whole_of(self, item: str) -> str:
+        """The input item or group that it is, or is a part of."""
+        return self._owner(item) or item
+
     def is_also_another(self, item: str) -> bool:
         return item in self._others
 
@@ -83,7 +87,6 @@ class Derivation:
         return owner is None or self._since.get(owner, step + 1) <= step
 
     def _owner(self, item: str) -> str | None:
-        """The input item or group that it is, or is a part of."""
         while not (item in self._since or item in self._others or item in self._first_grouped):
             if not (part := _PART.fullmatch(item)):
                 return None

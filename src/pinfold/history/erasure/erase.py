@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from pinfold import cache
+from pinfold.errors import DamageError
 from pinfold.history.erasure.condition import Condition
 from pinfold.history.erasure.plan import (
     KEEP_ALL,
@@ -28,6 +29,7 @@ OUT_OF_REACH = (
     "output tables and files, reports and checkouts",
     "whatever the items' actions did, and what model providers and tracing were sent",
     "Prefect's database and logs, which have item ids and failure reasons",
+    "hashes of the items' ids and action keys, which keep work from being repeated",
     "the caches of other machines",
     "backups, and old versions in a bucket with versioning",
 )
@@ -87,8 +89,8 @@ def erase_items(
             _finish(store, commit := rewrites.commit(store, plan.rewrite, plan.erasure))
     if kept := sum(store.backend.size(file_key(each)) is not None for each in plan.files):
         logger.warning(
-            f"{counted(kept, 'file')} of theirs could not be deleted, since a run that is starting "
-            "or was killed as it started has claimed it; give this command again in a day"
+            f"the store still has {counted(kept, 'file')} of theirs, perhaps for a run that is "
+            "starting, or was killed as it started; give this command again in a day"
         )
     return _done(report, commit).model_copy(update={"files": len(plan.files) - kept})
 
@@ -96,12 +98,18 @@ def erase_items(
 def _finish(store: Store, commit: RewriteCommit) -> None:
     """Every step of this can be repeated."""
     rewrites.apply(store, commit)
-    # The items' files now belong to no run, unless one has come to share them since the plan.
-    garbage = leftovers(store)
-    for run_id in (*commit.erasure.runs, *garbage.runs):
+    for run_id in commit.erasure.runs:
         journal.erase(run_id)
-    if garbage.keys:
-        gc.sweep(store, KEEP_ALL, garbage, locked=True)
+    try:
+        # The items' files now belong to no run, unless one has come to share them since the plan.
+        garbage = leftovers(store)
+        for run_id in garbage.runs:
+            journal.erase(run_id)
+        if garbage.keys:
+            gc.sweep(store, KEEP_ALL, garbage, locked=True)
+    except DamageError as error:
+        # Left open, the erasure would refuse the `gc --run` that removes a damaged run.
+        logger.warning(f"input files may be left, so give this command again later: {error}")
     file_cache.clear()
     if isinstance(store.backend, LocalBackend):
         store.backend.discard_drafts()

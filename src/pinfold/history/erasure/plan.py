@@ -14,7 +14,9 @@ from pinfold.history.erasure.derivation import Derivation
 from pinfold.history.erasure.record_rewrite import RecordRewriter
 from pinfold.history.erasure.run_rewrite import RunRewriter
 from pinfold.history.erasure.search import ItemSearch
-from pinfold.history.erasure.terms import Terms
+from pinfold.history.erasure.terms import Terms, is_identifying
+from pinfold.log import logger
+from pinfold.progress import counted
 from pinfold.records.encoding import Part, now, seal
 from pinfold.records.erasures import Erasure, RunErasure
 from pinfold.store import Store, audit, gc, liveness, runs
@@ -70,9 +72,19 @@ def _plan(store: Store, condition: Condition, scratch: Path) -> ErasurePlan:
     known = {run.id: run for run in garbage.loaded.values() if run.id in listed}
     (search := ItemSearch(condition)).add(list(known.values()))
     terms, derivations = search.terms(), dict(search.derivations)
+    identifying, untraced = search.terms(is_identifying), []
     for run in known.values():
-        if not run.plan.input.read and terms.found_in(_about(run)):
+        taken = run.plan.input
+        if not taken.read and identifying.found_in(_about(run)):
             derivations[run.id] = Derivation(run, {})
+        if taken.from_run and taken.from_run not in known:
+            untraced += [run.id] * (not search.inputs[run.id].has_field and taken.items > 0)
+    if untraced:
+        logger.warning(
+            f"the items of {counted(len(untraced), 'run')}, such as {untraced[0]}, have no field "
+            f'"{condition.field}" and came from a run that has been deleted, so they cannot be '
+            "traced; erase them by their id, or the run with --run"
+        )
     _check_stopped(store, [each.run for each in derivations.values()])
     _check_undamaged(store, derivations)
     unstarted = _in_unstarted_runs(store, condition, listed)
@@ -92,9 +104,11 @@ def _plan(store: Store, condition: Condition, scratch: Path) -> ErasurePlan:
             by_run[run_id] = rewriter.rewrite(key, erasure.at)
             harmless |= rewriter.harmless
             quoting = sorted(rewriter.mentions.difference(search.inputs[run_id].mentions))
-            mentions += (Mention(run_id=run_id, item=each, has="a quote") for each in quoting)
+            mentions += (
+                Mention(run_id=run_id, item=each, has="one of their values") for each in quoting
+            )
             advance(done)
-    records = RecordRewriter(search.derivations, terms, harmless).rewrite(store, rewrite)
+    records = RecordRewriter(search, harmless).rewrite(store, rewrite)
     erasure = erasure.model_copy(update={"records": records})
     if rewrite.writes or garbage.keys:
         rewrite.put(key, seal(erasure))
@@ -180,4 +194,4 @@ def _in_other_items(
             yield Mention(run_id=run_id, item=item, has="the same file")
         run = known[run_id]
         if run.plan.input.read and not found.rows and terms.found_in(_about(run)):
-            yield Mention(run_id=run_id, item="", has="a quote in its reason or its input's name")
+            yield Mention(run_id=run_id, item="", has="one of their values in its reason or source")

@@ -1,13 +1,12 @@
 """Evals, experiments and releases without the erased items. Their verdicts and figures stay."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from pinfold.history.erasure import reasons
-from pinfold.history.erasure.derivation import Derivation
-from pinfold.history.erasure.terms import Terms
+from pinfold.history.erasure.search import ItemSearch
+from pinfold.history.erasure.terms import is_identifying
 from pinfold.records.encoding import Record, seal
 from pinfold.records.erasures import ERASED
 from pinfold.records.experiments import Attribution, Case, Diagnosis, Eval, Evidence, Shadow
@@ -22,9 +21,9 @@ _QUOTING_FINDING = "no trial can show this: "
 class RecordRewriter:
     """A case is traced through its trials. Where `gc` has taken those, only the terms can tell."""
 
-    def __init__(
-        self, derivations: Mapping[str, Derivation], terms: Terms, harmless: set[str]
-    ) -> None:
+    def __init__(self, search: ItemSearch, harmless: set[str]) -> None:
+        derivations, terms = search.derivations, search.terms(is_identifying)
+        self._searched = search.inputs.keys()
         self._derivations, self._terms, self._harmless = derivations, terms, harmless
         self._trials = defaultdict[str | None, list[str]](list)
         for run_id, each in derivations.items():
@@ -94,8 +93,8 @@ class RecordRewriter:
 
     def _name(self, case: str, run_ids: list[str]) -> str:
         found = (self._derivations[each] for each in run_ids if each in self._derivations)
-        erased = any(each.names_case(case) for each in found) or self._terms.found_in(case)
-        return ERASED if erased else case
+        guessed = not self._searched >= set(run_ids) and self._terms.found_in(case)
+        return ERASED if guessed or any(each.names_case(case) for each in found) else case
 
     def _reason(self, record: Evidence, text: str | None) -> str | None:
         # A diagnosis also tries items of an earlier run, so its own run does not tell.

@@ -82,8 +82,9 @@ class RunRewriter:
             self._actions[erased].add((entry["name"], entry["item"]))
         if erased:
             return True
-        if entry["item"] not in self.mentions and self._terms.found_in(said):
-            self.mentions.add(entry["item"])
+        item = self._derived.whole_of(entry["item"])
+        if item not in self.mentions and self._terms.found_in(said):
+            self.mentions.add(item)
         if (failure := entry.get("failure")) and not self._terms.found_in(failure["message"]):
             self.harmless.add(failure["message"])
         return False

@@ -1,6 +1,6 @@
 """Finding the items to erase in every stored input, and following them from flow to flow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pinfold import hashes, progress
@@ -84,9 +84,9 @@ class ItemSearch:
         rows = (row for each in self.inputs.values() for row in each.rows.values())
         return {sha256 for row in rows for sha256 in row.get("files", ()) if sha256}
 
-    def terms(self) -> Terms:
-        """The value, and the items' ids and values that no item beside them has."""
+    def terms(self, wanted: Callable[[str], bool] = bool) -> Terms:
+        """The value, and those of the items' ids and values that no item beside them has."""
         found = self.derivations.values()
         own = {text for each in found for text in each.values}
         own -= {text for each in found for text in each.shared}
-        return Terms({*own, *filter(is_searchable, [self.condition.value])})
+        return Terms({*filter(wanted, own), *filter(is_searchable, [self.condition.value])})

@@ -37,6 +37,11 @@ def is_distinctive(text: str) -> bool:
     return is_searchable(text) and not re.fullmatch("[a-z_]+", text)
 
 
+def is_identifying(text: str) -> bool:
+    """As opposed to one word, a number or a date, which may well be about somebody else."""
+    return any(map(str.isalpha, text)) and not text.isalpha()
+
+
 class Terms:
     """Texts to look for as whole words, in any case. Their number does not slow the search."""
 
