@@ -382,6 +382,7 @@ def assert_given_again_it_ends_well(store, run_id):
     return bool(found)
 
 
+@pytest.mark.slow
 def test_killed_at_any_write_and_given_again_it_leaves_no_trace(ledgers, tmp_path):
     run, unfinished = small_history(ledgers), []
     for writes in itertools.count():

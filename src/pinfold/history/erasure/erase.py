@@ -1,5 +1,6 @@
 """`pinfold gc --where`: plan an erasure, confirm it, and apply it to the store and the cache."""
 
+import shutil
 from collections.abc import Callable
 
 from pinfold import cache
@@ -111,6 +112,7 @@ def _finish(store: Store, commit: RewriteCommit) -> None:
         # Left open, the erasure would refuse the `gc --run` that removes a damaged run.
         logger.warning(f"input files may be left, so give this command again later: {error}")
     file_cache.clear()
+    shutil.rmtree(cache.folder() / "item-digests", ignore_errors=True)
     if isinstance(store.backend, LocalBackend):
         store.backend.discard_drafts()
     rewrites.close(store)

@@ -13,7 +13,7 @@ from pinfold.history.erasure.condition import Condition
 from pinfold.history.erasure.derivation import Derivation
 from pinfold.history.erasure.record_rewrite import RecordRewriter
 from pinfold.history.erasure.run_rewrite import RunRewriter
-from pinfold.history.erasure.search import ItemSearch
+from pinfold.history.erasure.search import ItemSearch, upstream_runs
 from pinfold.history.erasure.terms import Terms, is_identifying
 from pinfold.log import logger
 from pinfold.progress import counted
@@ -72,19 +72,11 @@ def _plan(store: Store, condition: Condition, scratch: Path) -> ErasurePlan:
     known = {run.id: run for run in garbage.loaded.values() if run.id in listed}
     (search := ItemSearch(condition)).add(list(known.values()))
     terms, derivations = search.terms(), dict(search.derivations)
-    identifying, untraced = search.terms(is_identifying), []
+    identifying = search.terms(is_identifying)
     for run in known.values():
-        taken = run.plan.input
-        if not taken.read and identifying.found_in(_about(run)):
+        if not run.plan.input.read and identifying.found_in(_about(run)):
             derivations[run.id] = Derivation(run, {})
-        if taken.from_run and taken.from_run not in known:
-            untraced += [run.id] * (not search.inputs[run.id].has_field and taken.items > 0)
-    if untraced:
-        logger.warning(
-            f"the items of {counted(len(untraced), 'run')}, such as {untraced[0]}, have no field "
-            f'"{condition.field}" and came from a run that has been deleted, so they cannot be '
-            "traced; erase them by their id, or the run with --run"
-        )
+    _warn_of_untraced(search, known)
     _check_stopped(store, [each.run for each in derivations.values()])
     _check_undamaged(store, derivations)
     unstarted = _in_unstarted_runs(store, condition, listed)
@@ -147,12 +139,27 @@ def _about(run: runs.Run) -> list[str | None]:
     return [run.plan.input.source, run.end.reason if run.end else None]
 
 
+def _warn_of_untraced(search: ItemSearch, known: Mapping[str, runs.Run]) -> None:
+    untraced = [
+        run.id
+        for run in known.values()
+        if run.plan.input.items and not search.inputs[run.id].has_field
+        if upstream_runs(run) - known.keys()
+    ]
+    if untraced:
+        logger.warning(
+            f"the items of {counted(len(untraced), 'run')}, such as {untraced[0]}, have no field "
+            f'"{search.condition.field}" and came from a run that has been deleted, so they cannot '
+            "be traced; erase them by their id, or the run with --run"
+        )
+
+
 def _check_stopped(store: Store, affected: Iterable[runs.Run]) -> None:
     claimed = gc.claimed_keys(store)
     for run in affected:
         process = run.start.started_by
         # A paused process is silent, and would write the items again as it woke.
-        paused = process != liveness.this_process() and liveness.probe(process) == "alive"
+        paused = liveness.probe(process) == "alive"
         if run.status == "running" or (paused and not run.end):
             raise UsageError(
                 f"run {run.id} has such an item and is still running on {process.host}, so "

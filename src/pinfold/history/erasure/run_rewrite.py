@@ -23,6 +23,8 @@ from pinfold.store.rewrites import Rewrite
 _COST = {"model", "input_tokens", "output_tokens", "cost", "unknown"}
 _COST |= {"cache_read_tokens", "cache_write_tokens"}
 _CONTENT = {"request", "response", "failure", "refusals", "output", "violations", "corrections"}
+_DISPENSABLE = ("results-", "work/", "item-digests")
+"""What no end record vouches for: left by a crash, or derived from the input."""
 _PLACES = ("input", "output")
 """The run settings that may name a person's own file or folder."""
 
@@ -41,7 +43,7 @@ class RunRewriter:
         """Each action and item among the calls, by whether the call is erased."""
 
     def rewrite(self, record: str, at: datetime) -> RunErasure:
-        segments = {name: self._segment(name, record) for name in segment_names(self._folder)}
+        segments = {name: self._segment(name) for name in segment_names(self._folder)}
         note = RunErasure(
             record=record,
             at=at,
@@ -52,16 +54,14 @@ class RunRewriter:
         sha256s = self._starts(self._input(), note)
         for end in run_files.ends(self._run):
             self._end(end, segments, sha256s)
-        # No end record vouches for these, and only a resume could have had a use for them.
-        unvouched = (f"{self._folder.prefix}results-", self._folder.work)
-        found = self._folder.store.list_each(unvouched)
+        found = self._folder.store.list_each(self._folder.prefix + each for each in _DISPENSABLE)
         self._rewrite.deletes += [key for key in found if key not in self._rewrite.writes]
         return note
 
-    def _segment(self, name: str, salt: str) -> str:
+    def _segment(self, name: str) -> str:
         """Returns its new name."""
         lines = run_files.segment_lines(self._run, name)
-        kept = [_cost_of(value, salt) if self._erases(value) else data for data, value in lines]
+        kept = [_cost_of(value) if self._erases(value) else data for data, value in lines]
         if kept == [line.data for line in lines]:
             return name
         data = gzip.compress(b"".join(kept), compresslevel=5, mtime=0)
@@ -169,13 +169,13 @@ class RunRewriter:
         return found
 
 
-def _cost_of(entry: dict[str, Any], salt: str) -> bytes:
+def _cost_of(entry: dict[str, Any]) -> bytes:
     """What stays of an erased line: a reply's tokens and cost, as a call of no item."""
     if entry.get("kind") != "model" or entry.get("failure"):
         return b""
     paid = Reply.model_validate(entry["response"]).model_dump(mode="json", include=_COST)
     call = Call(
-        id=hashes.digest([salt, entry["id"]]),
+        id=entry["id"],  # A fork is not charged for the calls whose ids its parent has.
         step=entry["step"],
         item="",
         kind="model",

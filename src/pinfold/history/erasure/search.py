@@ -12,6 +12,12 @@ from pinfold.store import input_files
 from pinfold.store.runs import Run
 
 
+def upstream_runs(run: Run) -> set[str]:
+    """The runs whose results are this one's input."""
+    taken = run.plan.input
+    return set(filter(None, [taken.from_run]))
+
+
 @dataclass
 class InputMatches:
     """What one run's input has."""
@@ -43,7 +49,7 @@ class ItemSearch:
                 derived = (row for row in rows.values() if not self.condition.matches(row))
                 self._copies.update(map(hashes.digest, derived))
             upstream = {run.id for run in changed}
-            downstream = [run for run in runs if run.plan.input.from_run in upstream]
+            downstream = [run for run in runs if upstream_runs(run) & upstream]
             todo = runs if len(self._copies) > copies else downstream
 
     def _read(self, runs: Sequence[Run]) -> list[Run]:
@@ -60,8 +66,8 @@ class ItemSearch:
 
     def _search(self, run: Run) -> InputMatches:
         found, value = InputMatches(), self.condition.value
-        upstream = self.derivations.get(run.plan.input.from_run or "")
-        inherited = upstream.result_ids if upstream else ()
+        upstream = (self.derivations[each] for each in upstream_runs(run) & self.derivations.keys())
+        inherited = {item for each in upstream for item in each.result_ids}
         for data, row in run_files.input_lines(run):
             found.has_field |= bool(values := self.condition.values(row))
             is_copy = self._copies and hashes.digest(row) in self._copies
