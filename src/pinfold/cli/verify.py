@@ -86,7 +86,8 @@ def gc(
         terminal.indented("\n".join(f"run {each}" for each in report.runs[:20]))
         terminal.indented("…" if len(report.runs) > 20 else "")
         terminal.line("" if report.deleted else "Their actions can then no longer be undone.")
-        terminal.indented(f"recorded in {report.record}" if report.record else "")
+        if report.record:
+            terminal.line(f"Recorded in {report.record}")
 
     store = options.open_store()
     retention = gc.Retention(keep_days, keep_last, runs.resolve(store, run) if run else None)

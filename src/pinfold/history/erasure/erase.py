@@ -74,9 +74,9 @@ def erase_items(
     with cache.scratch() as scratch:
         plan = make_plan(store, condition, scratch)
         report = _report_of_plan(plan)
+        if not (finished or any(each.has_field for each in plan.search.inputs.values())):
+            logger.warning(f'no stored input has a field "{condition.field}"; check its name')
         if not report.has_work:
-            if not (finished or any(each.has_field for each in plan.search.inputs.values())):
-                logger.warning(f'no stored input has a field "{condition.field}"; check its name')
             rewrites.discard_abandoned(store)
             return (finished or report).model_copy(update={"mentions": report.mentions})
         if finished:
