@@ -7,14 +7,14 @@ import zipfile
 from functools import lru_cache
 from pathlib import Path
 
-from pinfold.history.erasure.condition import Condition
 from pinfold.history.erasure.erase import erase_items
+from pinfold.history.erasure.field_match import FieldMatch
 from pinfold.store.audit import Audit
 from pinfold.store.local import LocalBackend
 
 
 def erase(store, where, confirm=lambda plan: True):
-    return erase_items(store, Condition.parse(where), confirm)
+    return erase_items(store, FieldMatch.parse(where), confirm)
 
 
 def problems(store):

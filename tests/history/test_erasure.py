@@ -17,7 +17,7 @@ from pinfold.experiments import ablation, diagnosis, forks, shadows
 from pinfold.experiments.cause_search import TrialBudget
 from pinfold.flows import replays
 from pinfold.history import cases, compare, queries
-from pinfold.history.erasure.condition import Condition
+from pinfold.history.erasure.field_match import FieldMatch
 from pinfold.history.gc import collect_garbage
 from pinfold.history.verify import verify_store
 from pinfold.recording.reader import Recording
@@ -422,4 +422,4 @@ def test_killed_half_way_on_s3_and_given_again_it_leaves_no_trace(ledgers, bucke
     ],
 )
 def test_a_value_matches_whole_however_the_table_spelled_it(where, fields, matches):
-    assert Condition.parse(where).matches({"id": "row", "fields": fields}) == matches
+    assert FieldMatch.parse(where).matches({"id": "row", "fields": fields}) == matches

@@ -60,7 +60,7 @@ def gc(
     ] = None,
     yes: options.YesOpt = False,
 ) -> Output:
-    """Delete old runs and what nothing needs, or erase a run or a person."""
+    """Delete old runs and unused objects, or erase a person."""
     from pinfold.history.gc import GcReport, collect_garbage
     from pinfold.store import gc, runs
 
@@ -97,10 +97,10 @@ def gc(
 
 
 def _erase(where: str, yes: bool) -> Output:
-    from pinfold.history.erasure.condition import Condition
     from pinfold.history.erasure.erase import erase_items
+    from pinfold.history.erasure.field_match import FieldMatch
 
-    condition = Condition.parse(where)
+    condition = FieldMatch.parse(where)
     report = erase_items(options.open_store(), condition, partial(confirm, yes, _print_erasure))
     output = Output(report, lambda: _print_erasure(report))
     return output.unconfirmed() if report.has_work and not report.deleted else output

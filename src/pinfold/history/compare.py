@@ -86,14 +86,13 @@ def diff(store: Store, project: Project | None, a: str, b: str, flow: str | None
     """Compare two runs, channels, bundles or commits, given by name."""
     with cache.scratch() as scratch:
         before = resolve(a, store, project, flow, scratch / "a")
-        after = resolve(b, store, project, flow, scratch / "b")
-        for run in filter(None, (before.run, after.run)):
-            run.warn_if_erased()
-        return diff_references(before, after)
+        return diff_references(before, resolve(b, store, project, flow, scratch / "b"))
 
 
 def diff_references(a: Reference, b: Reference) -> DiffReport:
     runs = (a.run, b.run) if a.run and b.run else None
+    for run in filter(None, (a.run, b.run)):
+        run.warn_if_erased()
     return DiffReport(
         a=_side(a),
         b=_side(b),

@@ -188,6 +188,15 @@ class Run:
     def id(self) -> str:
         return self.folder.run_id
 
+    @cached_property
+    def status(self) -> RunStatus:
+        if self.end:
+            return self.end.status
+        # An erasure's new segments are no sign of life.
+        if self.erasures or liveness.probe(self.start.started_by) == "gone":
+            return "crashed"
+        return "running" if self.folder.has_heartbeat(self.start) else "crashed"
+
     @property
     def erasures(self) -> list[RunErasure]:
         return self.start.erasures
@@ -217,15 +226,6 @@ class Run:
     def warn_if_erased(self) -> None:
         if self.erasures:
             logger.warning(f"run {self.id} is no longer whole; {self.erasure_note}")
-
-    @cached_property
-    def status(self) -> RunStatus:
-        if self.end:
-            return self.end.status
-        # An erasure's new segments are no sign of life.
-        if self.erasures or liveness.probe(self.start.started_by) == "gone":
-            return "crashed"
-        return "running" if self.folder.has_heartbeat(self.start) else "crashed"
 
     def check_flow(self, name: str | None) -> None:
         if name not in (None, self.plan.flow):

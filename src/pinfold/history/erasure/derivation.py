@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pinfold.documents.file import files_in, restore
 from pinfold.history import cases
 from pinfold.history.erasure import run_files
-from pinfold.history.erasure.condition import InputLine
+from pinfold.history.erasure.field_match import InputLine
 from pinfold.history.erasure.terms import Terms, is_distinctive, is_searchable, values_in, words_in
 from pinfold.items import group_id
 from pinfold.records.recording import FLOW, GROUP_TOO_LARGE

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pinfold import cache
 from pinfold.errors import DamageError
-from pinfold.history.erasure.condition import Condition
+from pinfold.history.erasure.field_match import FieldMatch
 from pinfold.history.erasure.plan import (
     KEEP_ALL,
     ErasurePlan,
@@ -59,7 +59,7 @@ class ErasureReport(Part):
 
 
 def erase_items(
-    store: Store, condition: Condition, confirm: Callable[[ErasureReport], bool]
+    store: Store, condition: FieldMatch, confirm: Callable[[ErasureReport], bool]
 ) -> ErasureReport:
     """Erase the items if `confirm` accepts the plan, and otherwise return the plan."""
     finished = None

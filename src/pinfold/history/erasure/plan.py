@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pinfold import progress
 from pinfold.errors import DamageError, UsageError
-from pinfold.history.erasure.condition import Condition
 from pinfold.history.erasure.derivation import Derivation
+from pinfold.history.erasure.field_match import FieldMatch
 from pinfold.history.erasure.record_rewrite import RecordRewriter
 from pinfold.history.erasure.run_rewrite import RunRewriter
 from pinfold.history.erasure.search import ItemSearch, upstream_runs
@@ -56,7 +56,7 @@ def leftovers(store: Store) -> gc.Garbage:
     return replace(garbage, others=[key for key in garbage.others if key.startswith(INPUT_FILES)])
 
 
-def make_plan(store: Store, condition: Condition, scratch: Path) -> ErasurePlan:
+def make_plan(store: Store, condition: FieldMatch, scratch: Path) -> ErasurePlan:
     try:
         return _plan(store, condition, scratch)
     except DamageError as error:
@@ -67,7 +67,7 @@ def make_plan(store: Store, condition: Condition, scratch: Path) -> ErasurePlan:
         ) from None
 
 
-def _plan(store: Store, condition: Condition, scratch: Path) -> ErasurePlan:
+def _plan(store: Store, condition: FieldMatch, scratch: Path) -> ErasurePlan:
     listed, record_keys, garbage = audit.begun_runs(store), _record_keys(store), leftovers(store)
     known = {run.id: run for run in garbage.loaded.values() if run.id in listed}
     (search := ItemSearch(condition)).add(list(known.values()))
@@ -178,7 +178,7 @@ def _check_undamaged(store: Store, run_ids: Iterable[str]) -> None:
             raise DamageError(str(problem))
 
 
-def _in_unstarted_runs(store: Store, condition: Condition, begun: Iterable[str]) -> set[str]:
+def _in_unstarted_runs(store: Store, condition: FieldMatch, begun: Iterable[str]) -> set[str]:
     """The matching ids in inputs that have no start record. Those are among the leftovers."""
     found = set[str]()
     stored = {key.split("/")[1] for key in store.keys("runs/")}

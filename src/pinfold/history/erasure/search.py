@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from pinfold import hashes, progress
 from pinfold.history.erasure import run_files
-from pinfold.history.erasure.condition import Condition, InputLine
 from pinfold.history.erasure.derivation import Derivation
+from pinfold.history.erasure.field_match import FieldMatch, InputLine
 from pinfold.history.erasure.terms import Terms, is_searchable
 from pinfold.store import input_files
 from pinfold.store.runs import Run
@@ -31,7 +31,7 @@ class InputMatches:
 
 
 class ItemSearch:
-    def __init__(self, condition: Condition) -> None:
+    def __init__(self, condition: FieldMatch) -> None:
         self.condition = condition
         self.inputs: dict[str, InputMatches] = {}
         self.derivations: dict[str, Derivation] = {}

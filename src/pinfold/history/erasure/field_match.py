@@ -13,7 +13,7 @@ InputLine = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Condition:
+class FieldMatch:
     field: str
     value: str
 
