@@ -106,6 +106,8 @@ def resolve_pair(
 
 def diff_references(a: Reference, b: Reference) -> DiffReport:
     runs = (a.run, b.run) if a.run and b.run else None
+    for run in filter(None, (a.run, b.run)):
+        run.warn_if_erased()
     return DiffReport(
         a=_side(a),
         b=_side(b),
