@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from pinfold.agents.adapters.bundle_api import index, model, prompt
     from pinfold.agents.adapters.http import async_http_client, http_client
     from pinfold.agents.adapters.pydantic_ai import capability
+    from pinfold.client import Client, RecordedRun
     from pinfold.deploy.watch_flow import watch
     from pinfold.documents.file import File
     from pinfold.engine.steps.action import action
     from pinfold.engine.steps.agent import agent
     from pinfold.engine.steps.items import Items, Results
+    from pinfold.errors import PinfoldError
     from pinfold.flows.decorator import flow
     from pinfold.flows.pull_step import pull
     from pinfold.gate.draft import Draft
@@ -26,10 +28,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CallFailed",
+    "Client",
     "Draft",
     "File",
     "Item",
     "Items",
+    "PinfoldError",
+    "RecordedRun",
     "Results",
     "action",
     "agent",
@@ -53,11 +58,13 @@ _MODULES = {
     "agents.adapters.bundle_api": ("index", "model", "prompt"),
     "agents.adapters.http": ("async_http_client", "http_client"),
     "agents.adapters.pydantic_ai": ("capability",),
+    "client": ("Client", "RecordedRun"),
     "deploy.watch_flow": ("watch",),
     "documents.file": ("File",),
     "engine.steps.items": ("Items", "Results"),
     "engine.steps.action": ("action",),
     "engine.steps.agent": ("agent",),
+    "errors": ("PinfoldError",),
     "flows.decorator": ("flow",),
     "flows.pull_step": ("pull",),
     "gate.draft": ("Draft",),

@@ -21,6 +21,7 @@ _FOLDERS = {
     "environments",
     "files",
     "gguf",
+    "item-digests",
     "journals",
     "locks",
     "objects",

@@ -3,7 +3,7 @@
 import pydantic
 import pytest
 
-from pinfold.history import queries
+from pinfold.history import listing, queries
 from pinfold.history.serialization import to_json
 from pinfold.store import runs
 
@@ -11,7 +11,7 @@ from pinfold.store import runs
 def test_the_command_line_writes_the_values_that_python_gets(project):
     ran = project.json("run")
     run = runs.find(project.store, ran["run_id"])
-    [summary], details = queries.list_runs(project.store, 5), queries.run_details(run)
+    [summary], details = listing.list_runs(project.store, 5), queries.run_details(run)
     history = queries.item_history(run, "1")
 
     assert (summary.status, summary.counts.accepted) == ("succeeded", ran["counts"]["accepted"])

@@ -189,4 +189,5 @@ def finish_run(
         terminal.next_steps(*steps)
 
     this_attempt = {"live_calls": end.live_calls, "reused": bool(job.replay)}
-    return Output(details, render, end.exit_status, this_attempt | extra)
+    skipped = {"skipped": details.input.skipped}
+    return Output(details, render, end.exit_status, this_attempt | skipped | extra)

@@ -1,5 +1,6 @@
-"""`pinfold runs` and `show`: list runs, and inspect one run or one of its items."""
+"""`pinfold runs` and `show`: list and total runs, and inspect one run or one of its items."""
 
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,29 +9,63 @@ from typer import Option
 from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.terminal import compact_json, local_time, one_line
+from pinfold.errors import UsageError
 from pinfold.progress import counted
-from pinfold.report.formatting import step_notes, usage_cost
+from pinfold.report.formatting import money, step_notes, usage_cost
 
 if TYPE_CHECKING:
+    from pinfold.history.listing import ListedRun
     from pinfold.history.queries import ItemHistory, RunDetails, RunSummary
+    from pinfold.history.totals import Total
     from pinfold.records.recording import Call
     from pinfold.records.runs import StepSummary
 
 _MOST_RELATIVES = 20
+_NO_RUN_YET = "There is no run yet. Start one: pinfold run"
 
 
 @command()
-def runs(limit: Annotated[int, Option(min=1, help="How many to list.")] = 20) -> Output:
-    """List runs, newest first."""
-    from pinfold.history.queries import list_runs
+def runs(
+    limit: Annotated[int, Option(min=1, help="How many to list.")] = 20,
+    flow: Annotated[str | None, Option(metavar="NAME", help="Only this flow's.")] = None,
+    channel: Annotated[str | None, Option(metavar="NAME", help="Only this channel's.")] = None,
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="A day, a time, or an age such as 12h or 7d.")
+    ] = None,
+    item: Annotated[
+        str | None, Option(metavar="ID", help="Those that had this item, and what handled it.")
+    ] = None,
+    by: Annotated[
+        str | None,
+        Option(metavar="KEYS", help="Total the cost by any of day,month,flow,channel,kind."),
+    ] = None,
+) -> Output:
+    """List runs, newest first, or total their cost."""
+    from pinfold.history import totals
+    from pinfold.history.listing import list_runs
+    from pinfold.history.run_filter import RunFilter, parse_since
 
-    found = list_runs(options.open_store(), limit)
+    if item and by:
+        raise UsageError("--by totals whole runs; for one item's cost: pinfold show RUN --item ID")
+    only, keys = RunFilter(flow, channel, parse_since(since)), by and totals.parse_keys(by)
+    store = options.open_store()
+    found = list_runs(store, limit, only, item)
+    if keys:
+        spent = totals.totals(store, keys, only)
+        return Output({"runs": found, "totals": spent}, lambda: _print_totals(keys, spent))
 
     def render() -> None:
         if not found:
-            terminal.line("There is no run yet. Start one: pinfold run")
-        header = ["run", "started", "flow", "status", "accepted", "bundle", ""]
-        terminal.table(header, map(_run_row, found))
+            which = "No such run" if only != RunFilter() else "No run"
+            none = "No run matches." if only != RunFilter() else _NO_RUN_YET
+            terminal.line(f'{which} had an item "{item}" in its input.' if item else none)
+        elif item:
+            _print_item_versions(item, found)
+        else:
+            header = ["run", "started", "flow", "status", "accepted", "bundle", ""]
+            terminal.table(header, map(_run_row, found))
+        if len(found) == limit:
+            terminal.line(f"These are the newest {limit:,}. For any others, raise --limit.")
 
     return Output({"runs": found}, render)
 
@@ -38,10 +73,60 @@ def runs(limit: Annotated[int, Option(min=1, help="How many to list.")] = 20) ->
 def _run_row(run: "RunSummary") -> list[str]:
     total = run.counts.total if run.has_results else run.input.items
     accepted = f"{run.counts.accepted if run.ended_at else '?'}/{total}"
-    kind = run.purpose if run.purpose != "run" else None if run.actions else "no-actions"
-    tags = " ".join(filter(None, [run.channel, "dirty" if run.dirty else None, kind]))
-    started = local_time(run.started_at)
+    started, tags = local_time(run.started_at), " ".join(_tags(run))
     return [run.run_id, started, run.flow, run.status, accepted, run.bundle_id[:12], tags]
+
+
+def _tags(run: "RunSummary") -> list[str]:
+    kind = run.purpose if run.purpose != "run" else None if run.actions else "no-actions"
+    marks = [run.channel, "dirty" if run.dirty else None, kind, "undone" if run.undone else None]
+    return list(filter(None, marks))
+
+
+def _print_item_versions(item: str, found: "list[ListedRun]") -> None:
+    terminal.line(f"Item {item}")
+    for run in found:
+        assert run.item
+        terminal.heading(f"Run {run.run_id} of {', '.join([run.flow, *_tags(run)])}")
+        facts = {
+            "started": f"{local_time(run.started_at)} by {run.started_by}",
+            "status": run.item.status or f"no result; the run's status is {run.status}",
+            "bundle": format_origin(run),
+            "steps": ", ".join(run.item.steps),
+            "answered by": ", ".join(run.item.models),
+        }
+        for kind in "prompt", "index", "model":
+            files = (each for each in run.item.artifacts if each.kind == kind)
+            facts[kind] = ", ".join(f"{each.name} {each.sha256[:12]}" for each in files)
+        terminal.table(None, (pair for pair in facts.items() if pair[1]))
+    command = f"pinfold show {found[0].run_id[:8]} --item {shlex.quote(item)}"
+    terminal.next_steps((command, "its calls and outputs, step by step"))
+
+
+def _print_totals(keys: list[str], totals: "list[Total]") -> None:
+    if not totals:
+        terminal.line("No run, eval or experiment matches.")
+        return
+
+    def row(labels: list[str], some: "list[Total]") -> list[str]:
+        names = "runs", "evals", "experiments", "model_calls"
+        counts = [f"{sum(getattr(each, name) for each in some):,}" for name in names]
+        known = sum(each.known_cost for each in some)
+        if all(each.cost is not None and not each.unfinished for each in some):
+            return [*labels, *counts, money(known)]
+        return [*labels, *counts, f"at least {money(known)}" if known else "unknown"]
+
+    rows = [row([getattr(each, key) or "(none)" for key in keys], [each]) for each in totals]
+    if len(rows) > 1:
+        rows.append(row(["total", *[""] * (len(keys) - 1)], totals))
+    terminal.table([*keys, "runs", "evals", "experiments", "model calls", "cost"], rows)
+    terminal.line()
+    if any(each.cost is None for each in totals):
+        terminal.line("The cost of some calls is unknown, as where a model has no price.")
+    if unfinished := sum(each.unfinished for each in totals):
+        which = counted(unfinished, "run")
+        terminal.line(f"The last calls of {which}, crashed or still going, may not be on record.")
+    terminal.line("Runs that pinfold gc has deleted are not counted.")
 
 
 @command()
@@ -76,8 +161,13 @@ def format_origin(run: "RunSummary") -> str:
 
 
 def print_status(run: "RunSummary") -> None:
-    terminal.line(f"Run {run.run_id} ", run.status, f": {run.counts}" if run.has_results else "")
+    counts = run.counts if run.input.items or run.counts.total else "no items to process"
+    terminal.line(f"Run {run.run_id} ", run.status, f": {counts}" if run.has_results else "")
     terminal.indented(run.reason or "")
+    if skipped := run.input.skipped:
+        terminal.indented(f"{counted(skipped, 'item')} skipped as unchanged")
+    if run.input.from_run:
+        terminal.indented(f"its input is the results of run {run.input.from_run}")
     if run.unrecorded_connections:
         made = counted(run.unrecorded_connections, "unrecorded connection")
         terminal.indented(f"{made}, which a replay will refuse")
@@ -97,7 +187,7 @@ def _print_details(run: "RunDetails") -> None:
         "used": run.usage and terminal.format_usage(run.usage),
         "ran on": f"Python {env.python} with {len(env.distributions)} packages, {env.platform}",
         "prefect": run.prefect_run_id,
-        "undone": run.undo_begun and f"some or all actions; see: pinfold undo {run.run_id[:8]}",
+        "undone": run.undone and f"some or all actions; see: pinfold undo {run.run_id[:8]}",
     }
     terminal.table(None, (pair for pair in facts.items() if pair[1]))
     if run.steps:

@@ -33,7 +33,7 @@ from pinfold.records.bundles import Blob
 from pinfold.records.encoding import now
 from pinfold.records.recording import FLOW, Outcome
 from pinfold.records.runs import Counts, End, Ending, Start
-from pinfold.store import input_files, liveness, runs
+from pinfold.store import input_files, item_index, liveness, runs
 from pinfold.store.fencing import Fenced, Superseded
 
 INTERRUPTED = 130
@@ -181,17 +181,19 @@ def begin(job: Job) -> int:
                 plan=job.plan,
                 attempt=earlier + 1,
                 started_at=now(),
-                started_by=liveness.this_process(),
+                started_by=liveness.with_git_identity(),
                 prefect_run_id=runtime.flow_run.id,
                 settings=job.settings.model_dump(mode="json") | no_output,
                 environment=snapshot.current(wheel, job.startup_packages),
             )
         )
+    if not earlier:
+        item_index.publish(folder, job.plan, job.input)
     return earlier + 1
 
 
 def _check_resumable(run: runs.Run) -> None:
-    if run.start.started_by != liveness.this_process():
+    if not liveness.is_this_process(run.start.started_by):
         run.check_stopped()
     if run.folder.undo_begun():
         channel = f" --channel {run.plan.channel}" if run.plan.channel else ""

@@ -1,7 +1,5 @@
-"""Read-only questions about stored runs: which there are, what one used, and one item's steps."""
+"""Read-only questions about stored runs: how one ended, what it used, and one item's steps."""
 
-from functools import partial
-from itertools import islice
 from typing import Any
 
 from pydantic import JsonValue, computed_field, model_serializer
@@ -13,19 +11,18 @@ from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.history.serialization import IsoTime, NotInJson
 from pinfold.log import logger
 from pinfold.recording.reader import Recording
-from pinfold.records.bundles import Kind, Manifest
+from pinfold.records.bundles import File, Kind, Manifest
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, Outcome, Usage
 from pinfold.records.runs import ActionCounts, Counts, Plan, StepSummary, action_counts
-from pinfold.store import Store, runs
-from pinfold.store.objects import in_parallel
+from pinfold.store import liveness
 from pinfold.store.runs import Run, RunStatus
 
 MOST_RELATIVES = 1000
 
 
 class RunSummary(Plan):
-    """A run's plan and how it ended, read from its start and end records alone."""
+    """A run's plan and how it ended, read without its recording or its results."""
 
     status: RunStatus
     reason: str | None
@@ -35,6 +32,10 @@ class RunSummary(Plan):
     usage: Usage | None
     started_at: IsoTime
     ended_at: IsoTime | None
+    started_by: str
+    attempt: int
+    undone: bool
+    """An undo has begun, so some or all of its actions are no longer in effect."""
     has_results: NotInJson[bool]
 
 
@@ -44,6 +45,10 @@ class ArtifactVersion(Part):
     kind: Kind
     name: str
     path: str
+
+    @classmethod
+    def of(cls, file: File) -> "ArtifactVersion":
+        return cls(**dict(file, path=file.project_path))
 
 
 class EnvironmentVersions(Part):
@@ -55,15 +60,12 @@ class EnvironmentVersions(Part):
 class RunDetails(RunSummary):
     """A run with its steps, its settings and the exact versions that it used."""
 
-    attempt: int
-    started_by: str
     prefect_run_id: str | None
     params: dict[str, JsonValue]
     settings: dict[str, JsonValue]
     steps: list[StepSummary]
     artifacts: list[ArtifactVersion]
     environment: EnvironmentVersions
-    undo_begun: NotInJson[bool]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -110,13 +112,6 @@ class ItemHistory(Part):
     stopped: NotInJson[bool]
 
 
-def list_runs(store: Store, limit: int) -> list[RunSummary]:
-    """List the newest runs. A damaged one is left out, with a warning."""
-    newest = islice(runs.newest(store, page=limit), limit)
-    loaded = in_parallel(partial(runs.load_unless_damaged, store), newest)
-    return [run_summary(run) for run in loaded if run]
-
-
 def run_summary(run: Run) -> RunSummary:
     end = run.end
     return RunSummary(
@@ -129,6 +124,9 @@ def run_summary(run: Run) -> RunSummary:
         usage=end.usage if end and end.results else None,
         started_at=run.start.started_at,
         ended_at=end.ended_at if end else None,
+        started_by=liveness.identity_of(run.start.started_by),
+        attempt=run.start.attempt,
+        undone=run.folder.undo_begun(),
         has_results=bool(end and end.results),
     )
 
@@ -140,15 +138,12 @@ def run_details(run: Run, manifest: Manifest | None = None) -> RunDetails:
     versions = {name: each.version for name, each in environment.distributions.items()}
     return RunDetails(
         **dict(summary, usage=summary.usage or _recorded_usage(run)),
-        attempt=start.attempt,
-        started_by=f"{start.started_by.user}@{start.started_by.host}",
         prefect_run_id=start.prefect_run_id,
         params=manifest.flow_params(run.plan.flow),
         settings=start.settings,
         steps=run.end.steps if run.end else [],
-        artifacts=[ArtifactVersion(**dict(f, path=f.project_path)) for f in manifest.artifacts],
+        artifacts=list(map(ArtifactVersion.of, manifest.artifacts)),
         environment=EnvironmentVersions(**dict(environment, distributions=versions)),
-        undo_begun=run.folder.undo_begun(),
     )
 
 

@@ -17,6 +17,12 @@ def configured_url() -> str | None:
     return get_current_settings().api.url
 
 
+def connection_variables() -> dict[str, str]:
+    """The environment variables with which another process reaches the configured server."""
+    given = get_current_settings().to_environment_variables(exclude_unset=True)
+    return {name: value for name, value in given.items() if name.startswith("PREFECT_API_")}
+
+
 def connection_problem() -> str | None:
     """Why the configured server cannot be used, if it cannot."""
     with outages.client_without_retries(_ANSWER_SECONDS) as client:

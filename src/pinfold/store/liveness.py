@@ -6,6 +6,7 @@ local clock ever compared with a stored time, since it may be wrong, or be set i
 
 import os
 import socket
+import subprocess
 import sys
 import uuid
 from contextlib import suppress
@@ -50,9 +51,42 @@ def _describe(pid: int, host: str) -> Process:
     )
 
 
-def user_at_host() -> str:
+def is_this_process(process: Process) -> bool:
+    return process.model_copy(update={"user": this_process().user}) == this_process()
+
+
+def with_git_identity() -> Process:
+    """This process, with `Name <email>` as its user where git has a name or an email."""
     process = this_process()
-    return f"{process.user}@{process.host}"
+    # A run's working directory is its bundle, which is in no repository.
+    config = _git_user(os.environ.get("PINFOLD_PROJECT") or ".")
+    name, email = config.get("user.name"), config.get("user.email")
+    if not (name or email):
+        return process
+    user = f"{name or process.user} <{email or identity_of(process)}>"
+    return process.model_copy(update={"user": user})
+
+
+def identity_of(process: Process) -> str:
+    return process.user if process.user.endswith(">") else f"{process.user}@{process.host}"
+
+
+def identity() -> str:
+    """Who history names: the git identity, or else `user@host`."""
+    return identity_of(with_git_identity())
+
+
+user_at_host = identity
+
+
+def _git_user(folder: str) -> dict[str, str]:
+    command = ["git", "-C", folder, "config", "-z", "--get-regexp", r"^user\.(name|email)$"]
+    try:
+        listed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except OSError:  # A worker need not have git.
+        return {}
+    entries = (each.partition("\n") for each in listed.decode(errors="replace").split("\0"))
+    return {key: " ".join(value.split()) for key, _, value in entries}
 
 
 def probe(process: Process) -> Literal["alive", "gone", "unknown"]:
