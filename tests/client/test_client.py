@@ -58,7 +58,7 @@ def test_the_page_prints_what_it_shows(project, endpoint):
     }
     page = (REPOSITORY / "docs/client.md").read_text()
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert python(code, cwd=project.root).splitlines() == re.findall("^#> (.*)", code, re.M)
+    assert python(code, cwd=project.root).splitlines() == re.findall("^# → (.*)", code, re.M)
 
     commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
     listed, item, totals = (project.pinfold(*shlex.split(each)[1:]).stdout for each in commands)

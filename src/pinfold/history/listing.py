@@ -50,7 +50,7 @@ def list_runs(
         if item is None:
             return ListedRun(**dict(run_summary(run)))
         versions = finder.in_run(run)
-        return versions and ListedRun(**dict(run_summary(run)), item=versions)
+        return ListedRun(**dict(run_summary(run)), item=versions) if versions else None
 
     found: list[ListedRun] = []
     markers, batch_size = takewhile(only.lists, markers), min(limit or _AT_ONCE, _AT_ONCE)
