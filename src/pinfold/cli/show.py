@@ -125,7 +125,7 @@ def _print_totals(keys: list[str], totals: "list[Total]") -> None:
         terminal.line("The cost of some calls is unknown, as where a model has no price.")
     if unfinished := sum(each.unfinished for each in totals):
         which = counted(unfinished, "run")
-        terminal.line(f"The last calls of {which}, crashed or still going, may not be on record.")
+        terminal.line(f"The last calls of {which}, cut short or still going, may be missing.")
     terminal.line("Runs that pinfold gc has deleted are not counted.")
 
 

@@ -51,7 +51,7 @@ class Total(Part):
     known_cost: float
     """The cost, or as much of it as is known."""
     unfinished: int
-    """Runs and trials that crashed or are still going, whose last calls may not be on record."""
+    """Runs and trials that were cut short or are still going. Their last calls may be missing."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
     for run, at in _listed(store, "runs", only):
         plan = run.plan
         usage = paid.less_borrowed(run, plan.parent) if plan.purpose == "fork" else paid.of(run)
-        yield _Charge(at, plan.flow, plan.channel, plan.purpose, run.id, usage, not run.end)
+        yield _Charge(at, plan.flow, plan.channel, plan.purpose, run.id, usage, _unfinished(run))
     if only.channel:  # No trial is of a channel.
         return
     evals = evidence.list_all(store, Eval)
@@ -132,7 +132,11 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
             kind, lender = shadows.get(parent) or others.get(parent) or ("trial", None)
             borrows = lender or kind == "trial"
             usage = paid.less_borrowed(trial, lender) if borrows else paid.of(trial)
-            yield _Charge(at, trial.plan.flow, None, kind, parent, usage, not trial.end)
+            yield _Charge(at, trial.plan.flow, None, kind, parent, usage, _unfinished(trial))
+
+
+def _unfinished(run: runs.Run) -> bool:
+    return not run.end or run.end.status == "interrupted" or run.end.cut_short
 
 
 def _listed(
