@@ -1,9 +1,11 @@
 """Listing runs, for `pinfold runs` and `Client.runs`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import islice, takewhile
 from typing import Annotated, TypeVar
 
+from pinfold import cache
 from pinfold.errors import DamageError
 from pinfold.history.item_versions import ItemVersions, VersionFinder
 from pinfold.history.queries import RunSummary, run_summary
@@ -33,32 +35,47 @@ def list_runs(
 
     A damaged one is left out, with a warning.
     """
-    selective = bool(only.flow or only.channel or item)
-    markers = store.keys(_LISTING, page=1000 if selective else min(limit or 1000, 1000))
-    if item is not None:
-        index, finder, every = ItemIndex(store), VersionFinder(store, item), list(markers)
-        index.keep_only(every)
-        markers = iter(every)
+    if item is None:
+        size = _AT_ONCE if only.flow or only.channel else min(limit or _AT_ONCE, _AT_ONCE)
+        return _first(store, store.keys(_LISTING, page=size), limit, only, _listed)
+    finder, markers = VersionFinder(store, item), list(store.keys(_LISTING))
 
-    def select(marker: str) -> runs.Run | None:
-        if item is not None and not index.may_have(marker, item):
-            return None
-        run = runs.load(store, runs.listed_run(marker))
-        return run if only.matches(run.plan.flow, run.plan.channel) else None
-
-    def describe(run: runs.Run) -> ListedRun | None:
-        if item is None:
-            return ListedRun(**dict(run_summary(run)))
+    def with_versions(run: runs.Run) -> ListedRun | None:
         versions = finder.in_run(run)
-        return ListedRun(**dict(run_summary(run)), item=versions) if versions else None
+        return _listed(run, versions) if versions else None
+
+    with cache.scratch() as scratch:
+        (index := ItemIndex(store, scratch)).keep_only(markers)
+        return _first(
+            store, markers, limit, only, with_versions, partial(index.may_have, item=item)
+        )
+
+
+def _listed(run: runs.Run, item: ItemVersions | None = None) -> ListedRun:
+    return ListedRun(**dict(run_summary(run)), item=item)
+
+
+def _first(
+    store: Store,
+    markers: Iterable[str],
+    limit: int | None,
+    only: RunFilter,
+    describe: Callable[[runs.Run], ListedRun | None],
+    worth_loading: Callable[[str], bool] = lambda marker: True,
+) -> list[ListedRun]:
+    """Loads runs in growing batches, and describes no more of them than `limit` needs."""
+
+    def load(marker: str) -> runs.Run | None:
+        run = runs.load(store, runs.listed_run(marker)) if worth_loading(marker) else None
+        return run if run and only.matches(run.plan.flow, run.plan.channel) else None
 
     found: list[ListedRun] = []
-    markers, batch_size = takewhile(only.lists, markers), min(limit or _AT_ONCE, _AT_ONCE)
-    while len(found) != limit and (batch := list(islice(markers, batch_size))):
-        selected = iter(_undamaged(select, {runs.listed_run(each): each for each in batch}))
-        while some := {run.id: run for run in islice(selected, limit and limit - len(found))}:
+    recent, size = takewhile(only.lists, markers), min(limit or _AT_ONCE, _AT_ONCE)
+    while len(found) != limit and (batch := list(islice(recent, size))):
+        loaded = iter(_undamaged(load, {runs.listed_run(each): each for each in batch}))
+        while some := {run.id: run for run in islice(loaded, limit and limit - len(found))}:
             found += _undamaged(describe, some)
-        batch_size = _AT_ONCE if selective or not limit else min(limit - len(found), _AT_ONCE)
+        size = min(2 * size, _AT_ONCE)
     return found
 
 

@@ -37,8 +37,8 @@ def publish(folder: runs.RunFolder, plan: Plan, snapshot: Path) -> None:
 class ItemIndex:
     """A store's runs, each known by its marker in `listings/runs/`. It only reads the store."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, scratch: Path) -> None:
+        self._store, self._scratch = store, scratch
         self._folder = cache.folder(_NAME, hashes.digest(store.backend.url))
 
     def may_have(self, marker: str, item: str) -> bool:
@@ -70,9 +70,10 @@ class ItemIndex:
                     return data
         if not run.plan.input.items:
             return _with_header(b"")
-        with cache.scratch() as scratch:
-            run.download_input(snapshot := scratch / "input.jsonl")
-            return _encode(snapshot)
+        run.download_input(snapshot := self._scratch / f"input-{run.id}.jsonl")
+        data = _encode(snapshot)
+        snapshot.unlink()
+        return data
 
 
 def _digest(item: str) -> bytes:
@@ -86,7 +87,8 @@ def _encode(snapshot: Path) -> bytes:
         for line in file:
             digest = _digest(json.loads(line)["id"])
             buckets[digest[0]] += digest
-    split = ((each[n : n + _WIDTH] for n in range(0, len(each), _WIDTH)) for each in buckets)
+    filled = filter(None, buckets)
+    split = ((each[n : n + _WIDTH] for n in range(0, len(each), _WIDTH)) for each in filled)
     return _with_header(b"".join(b"".join(sorted(each)) for each in split))
 
 
