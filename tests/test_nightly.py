@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import subprocess
 
 import psutil
@@ -12,6 +13,8 @@ from harness.manual import follow
 from harness.production import Deployments, api, flow_runs, new_flow_run, release
 from harness.projects import REPOSITORY
 from harness.services import eventually
+from pinfold import hashes
+from pinfold.store import runs
 
 CASES = REPOSITORY / "src/pinfold/templates/minimal/data/cases.csv"
 
@@ -95,5 +98,30 @@ def test_three_nights_pay_only_for_what_changed(deployments, database, endpoint,
     database.sql("DROP TABLE tickets, labels")
     for run in first, second, third:
         assert project.json("replay", run["run_id"])["identical"]
+        project.pinfold("checkout", run["run_id"], "--branch", branch := f"night-{run['run_id']}")
+        clone = project.clone(project.root.with_name(branch), "--branch", branch)
+        clone.dvc("repro")
+        stored = runs.load(project.store, run["run_id"]).end.results.sha256
+        assert hashes.hash_file(clone.root / "build/results.jsonl").sha256 == stored
     assert (len(endpoint.requests), database.tables) == (0, [])
     project.pinfold("verify")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_dvc_repro_follows_a_table_and_one_flow_feeds_another(project, database, endpoint):
+    project.edit("params.yaml", "data/items.csv", "db:DW/tickets\n    incremental: true")
+    project.pinfold("init", ".", "--flow", "mood")
+    project.write(
+        "params.yaml", re.sub(r"data/\S+", "results:classify", project.read("params.yaml"))
+    )
+
+    for texts, calls in ({"a": "one"}, 1), ({"a": "one"}, 0), ({"b": "two"}, 2):
+        database.put_tickets(texts)
+        endpoint.requests.clear()
+        project.dvc("repro", "run")
+        assert len(endpoint.requests) == calls
+    assert [line["id"] for line in project.lines("build/results.jsonl")] == ["a", "b"]
+
+    upstream, fed = project.json("show", "latest"), project.json("run", "mood")
+    assert (fed["input"]["from_run"], fed["counts"]["accepted"]) == (upstream["run_id"], 2)

@@ -1,8 +1,12 @@
+import gzip
+import re
 from datetime import UTC, datetime
 
 import pytest
 
 from pinfold.history import gc, undo
+from pinfold.history.erasure.erase import erase_items
+from pinfold.history.erasure.field_match import FieldMatch
 from pinfold.store.gc import Retention
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
@@ -148,3 +152,21 @@ def test_a_file_that_would_lose_the_other_items_is_warned_of(nights, database, t
         assert "is replaced" not in caplog.text
         nights.night(output=str(tmp_path / "out.csv"))
     assert "out.csv is replaced by the results of this run's items alone" in caplog.text
+
+
+def test_an_erasure_leaves_the_state_true_and_no_trace_in_it(nights, database, monkeypatch):
+    monkeypatch.setattr("pinfold.store.gc.SETTLE_SECONDS", 0)
+    database.put_tickets({"ada@example.org": "Lovelace", "b": "two"})
+    nights.night()
+    nights.night(input="results:classify", output=None, incremental=False, actions=False)
+    database.sql("DELETE FROM tickets WHERE text = 'Lovelace'")
+
+    erase_items(nights.store, FieldMatch.parse("text=Lovelace"), lambda _: True)
+
+    for key in nights.store.keys(""):
+        data = nights.store.get(key)
+        data = gzip.decompress(data) if key.endswith(".gz") else data
+        assert not re.search(rb"(?i)lovelace|ada@", data), key
+    assert nights.night().asked == []
+    delete_checkpoints(nights)
+    assert nights.night().asked == []

@@ -99,8 +99,8 @@ def new_job(
     place, _ = file_inputs.split_glob(str(base / settings.input))
     if pinned.exported and not overrides.get("input") and not Path(place).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
-    in_stage = dvc_pipeline.inside_stage() and not overrides.get("input")
-    if project and in_stage and inputs.is_path(source):
+    in_stage = dvc_pipeline.inside_stage()
+    if project and in_stage:
         dvc_pipeline.warn_of_untracked_input(project, [file_inputs.split_glob(source)[0] or "."])
     # To ask for certain items, or for a past run's, is to want them run.
     named = (only and only.ids) or source.startswith("run:")

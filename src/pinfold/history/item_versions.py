@@ -14,12 +14,12 @@ from jinja2 import meta
 from pinfold import cache, yaml_reader
 from pinfold.errors import UsageError
 from pinfold.history import cases
-from pinfold.history.item_tree import ItemNode, ItemTree
 from pinfold.history.queries import ArtifactVersion
+from pinfold.recording.item_tree import ItemNode, ItemTree
 from pinfold.recording.reader import Recording
-from pinfold.records.bundles import File, Kind, Manifest
+from pinfold.records.bundles import BundleFile, Kind, Manifest
 from pinfold.records.encoding import Part
-from pinfold.records.recording import Reply, Status
+from pinfold.records.recording import Reply, Status, worst
 from pinfold.specs import AgentSpec
 from pinfold.store import Store
 from pinfold.store.runs import Run, RunFolder
@@ -67,7 +67,7 @@ class VersionFinder:
             used.update(self._names_of_agent(manifest, agent))
         return ItemVersions(
             id=self._item,
-            status=cases.worst(statuses) if statuses else None,
+            status=worst(statuses) if statuses else None,
             steps=steps,
             models=list(dict.fromkeys(each.model for each in replies if each.model)),
             artifacts=[ArtifactVersion.of(f) for f in manifest.files if (f.kind, f.name) in used],
@@ -97,7 +97,7 @@ class VersionFinder:
         else:
             yield from (name for name in files if name[0] in ("prompt", "model"))
 
-    def _prompts_of(self, spec: AgentSpec, files: dict[_Name, File]) -> set[str] | None:
+    def _prompts_of(self, spec: AgentSpec, files: dict[_Name, BundleFile]) -> set[str] | None:
         """With those that they include. None where code chooses, so that it may be any."""
         if spec.instructions is None:
             return None
@@ -111,7 +111,7 @@ class VersionFinder:
                 waiting += _included(self._text(file))
         return found
 
-    def _read_text(self, file: File) -> str:
+    def _read_text(self, file: BundleFile) -> str:
         with cache.scratch() as scratch:
             self._store.download(file.key, file.sha256, path := Path(scratch, "text"))
             return yaml_reader.read_text(path, file.path)

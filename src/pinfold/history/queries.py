@@ -11,7 +11,7 @@ from pinfold.history.serialization import IsoTime, NotInJson
 from pinfold.log import logger
 from pinfold.recording.item_tree import ItemNode, ItemTree
 from pinfold.recording.reader import Recording
-from pinfold.records.bundles import File, Kind, Manifest
+from pinfold.records.bundles import BundleFile, Kind, Manifest
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, Outcome, Usage
 from pinfold.records.runs import ActionCounts, Counts, Plan, StepSummary, action_counts
@@ -35,6 +35,8 @@ class RunSummary(Plan):
     started_by: str
     attempt: int
     undone: bool
+    erased: int
+    """How many of its items have been erased."""
     """An undo has begun, so some or all of its actions are no longer in effect."""
     has_results: NotInJson[bool]
 
@@ -47,7 +49,7 @@ class ArtifactVersion(Part):
     path: str
 
     @classmethod
-    def of(cls, file: File) -> "ArtifactVersion":
+    def of(cls, file: BundleFile) -> "ArtifactVersion":
         return cls(**dict(file, path=file.project_path))
 
 
@@ -127,6 +129,7 @@ def run_summary(run: Run) -> RunSummary:
         started_by=liveness.identity_of(run.start.started_by),
         attempt=run.start.attempt,
         undone=run.folder.undo_begun(),
+        erased=run.erased,
         has_results=bool(end and end.results),
     )
 

@@ -23,7 +23,16 @@ Fault = Literal["missing", "damaged", "unfinished"]
 
 _RUNS_AT_ONCE = 256
 _SEQUENCES = ("ledger/", "channels/")
-_SEALED = (*_SEQUENCES, "evals/", "experiments/", "erasures/", "listings/", "claims/", "sweeps/")
+_SEALED = (
+    *_SEQUENCES,
+    "evals/",
+    "experiments/",
+    "erasures/",
+    "deliveries/",
+    "listings/",
+    "claims/",
+    "sweeps/",
+)
 
 
 @dataclass

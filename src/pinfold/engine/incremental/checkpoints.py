@@ -16,7 +16,7 @@ from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.recording.reader import Recording
 from pinfold.records.deliveries import Delivery, Undo
-from pinfold.store import Store, runs
+from pinfold.store import Store, rewrites, runs
 from pinfold.store.backend import Missing
 from pinfold.store.deliveries import DeliveryScope
 
@@ -62,6 +62,7 @@ def _apply_log(store: Store, scope: DeliveryScope, state: State, scratch: Path) 
                 run = runs.load(store, delivery.run_id, delivery.attempt)
                 state.finish(run.id, delivery.as_of, _finished_by(run, scratch))
             except DamageError:
+                rewrites.check_none(store, delivery.run_id)
                 # An output table itself says which rows that run replaced.
                 if not scope.table:
                     state.add_gap(delivery.as_of)

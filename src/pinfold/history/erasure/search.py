@@ -15,7 +15,7 @@ from pinfold.store.runs import Run
 def upstream_runs(run: Run) -> set[str]:
     """The runs whose results are this one's input."""
     taken = run.plan.input
-    return set(filter(None, [taken.from_run]))
+    return set(filter(None, [taken.from_run, *taken.earlier_runs]))
 
 
 @dataclass
