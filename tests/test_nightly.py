@@ -86,7 +86,7 @@ def test_three_nights_pay_only_for_what_changed(deployments, database, endpoint,
     rows = database.sql("SELECT id, output_label, bundle_id, model, cost FROM labels")
     assert len(rows) == 1050
     assert {row[0] for row in rows if row[1] == "negative"} == edits.keys()
-    assert {row[2:4] for row in rows} == {(bundle, "scripted")}
+    assert {row[2:4] for row in rows} == {(bundle, "scripted-2026-01-01")}
     third, second, first = project.json("runs")["runs"]
     assert [run["input"].get("skipped", 0) for run in (first, second, third)] == [0, 990, 1050]
     [(cost,)] = database.sql(f"SELECT sum(cost) FROM labels WHERE run_id = '{second['run_id']}'")

@@ -272,7 +272,7 @@ def test_a_plan_changes_nothing_and_the_record_says_what_was_done(ledgers):
 
     record = store.read(key := erase(store, WHERE).record, Erasure)
     assert (record.field, record.items, record.runs) == ("customer", 2, [run.id])
-    assert record.by == liveness.user_at_host()
+    assert record.by == liveness.identity()
     store.backend.delete(key)
     assert problems(store) == [f"the record of an erasure is missing ({key})"]
 

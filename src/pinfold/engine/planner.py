@@ -96,7 +96,7 @@ def new_job(
     if (source := settings.input) is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
     base = project.root if project and not overrides.get("input") else Path.cwd()
-    place, _ = file_inputs.split_glob(str(base / settings.input))
+    place, _ = file_inputs.split_glob(str(base / source))
     if pinned.exported and not overrides.get("input") and not Path(place).exists():
         base = inputs.project_root()  # A past commit, whose input was never in git or DVC.
     in_stage = dvc_pipeline.inside_stage()

@@ -43,7 +43,7 @@ def move_channel(
         commit=origin.commit,
         dirty=origin.dirty,
         at=now(),
-        by=liveness.user_at_host(),
+        by=liveness.identity(),
         reason=Secrets.from_env().clean(reason),
         overrode=list(overrode),
         evidence=evidence,

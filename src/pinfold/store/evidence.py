@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pinfold.records.encoding import now
 from pinfold.records.experiments import Attribution, Diagnosis, Eval, Evidence, Shadow
-from pinfold.store.liveness import user_at_host
+from pinfold.store.liveness import identity
 from pinfold.store.objects import Store
 from pinfold.store.runs import newest_first
 
@@ -20,7 +20,7 @@ PREFIXES: dict[type[Evidence], str] = {
 
 def header(record_id: str, flow: str, bundle_id: str) -> dict[str, Any]:
     """The fields that every eval and experiment begins with."""
-    made = {"at": now(), "by": user_at_host()}
+    made = {"at": now(), "by": identity()}
     return {"id": record_id, "flow": flow, "bundle_id": bundle_id, **made}
 
 

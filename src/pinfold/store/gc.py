@@ -232,7 +232,7 @@ def _record(store: Store, run_id: str) -> str:
     items = None
     with suppress(DamageError):
         items = runs.RunFolder(store, run_id).start(1).plan.input.items
-    by = liveness.user_at_host()
+    by = liveness.identity()
     erasure = Erasure(id=runs.new_id(), at=now(), by=by, field=None, items=items, runs=[run_id])
     store.create(key := runs.erasure_key(erasure), erasure)
     return key

@@ -76,9 +76,6 @@ def identity() -> str:
     return identity_of(with_git_identity())
 
 
-user_at_host = identity
-
-
 def _git_user(folder: str) -> dict[str, str]:
     command = ["git", "-C", folder, "config", "-z", "--get-regexp", r"^user\.(name|email)$"]
     try:

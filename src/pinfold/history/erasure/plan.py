@@ -83,7 +83,7 @@ def _plan(store: Store, condition: FieldMatch, scratch: Path) -> ErasurePlan:
     erasure = Erasure(
         id=runs.new_id(),
         at=now(),
-        by=liveness.user_at_host(),
+        by=liveness.identity(),
         field=condition.field,
         items=len(search.item_ids | unstarted),
         runs=sorted(derivations),
