@@ -208,7 +208,10 @@ class RaceRun:
                 continue
             if runs.load(self.store, run_id).status != "succeeded":
                 self._until_done("run", "--resume", run_id, "--out", self.folder / "resumed.jsonl")
-            self.project.pinfold("replay", run_id, "--out", self.folder / "replayed.jsonl")
+            replay = self.shop.when_prefect_answers(
+                "replay", run_id, "--out", self.folder / "replayed.jsonl"
+            )
+            assert not replay.status, replay.stdout + replay.stderr
             results[run_id] = self.project.lines(self.folder / "replayed.jsonl")
         assert self.shop.effects() == (wanted if run_ids else set())
         for action, key in shop.effects_of(orders):

@@ -103,15 +103,21 @@ class Shop:
         parts = (path.name.split(".") for path in self.world.glob("ship.*"))
         return {key: (run_id, label) for _, key, run_id, label, _ in parts}
 
+    def when_prefect_answers(self, *command):
+        """Its server answers 503 while its SQLite is busy, as it is with several races at once."""
+        for _ in range(10):
+            done = self.project.pinfold(*command, status=None)
+            if done.status != 4 or "Prefect could not run the flow" not in done.stderr:
+                break
+        return done
+
     def until_done(self, *command):
         """As the person on call would: look up what is in doubt, and go on. Returns how many."""
         settled = 0
         for _ in range(10):
-            done = self.project.pinfold(*command, "--json", status=None)
+            done = self.when_prefect_answers(*command, "--json")
             if not done.status:
                 return settled
-            if done.status == 4 and "Prefect could not run the flow" in done.stdout:
-                continue  # Its SQLite is busy with the other races.
             doubts = set(re.findall(r"pinfold settle (\w+) (\w+)", done.stdout))
             assert doubts, f"it does not go on: {done.stdout}\n{done.stderr}"
             for action, key in doubts:
