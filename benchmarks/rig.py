@@ -21,6 +21,16 @@ PEERS = Path(__file__).parent / "peers"
 ROUNDS = 3
 CONCURRENCY = 32
 
+_LAUNCHER = """
+import os, sys
+
+_, status, used = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+with open(sys.argv[1], "w") as file:
+    print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024, file=file)
+sys.exit(bool(status))
+"""
+"""A small parent, since on Linux a process's peak memory starts at that of its parent."""
+
 _TOOLS = '''
 import pinfold
 
@@ -119,13 +129,14 @@ class Rig:
         before = self.model.requests
         with (self.folder / "output").open("w+") as output:
             began = time.perf_counter()
-            process = subprocess.Popen(map(str, command), cwd=cwd, stdout=output, stderr=output)
-            _, status, usage = os.wait4(process.pid, 0)
+            launcher = [sys.executable, "-S", "-c", _LAUNCHER, used := self.folder / "used"]
+            arguments = list(map(str, [*launcher, *command]))
+            status = subprocess.call(arguments, cwd=cwd, stdout=output, stderr=output)
             seconds = time.perf_counter() - began
             output.seek(0)
             if status or calls not in (None, self.model.requests - before):
                 sys.exit(f"{output.read()[-3000:]}\n{command} failed, or made other calls")
-        return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+        return Cost(seconds, *map(float, used.read_text().split()))
 
 
 @dataclass

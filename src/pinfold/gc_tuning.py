@@ -1,7 +1,10 @@
-"""Python's garbage collector, set for a process of Pinfold's own. A library leaves it alone."""
+"""Python's garbage collector: its settings in a process of Pinfold's own, and large files."""
 
 import atexit
 import gc
+
+_COLLECT_AFTER_BYTES = 128 << 20
+_handed_out = 0
 
 
 def tune() -> None:
@@ -12,3 +15,16 @@ def tune() -> None:
     """
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+
+
+def note_buffer(size: int) -> None:
+    """Collect once enough large buffers have been handed out.
+
+    The collector counts objects, not bytes. Parsers and HTTP clients leave a file's bytes in
+    reference cycles, which would otherwise pile up with the number of files.
+    """
+    global _handed_out
+    _handed_out += size
+    if _handed_out > _COLLECT_AFTER_BYTES:
+        _handed_out = 0
+        gc.collect()

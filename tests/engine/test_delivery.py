@@ -1,10 +1,13 @@
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from pinfold.engine import delivery, outputs, planner
+from harness.databases import PASSWORD
+from pinfold.engine import delivery, outputs, planner, result_rows
 from pinfold.errors import UsageError
+from pinfold.records.recording import Outcome, Usage
 
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
@@ -113,3 +116,54 @@ def test_the_url_is_not_stored(nights, database, tmp_path):
     stored = b"".join(map(nights.store.get, nights.store.keys(f"runs/{night.id}/")))
     assert json.dumps("db:DW/labels").encode() in stored
     assert database.url.rpartition("/")[2].encode() not in stored
+
+
+@sqlite_only
+def test_row_numbers_do_not_replace_the_configured_table_s_rows(nights, database, tmp_path):
+    (tmp_path / "x.csv").write_text("text\nplaying\n")
+    with pytest.raises(UsageError, match="its row numbers would replace the rows of db:DW/labels"):
+        nights.plan(configured={"incremental": False}, input=str(tmp_path / "x.csv"))
+
+
+@sqlite_only
+@pytest.mark.parametrize("setting", ["input", "output"])
+@pytest.mark.parametrize("prefix", ["", "db:"])
+def test_a_url_with_a_password_is_refused_unquoted(nights, setting, prefix):
+    with pytest.raises(UsageError, match="db:VARIABLE/TABLE") as caught:
+        nights.plan(**{setting: f"{prefix}postgresql://team:{PASSWORD}@127.0.0.1/x"})
+    assert PASSWORD not in str(caught.value)
+
+
+@sqlite_only
+def test_an_input_column_that_outgrows_its_type_is_refused_before_any_call(nights, database):
+    database.sql("CREATE TABLE tickets (id, text, amount)")
+    database.sql("INSERT INTO tickets VALUES ('a', 'fine', 10)")
+    nights.night(output_columns=["amount"])
+    database.sql("INSERT INTO tickets VALUES ('b', 'fine', 1), ('c', 'fine', 10.5)")
+    with pytest.raises(UsageError, match='"amount" is BIGINT, and must hold fractions'):
+        nights.night(output_columns=["amount"])
+    assert nights.hooks.filed == {"a"}
+
+
+def test_the_costs_of_parts_add_up_with_what_came_before_the_split(monkeypatch):
+    def outcome(step, item, cost, model, output=None):
+        usage, models = Usage(cost=cost), [model] if model else []
+        fields = {"output": output, "usage": usage, "answered_by": models}
+        return Outcome(step=step, item=item, status="accepted", **fields)
+
+    recorded = [
+        outcome("whole", "a", 4, "big"),
+        outcome("split", "a", 0, None, {"parts": 2, "sha256": ""}),
+        *(outcome("page", part, 1, "small") for part in ("a/1", "a/2")),
+    ]
+    by_place = {(each.step, each.item): each for each in recorded}
+    recording = SimpleNamespace(
+        steps=["whole", "split", "page"],
+        outcomes=lambda step: [each for each in recorded if each.step == step],
+        outcome=lambda *place: by_place.get(place),
+        calls=lambda *place: [],
+    )
+    monkeypatch.setattr(result_rows.Recording, "of", lambda run: recording)
+    run = SimpleNamespace(id="r", plan=SimpleNamespace(bundle_id="b"))
+    rows = result_rows.with_versions([{"id": "a/1"}, {"id": "a/2"}], run)
+    assert [(row["cost"], row["model"]) for row in rows] == [(5, "big, small"), (1, "big, small")]

@@ -1,9 +1,14 @@
 import json
+from datetime import UTC, datetime
 
 import pytest
 
+from pinfold.engine import delivery
 from pinfold.errors import UsageError
-from pinfold.history import undo
+from pinfold.history import gc, undo
+from pinfold.history.erasure.erase import erase_items
+from pinfold.history.erasure.field_match import FieldMatch
+from pinfold.store.gc import Retention
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
@@ -70,3 +75,50 @@ def test_a_flow_with_no_results_is_named(nights, database):
         read(nights, "results:clasify")
     with pytest.raises(UsageError, match="on the channel staging has results; run it first"):
         read(nights, "results:classify@staging")
+
+
+def test_a_run_of_another_source_or_a_backfill_hides_no_item(nights, database, tmp_path):
+    database.put_tickets({"a": "one"})
+    nights.night()
+    (tmp_path / "01.csv").write_text("id,text\na,old\n")
+    (tmp_path / "x.csv").write_text("id,text\nz,odd\n")
+    nights.night(input=str(tmp_path / "x.csv"))
+    database.put_tickets({"b": "two"})
+    nights.night()
+    nights.night(input=f"{tmp_path}/{{scheduled:%d}}.csv", at=datetime(2020, 1, 1, tzinfo=UTC))
+    assert labels(nights) == {"a": "ONE", "b": "TWO", "z": "ODD"}
+
+
+def test_a_reused_run_is_the_latest_again(nights, database):
+    ran = {}
+    for text in "one", "two", "one", "two":
+        database.put_tickets({"a": text})
+        job = nights.plan(incremental=False)
+        if text in ran:
+            reused = nights.replay(ran[text])
+            delivery.deliver(reused.job, reused.end, None, job.plan)
+        else:
+            ran[text] = nights.execute(job)
+        assert labels(nights) == {"a": text.upper()}
+
+
+def test_a_deleted_night_is_warned_of(nights, database, monkeypatch, caplog):
+    monkeypatch.setattr("pinfold.store.gc.SETTLE_SECONDS", 0)
+    ids = []
+    for texts in {"a": "old", "c": "same"}, {"a": "new"}, {"b": "new"}:
+        database.put_tickets(texts)
+        ids.append(nights.night().id)
+    read(nights)
+    assert "may lack items" not in caplog.text
+    gc.collect_garbage(nights.store, Retention(erase=ids[1]), lambda _: True)
+    read(nights)
+    assert f"may lack items, or have old versions of them, since run {ids[1]}" in caplog.text
+
+
+def test_an_erasure_spares_an_item_that_has_since_become_another_s(nights, database):
+    for texts in {"1": "same", "2": "Lovelace"}, {"2": "Hopper"}:
+        database.put_tickets(texts)
+        nights.night()
+    fed = nights.night(input="results:classify", output=None, incremental=False, channel=None)
+    erase_items(nights.store, FieldMatch.parse("text=Lovelace"), lambda _: True)
+    assert fed.run.plan.input.items == 2

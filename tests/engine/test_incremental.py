@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from pinfold.errors import ServiceError, UsageError
 from pinfold.history import gc, undo
 from pinfold.history.erasure.erase import erase_items
 from pinfold.history.erasure.field_match import FieldMatch
@@ -170,3 +171,31 @@ def test_an_erasure_leaves_the_state_true_and_no_trace_in_it(nights, database, m
     assert nights.night().asked == []
     delete_checkpoints(nights)
     assert nights.night().asked == []
+
+
+def test_a_trial_with_a_limit_takes_no_item_from_the_configured_output(nights, database, tmp_path):
+    database.put_tickets(dict.fromkeys("abc", "fine"))
+    configured = {"output": str(tmp_path / "out.jsonl")}
+    assert nights.night(configured=configured, only={"limit": 2}).asked == ["a", "b"]
+    assert nights.night(configured=configured).asked == ["a", "b", "c"]
+
+
+def test_a_table_for_each_night_is_refused(nights, database):
+    with pytest.raises(UsageError, match="another table for each run"):
+        nights.plan(output="db:DW/labels_{scheduled:%d}")
+
+
+def test_an_old_access_policy_stops_only_incremental_runs(nights, database, monkeypatch):
+    create = nights.store.backend.create
+
+    def guarded(key, content):
+        if key.startswith("deliveries/"):
+            raise ServiceError("Access Denied")
+        return create(key, content)
+
+    monkeypatch.setattr(nights.store.backend, "create", guarded)
+    database.put_tickets({"a": "one"})
+    with pytest.raises(ServiceError, match="Access Denied"):
+        nights.night()
+    assert not nights.hooks.filed
+    assert undo.undo_run(nights.night(incremental=False).run, lambda _: True).undone

@@ -5,6 +5,7 @@ An item's text decides its fate: `bad` is rejected, `boom` raises, and `down` is
 
 import json
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from harness.flows import Flows
 from pinfold.bundles.workspace import Origin
@@ -12,6 +13,7 @@ from pinfold.engine import delivery, inputs, planner
 from pinfold.engine.job import Job
 from pinfold.errors import ServiceError
 from pinfold.records.runs import End
+from pinfold.specs.params import FlowSection
 from pinfold.store import Address, Store, runs
 
 _CODE = """
@@ -90,16 +92,29 @@ class Nights(Flows):
             raise (ValueError if item["text"] == "boom" else ServiceError)("no answer")
         return {"label": item["text"].upper(), "length": len(item["text"])}
 
-    def plan(self, *, channel="production", dry_run=False, at=None, only=None, **settings):
-        """Read the input, as a run does when it starts."""
+    def plan(
+        self,
+        *,
+        channel="production",
+        dry_run=False,
+        at=None,
+        only=None,
+        configured=None,
+        **settings,
+    ):
+        """Read the input, as a run does when it starts. `configured` is in params.yaml."""
+        project = None
+        if configured:
+            section = FlowSection(run=_USUAL | configured)
+            project = SimpleNamespace(root=self._folder, section=lambda flow: section)
+        else:
+            settings = _USUAL | settings
         pinned = planner.PinnedBundle(
-            self._bundle, Origin(None, dirty=False), None, channel=channel
+            self._bundle, Origin(None, dirty=False), project, channel=channel
         )
         scratch, only = self._folder / runs.new_id(), inputs.Selection(**only or {})
         options = {"actions": not dry_run, "at": at, "only": only}
-        return planner.new_job(
-            self.store, pinned, "classify", _USUAL | settings, scratch, **options
-        )
+        return planner.new_job(self.store, pinned, "classify", settings, scratch, **options)
 
     def execute(self, job, *, deliver=True):
         self._asked.clear()

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,6 +16,7 @@ from pinfold.report.formatting import step_notes
 
 if TYPE_CHECKING:
     from pinfold.engine.job import AttemptResult, Job
+    from pinfold.records.runs import Plan
 
 _PREVIEW_ITEMS = 10
 _SOURCES = (
@@ -136,7 +136,7 @@ def run(
             if destination and not resumed:
                 base = project.root if project and not source else Path.cwd()
                 outputs.check_not_input(inputs.absolute(job.plan.input.source, base), destination)
-            as_of = job.plan.input.as_of
+            asked = job.plan
             if reuse:
                 locked = dvc_pipeline.locked_md5(project, Path(out)) if project and out else None
                 job, attempt = replays.reuse_or_run(job, locked, ready)
@@ -144,7 +144,7 @@ def run(
                 attempt = launcher.run_live(job, ready)
         if metrics:
             outputs.write_metrics(attempt.end, metrics)
-        return finish_run(job, attempt, destination, as_of=as_of)
+        return finish_run(job, attempt, destination, asked=asked)
 
 
 def finish_run(
@@ -152,7 +152,7 @@ def finish_run(
     attempt: "AttemptResult",
     destination: str | None,
     print_results: Callable[[], None] | None = None,
-    as_of: datetime | None = None,
+    asked: "Plan | None" = None,
     **extra: object,
 ) -> Output:
     """Write a run's results and summarise it. `print_results` replaces the preview of them."""
@@ -163,7 +163,7 @@ def finish_run(
     end = attempt.end
     details = run_details(runs.load(job.store, job.plan.run_id, job.replay), job.bundle.manifest)
     preview = list(islice(outputs.read_results(job.results), _PREVIEW_ITEMS)) if end.results else []
-    delivery.deliver(job, end, destination, as_of)
+    delivery.deliver(job, end, destination, asked)
 
     def render() -> None:
         if preview:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from pinfold import credentials
 from pinfold.errors import UsageError
 
 PREFIX = "db:"
@@ -58,3 +59,14 @@ class TableAddress:
 
     def __str__(self) -> str:
         return f"{PREFIX}{self.variable}/{self.name}"
+
+
+def check_place(place: str) -> None:
+    """Refuse a database's URL as an input or output, before it is stored or quoted."""
+    if is_table(place):
+        TableAddress.parse(place)
+    elif not place.startswith("s3://") and "://" in place and credentials.find(place):
+        raise UsageError(
+            "an input or output holds credentials; for a database, put its URL in an environment "
+            "variable, and write db:VARIABLE/TABLE"
+        )

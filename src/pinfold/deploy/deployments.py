@@ -21,9 +21,9 @@ from pydantic import BaseModel, JsonValue, PositiveFloat, ValidationError
 
 from pinfold import tables, yaml_reader
 from pinfold.bundles.project import Project
-from pinfold.databases.address import TableAddress, is_table
+from pinfold.databases.address import TableAddress, check_place, is_table
 from pinfold.deploy import watch_flow
-from pinfold.engine import outputs, planner
+from pinfold.engine import inputs, outputs, planner
 from pinfold.errors import ServiceError, UsageError, suggest
 from pinfold.flows import decorator, pull_step
 from pinfold.log import logger
@@ -188,18 +188,11 @@ def _validate(
         settings = project.section(name).run.model_dump(mode="json", exclude_defaults=True)
         parameters = {key: settings.pop(key, None) for key in ("input", "output")} | parameters
         parameters["settings"] = settings | (parameters.get("settings") or {})
-        planner.merge_settings({}, parameters["settings"])
-        if is_table(source := str(parameters["input"])):
-            TableAddress.parse(source)  # A URL in its place must not reach Prefect.
-        if output := parameters["output"]:
-            try:
-                if is_table(str(output)):
-                    TableAddress.parse(str(output)).check_output()
-                else:
-                    tables.check_format(PurePath(str(output)))
-                outputs.check_not_input(str(parameters["input"]), str(output))
-            except UsageError as error:
-                raise UsageError(f"{where('parameters')}: {error}") from None
+        incremental = planner.merge_settings({}, parameters["settings"]).incremental
+        try:
+            _check_places(str(parameters["input"]), parameters["output"], incremental=incremental)
+        except UsageError as error:
+            raise UsageError(f"{where('parameters')}: {error}") from None
     known = inspect.signature(function).parameters
     if unknown := parameters.keys() - known.keys():
         key = min(unknown)
@@ -211,6 +204,17 @@ def _validate(
         "parameter_openapi_schema": internals.openapi_schema(function),
         "schedules": [_schedule(s, where("schedules", n)) for n, s in enumerate(each.schedules)],
     }
+
+
+def _check_places(source: str, output: object, *, incremental: bool) -> None:
+    check_place(source)
+    if output:
+        inputs.check_output(place := str(output), incremental=incremental)
+        if is_table(place):
+            TableAddress.parse(place).check_output()
+        else:
+            tables.check_format(PurePath(place))
+        outputs.check_not_input(source, place)
 
 
 def _schedule(schedule: _Schedule, where: str) -> DeploymentScheduleCreate:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic_core import core_schema
 
-from pinfold import hashes
+from pinfold import gc_tuning, hashes
 from pinfold.documents import limits, media_types, reader
 from pinfold.documents.errors import UnreadableDocument
 from pinfold.errors import UsageError
@@ -86,6 +86,7 @@ class File(dict[str, Any]):
     @contextmanager
     def _local(self) -> Iterator[Path]:
         check_usable(self)
+        gc_tuning.note_buffer(self.size)
         if self._origin and Path(self._origin).is_file():
             yield Path(self._origin)
         elif File._fetch:

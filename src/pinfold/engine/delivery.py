@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from pinfold.databases.address import TableAddress, fill_channel, is_table
-from pinfold.engine import outputs, result_rows
+from pinfold.engine import flow_inputs, outputs, result_rows
 from pinfold.engine.flow_scan import find_steps
 from pinfold.engine.incremental import checkpoints
 from pinfold.engine.job import Job
@@ -14,12 +14,14 @@ from pinfold.errors import PinfoldError, UsageError
 from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.deliveries import Delivery
-from pinfold.records.runs import End
+from pinfold.records.runs import End, Plan
 from pinfold.store import deliveries, runs
 
 
 def check(job: Job, destination: str | None) -> None:
     """Refuse, before any call is paid for, a destination that could not take the results."""
+    if job.settings.incremental and not job.plan.dry_run:
+        deliveries.probe(job.store)
     if destination and is_table(destination):
         _check_table(job, TableAddress.parse(fill_channel(destination, job.plan.channel)))
     elif destination:
@@ -31,16 +33,14 @@ def check(job: Job, destination: str | None) -> None:
             )
 
 
-def deliver(job: Job, end: End, destination: str | None, as_of: datetime | None = None) -> None:
-    """`as_of` is for a reused run, whose input has been read again since and found the same."""
+def deliver(job: Job, end: End, destination: str | None, asked: Plan | None = None) -> None:
+    """`asked` is the plan that `job` stands in for, if it is a reused run."""
     if not end.results:
         return
-    run = runs.load(job.store, job.plan.run_id, end.attempt)
-    as_of = as_of or run.as_of
+    run, plan = runs.load(job.store, job.plan.run_id, end.attempt), asked or job.plan
+    as_of = plan.input.as_of or run.as_of
     table = (
-        fill_channel(destination, job.plan.channel)
-        if destination and is_table(destination)
-        else None
+        fill_channel(destination, plan.channel) if destination and is_table(destination) else None
     )
     try:
         if table:
@@ -53,10 +53,14 @@ def deliver(job: Job, end: End, destination: str | None, as_of: datetime | None 
         again = f"the results are safe in the store; to deliver them: pinfold run --resume {run.id}"
         error.args = (f"{error}; {again}{flag}",)
         raise
+    if plan.purpose != "run" or plan.dry_run:
+        return
+    done = Delivery(run_id=run.id, attempt=end.attempt, channel=plan.channel, as_of=as_of)
     grouped = any(step.kind == "group" for step in end.steps)
-    real = job.plan.purpose == "run" and not (job.plan.dry_run or job.replay)
-    if real and job.plan.input.items and not grouped:
-        _log(job, table, Delivery(run_id=run.id, attempt=end.attempt, as_of=as_of))
+    if job.replay:
+        _log_reuse(job, done)
+    elif plan.input.items and not grouped and (table or not plan.skips_output):
+        _log(job, table, done)
 
 
 def _lines(job: Job, run: runs.Run, *, versions: bool) -> Iterator[result_rows.ResultLine]:
@@ -82,7 +86,21 @@ def _check_table(job: Job, address: TableAddress) -> None:
     sample = output_table.Entry(first["id"], row) if first else None
     agents = _answering(job)
     choices = result_rows.declared_types(job.bundle, agents)
-    output_table.check(address, sample, _any_of(choices) if len(agents) == 1 else {}, choices)
+    declared = _any_of(choices) if len(agents) == 1 else {}
+    output_table.check(address, sample, declared | _input_types(job), choices)
+
+
+def _input_types(job: Job) -> dict[str, set[type]]:
+    from pinfold.databases.columns import type_of
+
+    names = result_rows.column_names(job.settings.output_columns)
+    types = {column: set[type]() for column in names.values()}
+    with job.input.open("rb") as file:
+        for row in map(json.loads, file if names else ()):
+            for name, column in names.items():
+                if (value := row["fields"].get(name)) is not None:
+                    types[column].add(type_of(value))
+    return types
 
 
 def _any_of(choices: Mapping[str, list[Set[type]]]) -> dict[str, set[type]]:
@@ -130,3 +148,13 @@ def _log(job: Job, table: str | None, delivery: Delivery) -> None:
         # Now, and not at the next run, by when `gc` may have deleted this one.
         with checkpoints.current_state(job.store, scope, save=True):
             pass
+
+
+def _log_reuse(job: Job, reuse: Delivery) -> None:
+    """Or `results:FLOW` would go on giving a later run's answers."""
+    flow = job.plan.flow
+    try:
+        if not (job.plan.input.partial or flow_inputs.is_latest(job.store, flow, reuse)):
+            deliveries.record_reuse(job.store, flow, reuse)
+    except PinfoldError as error:
+        logger.warning(f"results:{flow} may give another run's results than these: {error}")

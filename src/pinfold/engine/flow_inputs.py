@@ -1,11 +1,15 @@
 """`results:FLOW[@CHANNEL]`: one flow's latest accepted items, as the input of another."""
 
+import heapq
 import json
 import sqlite3
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from pinfold import tables
 from pinfold.documents.file import restore
@@ -13,51 +17,118 @@ from pinfold.engine import outputs, result_rows
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import UsageError, suggest
 from pinfold.log import logger
-from pinfold.store import Store, runs
+from pinfold.records.deliveries import Delivery
+from pinfold.store import Store, deliveries, runs
+from pinfold.store.backend import Missing
 from pinfold.tables.rows import assign_ids
 
 PREFIX = "results:"
 
 
+class _Candidate(NamedTuple):
+    time: datetime
+    """When it started, or was reused. Its input is of no later time."""
+    as_of: datetime
+    channel: str | None
+    run: runs.Run
+
+
+@dataclass
+class _Search:
+    """The runs that together have the latest version of each of a flow's items."""
+
+    store: Store
+    flow: str
+    channel: str | None
+    any_channel: bool = False
+    """Take the channel that the flow last ran on."""
+    found: list[_Candidate] = field(default_factory=list)
+    """Latest first."""
+    complete: bool = False
+    """Whether the last of them took its whole input."""
+    passed_over: list[runs.Run] = field(default_factory=list)
+    flows: set[str] = field(default_factory=set)
+    seen: set[str] = field(default_factory=set)
+
+    def run(self) -> Self:
+        by_time = attrgetter("time")
+        for each in heapq.merge(self._runs(), self._reuses(), key=by_time, reverse=True):
+            if self.complete and each.time < self.found[-1].as_of:
+                break
+            if each.channel != self.channel and (self.found or not self.any_channel):
+                continue
+            if not (each.run.end and each.run.end.results):
+                self.passed_over += [] if self.found else [each.run]
+            elif not each.run.folder.undo_begun():
+                self.channel = each.channel
+                self._add(each)
+        return self
+
+    def _add(self, new: _Candidate) -> None:
+        self.found = sorted([*self.found, new], key=attrgetter("as_of"), reverse=True)
+        # What an incremental run left out is in an earlier run of the same source.
+        needed = None
+        for number, each in enumerate(self.found):
+            taken, source = each.run.plan.input, each.run.start.settings.get("input")
+            some = taken.skipped or taken.partial or taken.source.startswith("run:")
+            if not some and needed in (None, source):
+                self.found, self.complete = self.found[: number + 1], True
+                return
+            needed = needed or (source if taken.skipped else None)
+        self.complete = False
+
+    def _runs(self) -> Iterator[_Candidate]:
+        for run_id in runs.newest(self.store):
+            if run := runs.load_unless_damaged(self.store, run_id):
+                plan = run.plan
+                self.seen.add(run_id)
+                self.flows.add(plan.flow)
+                # Commit 2816551 recorded neither `dry_run` nor `as_of`.
+                dry = plan.dry_run or not (plan.actions or plan.input.as_of)
+                if plan.flow == self.flow and plan.purpose == "run" and not dry:
+                    first = run.start if run.start.attempt == 1 else run.folder.start(1)
+                    yield _Candidate(first.started_at, run.as_of, plan.channel, run)
+
+    def _reuses(self) -> Iterator[_Candidate]:
+        for each in deliveries.reuses(self.store, self.flow):
+            with suppress(Missing):
+                run = runs.load(self.store, each.run_id, each.attempt)
+                self.seen.add(run.id)
+                yield _Candidate(each.as_of, each.as_of, each.channel, run)
+
+
+def is_latest(store: Store, flow: str, reuse: Delivery) -> bool:
+    search = _Search(store, flow, reuse.channel, any_channel=not reuse.channel).run()
+    return [each.run.id for each in search.found] == [reuse.run_id]
+
+
 def find_runs(store: Store, source: str, channel: str | None) -> list[runs.Run]:
     """The latest run that took its whole input, and each since that took a part. Latest first.
 
-    With no channel in `source`, it is that of the run that reads it. One without any reads the
-    channel that the flow last ran on.
+    With no channel in `source`, it is that of the run that reads it.
     """
     flow, _, named = source.removeprefix(PREFIX).partition("@")
-    channel, found, flows = named or channel, list[runs.Run](), set[str]()
-    for run in (runs.load(store, run_id) for run_id in runs.newest(store)):
-        plan = run.plan
-        flows.add(plan.flow)
-        if plan.flow != flow or plan.purpose != "run" or plan.dry_run:
-            continue
-        if (channel or found) and plan.channel != (channel or found[0].plan.channel):
-            continue
-        if not (run.end and run.end.results):
-            if not found:
-                logger.warning(f"{source} passes over run {run.id}, which is {run.status}")
-            continue
-        if run.folder.undo_begun():
-            continue
-        found.append(run)
-        if not (plan.input.skipped or plan.input.partial or plan.input.source.startswith("run:")):
-            return _latest_first([each for each in found if each.as_of >= run.as_of], source)
-    if not found:
-        where = f" on the channel {channel}" if channel else ""
-        hint = "run it first" if flow in flows or not flows else suggest(flow, flows)
+    search = _Search(store, flow, named or channel, any_channel=not (named or channel)).run()
+    for run in search.passed_over[:1]:
+        logger.warning(f"{source} passes over run {run.id}, which is {run.status}, with no results")
+    if not search.found:
+        where = f" on the channel {search.channel}" if search.channel else ""
+        known = flow in search.flows or not search.flows
+        hint = "run it first" if known else suggest(flow, search.flows)
         raise UsageError(f'{source}: no run of "{flow}"{where} has results; {hint}')
-    logger.warning(
-        f"{source} may lack items: no run of {flow} that is still stored took its whole input"
-    )
-    return _latest_first(found, source)
-
-
-def _latest_first(found: list[runs.Run], source: str) -> list[runs.Run]:
-    if found[0].status != "succeeded":
-        logger.warning(f"{source}: run {found[0].id} failed, and only its accepted items are taken")
-    latest = sorted(found, key=lambda run: run.as_of, reverse=True)
-    return [latest[0], *(run for run in latest[1:] if run.plan.input.items)]
+    latest, *earlier = (each.run for each in search.found)
+    if latest.status != "succeeded":
+        logger.warning(f"{source}: run {latest.id} failed, and only its accepted items are taken")
+    base = search.found[-1].as_of
+    logged = deliveries.since(store, flow, base, but=search.seen)
+    lost = [each for each in logged if each.channel == search.channel and each.as_of > base]
+    if lost or not search.complete:
+        cause = f"run {lost[0].run_id} cannot be read" if lost else "no stored run took them all"
+        logger.warning(
+            f"{source} may lack items, or have old versions of them, since {cause}; run {flow} "
+            "with --full, or read its output table"
+        )
+    return [latest, *(run for run in earlier if run.plan.input.items)]
 
 
 def rows(

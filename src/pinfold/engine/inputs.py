@@ -14,7 +14,7 @@ from typing import Any
 from pinfold import hashes, tables
 from pinfold.artifacts import code
 from pinfold.bundles.bundle import Bundle, activated
-from pinfold.databases.address import TableAddress, fill_channel, is_table
+from pinfold.databases.address import TableAddress, check_place, fill_channel, is_table
 from pinfold.documents.file import files_in, hashes_in, restore
 from pinfold.engine import file_inputs, flow_inputs
 from pinfold.engine.incremental.selection import Incremental, PendingRows
@@ -85,7 +85,7 @@ class InputSpec:
         cls, source: str, moment: datetime, settings: RunSettings, flow: str, channel: str | None
     ) -> "InputSpec":
         table = settings.output if is_table(settings.output) else None
-        table = table and fill_time(fill_channel(table, channel), moment)
+        table = table and fill_channel(table, channel)
         scope = DeliveryScope(flow, channel, table, settings.actions)
         return cls(
             source,
@@ -134,6 +134,17 @@ def is_path(place: str) -> bool:
     """As opposed to a URL, a database's table, a function, or another run's input or results."""
     named = is_table(place) or place.startswith(flow_inputs.PREFIX) or _FUNCTION.fullmatch(place)
     return not (named or "://" in place)
+
+
+def check_output(output: str | None, *, incremental: bool) -> None:
+    """As it was written, before its time is filled in."""
+    if output:
+        check_place(output)
+    if output and incremental and is_table(output) and _SCHEDULED.search(output):
+        raise UsageError(
+            f"{output} is another table for each run, so an incremental run would take every "
+            "item; name one table, or turn incremental off"
+        )
 
 
 def absolute(place: str, base: Path) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold import files, hashes, tables
-from pinfold.databases.address import TableAddress, is_table
+from pinfold.databases.address import TableAddress, check_place, is_table
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import ServiceError, UsageError
 from pinfold.items import ItemFile, ItemState
@@ -43,6 +43,7 @@ def read_results(results: Path) -> Iterator[dict[str, Any]]:
 
 def check_destination(destination: str, scratch: Path) -> None:
     """For a command that may write a table too. Whether that fits is known only with the job."""
+    check_place(destination)
     if is_table(destination):
         TableAddress.parse(destination).check_output()
     else:

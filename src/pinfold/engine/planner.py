@@ -1,6 +1,7 @@
 """Planning a job from what the user asked for: a new run, a resume, a rerun or a replay."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +14,7 @@ from pinfold.bundles import dvc_pipeline, transfer, workspace
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.bundles.workspace import Origin
-from pinfold.databases.address import fill_channel, is_table
+from pinfold.databases.address import check_place, fill_channel, is_table
 from pinfold.engine import file_inputs, inputs
 from pinfold.engine.job import INPUT, Job
 from pinfold.errors import UsageError, suggest
@@ -95,6 +96,7 @@ def new_job(
         _warn_of_unused_workers(flow, settings)
     if (source := settings.input) is None:
         raise UsageError(f"the flow {flow} has no input; pass --input, or set {flow}.run.input")
+    check_place(source)
     base = project.root if project and not overrides.get("input") else Path.cwd()
     place, _ = file_inputs.split_glob(str(base / source))
     if pinned.exported and not overrides.get("input") and not Path(place).exists():
@@ -106,6 +108,7 @@ def new_job(
     named = (only and only.ids) or source.startswith("run:")
     if named and not overrides.get("incremental"):
         settings = settings.model_copy(update={"incremental": False})
+    inputs.check_output(settings.output, incremental=settings.incremental)
     spec = inputs.InputSpec.of(source, moment := at or now(), settings, flow, pinned.channel)
     spec = dataclasses.replace(spec, only=only or inputs.Selection())
     taken = inputs.read_input(spec, base, store, pinned.bundle, flow, scratch / INPUT)
@@ -116,6 +119,9 @@ def new_job(
     explicit_only = not actions or only or taken.source.startswith("run:")
     output = overrides.get("output") if explicit_only else settings.output
     output = output and inputs.fill_time(fill_channel(output, pinned.channel), moment)
+    configured = project.section(flow).run.output if project else None
+    if is_table(output) and overrides.get("input") and not overrides.get("output"):
+        _check_has_ids(scratch / INPUT, source, str(output))
     if is_table(output) and not actions:
         logger.warning(f"a dry run writes no table, so {output} is left as it is")
         output = None
@@ -129,10 +135,21 @@ def new_job(
         input=taken,
         actions=actions and settings.actions,
         dry_run=not actions,
+        skips_output=bool(explicit_only and configured),
         channel=pinned.channel,
         scheduled_for=at,
     )
     return Job(store, plan, pinned.bundle, settings, scratch, neighbour=pinned.neighbour)
+
+
+def _check_has_ids(snapshot: Path, source: str, table: str) -> None:
+    with snapshot.open("rb") as file:
+        first = json.loads(file.readline() or "{}")
+    if first.get("id") == "1" and "id" not in first["fields"]:
+        raise UsageError(
+            f"{source} has no column id, and its row numbers would replace the rows of {table} "
+            "that have those ids; give its rows ids, or use --dry-run or --out"
+        )
 
 
 def _warn_of_unused_workers(flow: str, settings: RunSettings) -> None:

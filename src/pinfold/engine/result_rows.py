@@ -32,17 +32,26 @@ def input_id(line: Mapping[str, Any]) -> str:
 
 
 def with_versions(lines: Iterable[ResultLine], run: Run) -> Iterator[ResultLine]:
-    """`cost` is null where it is unknown. It and `model` cover an item's parts and members."""
+    """`cost` is null where it is unknown. It and `model` cover an item's parts and members.
+
+    What an item cost before it was split goes to its first part, so that the costs add up.
+    """
     tree = ItemTree(Recording.of(run))
     for line in lines:
         node = tree.find(line["id"])
-        outcomes = (outcome for each in node.with_descendants() for outcome in tree.outcomes(each))
+        usage, nodes, first = tree.usage(node), node.with_descendants(), True
+        while parent := node.parent:
+            first &= parent.parts[0] is node
+            before = [parent, *(n for member in parent.members for n in member.with_descendants())]
+            spent = (outcome.usage for each in before for outcome in tree.outcomes(each))
+            usage, nodes, node = sum(spent if first else (), usage), nodes + before, parent
+        outcomes = (outcome for each in nodes for outcome in tree.outcomes(each))
         models = sorted({model for outcome in outcomes for model in outcome.answered_by})
         yield line | {
             "run_id": run.id,
             "bundle_id": run.plan.bundle_id,
             "model": ", ".join(models) or None,
-            "cost": tree.usage(node).cost,
+            "cost": usage.cost,
         }
 
 

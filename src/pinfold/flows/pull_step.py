@@ -22,7 +22,7 @@ from pinfold.artifacts.import_guard import ImportGuard
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import store_address
-from pinfold.databases.address import fill_channel
+from pinfold.databases.address import check_place, fill_channel
 from pinfold.engine import attempts, inputs, loader, outputs, planner
 from pinfold.engine.job import INPUT, Job
 from pinfold.environments import overlays
@@ -132,6 +132,8 @@ def _plan_job(
     on_schedule = flow_run.auto_scheduled or creator == "SCHEDULE" or given.get("scheduled_for")
     slot = schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
     run_id, earlier = find_slot_run(store, slot)
+    incremental = (given.get("settings") or {}).get("incremental")
+    inputs.check_output(given.get("output"), incremental=bool(incremental))
     if output := given.get("output"):
         output = inputs.from_project_root(inputs.fill_time(fill_channel(output, channel), moment))
         outputs.check_destination(output, scratch)
@@ -140,6 +142,7 @@ def _plan_job(
     )
     if settings.input is None:
         raise UsageError(f"the deployment {deployment.name} has no parameter `input`; give it one")
+    check_place(settings.input)
     if earlier and earlier.id == run_id:
         if earlier.status == "running":
             raise UsageError(f"run {run_id} is already running on this input")

@@ -1,7 +1,6 @@
 """`pinfold undo`: reversing a run's actions, with the code that the run itself had."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from pinfold import cache, progress
 from pinfold.actions import undo
@@ -51,27 +50,19 @@ def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
         activated(transfer.materialise(store, run.plan.bundle_id, scratch)),
         ActionContext.of(run.plan).entered(),
     ):
+        # For incremental runs: now, in case of a kill, and after, for one that ran meanwhile.
+        deliveries.record_undo(store, run.plan, (each.item for each in plan.planned))
         # From here on no attempt starts an action. Until now one may have, after a resume.
         store.create(run.folder.undone_key, Record())
         report = _plan(run, actions := undo.in_effect(store, run.id, actions))
         if (more := len(actions) - len(plan.planned)) > 0:
             logger.warning(f"the run has gone on since the plan; undoing its {more:,} more too")
-        with _logged(run, report), progress.meter("Undoing", len(actions)) as advance:
+        with progress.meter("Undoing", len(actions)) as advance:
             for done, result in enumerate(undo.undo(actions), 1):
                 (report.undone if result.settled else report.remaining).append(result)
                 advance(done)
+        deliveries.record_undo(store, run.plan, (each.item for each in report.planned))
     return report
-
-
-@contextmanager
-def _logged(run: Run, report: UndoReport) -> Iterator[None]:
-    """For incremental runs: before, in case of a kill, and after, for one that ran meanwhile."""
-    items = [each.item for each in report.planned]
-    deliveries.record_undo(run.folder.store, run.plan, items)
-    try:
-        yield
-    finally:
-        deliveries.record_undo(run.folder.store, run.plan, items)
 
 
 def _plan(run: Run, actions: list[undo.ActionInEffect]) -> UndoReport:

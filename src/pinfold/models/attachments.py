@@ -81,7 +81,8 @@ def _read(file: File, pointer: Pointer) -> tuple[str | Binary, int]:
         )
     data, pages = file.read_bytes(), 1
     if kind == "pdf":
-        pages = pdf.count_pages(io.BytesIO(data), file.name)
+        with io.BytesIO(data) as content:  # Closed, or the parser's cycles would keep the bytes.
+            pages = pdf.count_pages(content, file.name)
     else:
         images.check_whole(data, file.media_type, file.name)
     return Binary(data, file.media_type), pages * CHARACTERS_PER_PAGE

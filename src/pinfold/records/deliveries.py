@@ -10,8 +10,9 @@ class Delivery(Record):
 
     run_id: str
     attempt: int
+    channel: str | None
     as_of: datetime
-    """That of its input."""
+    """That of its input, or for a run that is reused, of the input that it now stands for."""
 
 
 class Undo(Record):

@@ -70,6 +70,8 @@ class Plan(Part):
     """Whether actions take effect."""
     dry_run: OmittedIfFalse = False
     """It was asked to leave no mark. A staging run takes no action either, and is no dry run."""
+    skips_output: OmittedIfFalse = False
+    """It leaves the flow's configured output alone, as with `--limit`, so it finishes no item."""
     purpose: Purpose = "run"
     parent: str | None = None
     """The run that this one repeats or forks, or the experiment that it is a trial of."""

@@ -1,11 +1,15 @@
 """Where deliveries and undos are logged. Both hold only run ids, times and digests."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import accumulate
+from pathlib import PurePosixPath
 
 from pinfold import hashes
+from pinfold.errors import PinfoldError
 from pinfold.records.deliveries import Delivery, Undo
+from pinfold.records.encoding import Record, seal
 from pinfold.records.runs import Plan
 from pinfold.store.objects import Store
 from pinfold.store.runs import newest_first
@@ -39,14 +43,43 @@ def _undos(flow: str) -> str:
     return f"deliveries/{flow}/undone/"
 
 
+def _name(store: Store, run_id: str) -> str:
+    return f"{newest_first(store.steady_time())}-{run_id}.json"
+
+
+def probe(store: Store) -> None:
+    """Raise if these credentials could not write the log."""
+    store.backend.create("deliveries/probe.json", seal(Record()))
+
+
 def record_delivery(store: Store, scope: DeliveryScope, delivery: Delivery) -> None:
-    name = f"{newest_first(store.steady_time())}-{delivery.run_id}.json"
-    store.create(scope.deliveries + name, delivery)
+    store.create(scope.deliveries + _name(store, delivery.run_id), delivery)
+
+
+def record_reuse(store: Store, flow: str, delivery: Delivery) -> None:
+    store.create(f"deliveries/{flow}/reused/{_name(store, delivery.run_id)}", delivery)
+
+
+def reuses(store: Store, flow: str) -> Iterator[Delivery]:
+    """Each time that `--reuse` made an earlier run the flow's latest again. Newest first."""
+    return (store.read(key, Delivery) for key in store.keys(f"deliveries/{flow}/reused/"))
+
+
+def since(store: Store, flow: str, moment: datetime, but: Container[str]) -> Iterator[Delivery]:
+    """The flow's deliveries and reuses from that moment on, less those of the runs in `but`."""
+    for key in store.keys(f"deliveries/{flow}/"):
+        time, _, run_id = PurePosixPath(key).stem.partition("-")
+        if time <= newest_first(moment) and run_id not in but and not key.startswith(_undos(flow)):
+            yield store.read(key, Delivery)
 
 
 def record_undo(store: Store, plan: Plan, items: Iterable[str]) -> None:
     # An action for the part `a/1` was taken for the input item `a`.
     ids = {each for item in items for each in accumulate(item.split("/"), "{}/{}".format)}
-    at = store.steady_time()
-    undo = Undo(run_id=plan.run_id, at=at, items=sorted(map(hashes.digest, ids)))
-    store.create(f"{_undos(plan.flow)}{newest_first(at)}-{plan.run_id}.json", undo)
+    undo = Undo(run_id=plan.run_id, at=store.steady_time(), items=sorted(map(hashes.digest, ids)))
+    try:
+        store.create(_undos(plan.flow) + _name(store, plan.run_id), undo)
+    except PinfoldError:
+        # An access policy for an earlier Pinfold refuses it, and then there is nothing to void.
+        if any(store.keys(f"deliveries/{plan.flow}/", page=1)):
+            raise

@@ -57,4 +57,8 @@ def _compare_with_table(state: State, address: TableAddress) -> None:
     from pinfold.databases import output_table
 
     if not state.items_by_run().items() <= output_table.items_by_run(address).items():
-        state.keep_only(output_table.run_of_each_item(address))
+        lost = state.keep_only(output_table.run_of_each_item(address))
+        logger.warning(
+            f"{address} lacks the rows of {counted(lost, 'finished item')}, or has them from a run "
+            "of another channel or one that was killed; any that the input has are run again"
+        )

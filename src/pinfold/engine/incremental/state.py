@@ -99,16 +99,16 @@ class State:
     def items_by_run(self) -> dict[str, int]:
         return dict(self._database.execute("SELECT run_id, count(*) FROM items GROUP BY run_id"))
 
-    def keep_only(self, runs_of_items: Iterable[tuple[str, str]]) -> None:
-        """Forget each item that is not listed with the run that finished it."""
+    def keep_only(self, runs_of_items: Iterable[tuple[str, str]]) -> int:
+        """Forget each item that is not listed with the run that finished it, and count those."""
         self._database.execute("CREATE TEMP TABLE kept (id, run_id)")
         rows = ((digest(item), run_id) for item, run_id in runs_of_items)
         self._database.executemany("INSERT INTO kept VALUES (?, ?)", rows)
         self._database.execute("CREATE INDEX by_id ON kept (id, run_id)")
-        self._database.execute(
+        return self._database.execute(
             "DELETE FROM items WHERE NOT EXISTS "
             "(SELECT 1 FROM kept WHERE kept.id = items.id AND kept.run_id = items.run_id)"
-        )
+        ).rowcount
 
     def drop_void(self) -> None:
         """Forget what was undone, or came before a gap. Only for a copy that is not saved."""

@@ -37,10 +37,12 @@ class ItemSearch:
         self.derivations: dict[str, Derivation] = {}
         """For each run that has an item to erase."""
         self._value = Terms(filter(is_searchable, [condition.value]))
+        self._runs: dict[str, Run] = {}
         self._copies: set[str] = set()
         """The digests of rows that only their origin gives away, since a trial does not keep it."""
 
     def add(self, runs: Sequence[Run]) -> None:
+        self._runs |= {run.id: run for run in runs}
         todo = runs
         while todo:
             changed, copies = self._read(todo), len(self._copies)
@@ -66,8 +68,7 @@ class ItemSearch:
 
     def _search(self, run: Run) -> InputMatches:
         found, value = InputMatches(), self.condition.value
-        upstream = (self.derivations[each] for each in upstream_runs(run) & self.derivations.keys())
-        inherited = {item for each in upstream for item in each.result_ids}
+        inherited = self._inherited(run)
         for data, row in run_files.input_lines(run):
             found.has_field |= bool(values := self.condition.values(row))
             is_copy = self._copies and hashes.digest(row) in self._copies
@@ -78,6 +79,17 @@ class ItemSearch:
             if value.casefold() in data.decode().casefold() and self._value.found_in(row):
                 found.mentions.append(row["id"])
         return found
+
+    def _inherited(self, run: Run) -> set[str]:
+        """Its items that were erased results. Each came from the latest run that had its id."""
+        taken, inherited = run.plan.input, set[str]()
+        for run_id in reversed([taken.from_run or "", *taken.earlier_runs]):
+            if inherited and (later := self._runs.get(run_id)) and later.end:
+                lines = run_files.result_lines(later, later.end)
+                inherited.difference_update(line.value["id"] for line in lines)
+            if derivation := self.derivations.get(run_id):
+                inherited |= derivation.result_ids
+        return inherited
 
     @property
     def item_ids(self) -> set[str]:
