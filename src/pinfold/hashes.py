@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CHUNK = 1 << 20
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 class Hashes(NamedTuple):
@@ -21,7 +22,7 @@ def sha256(data: bytes) -> str:
 
 def digest(value: object) -> str:
     """A short hash of a JSON value, whatever the order of its keys."""
-    return sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())[:24]
+    return sha256(_CANONICAL.encode(value).encode())[:24]
 
 
 def chunks(path: Path) -> Iterator[bytes]:

@@ -136,20 +136,26 @@ def _aware(time: datetime) -> datetime:
 
 def items_by_run(address: TableAddress) -> dict[str, int]:
     """For each run, how many input items have their rows from it."""
-    pairs = _owners(address).distinct().subquery()
-    counting = sa.select(pairs.c.run_id, sa.func.count()).group_by(pairs.c.run_id)
+    table = _table(address)
+    whole, part = table.c.input_id == table.c.id, table.c.input_id != table.c.id
+    # Only parts share an input item, and to tell a million rows apart takes seconds.
+    items = sa.union_all(
+        sa.select(table.c.input_id, table.c.run_id).where(whole),
+        sa.select(table.c.input_id, table.c.run_id).where(part).distinct(),
+    ).subquery()
+    counting = sa.select(items.c.run_id, sa.func.count()).group_by(items.c.run_id)
     return dict(_select(address, counting))
 
 
 def run_of_each_item(address: TableAddress) -> Iterator[tuple[str, str]]:
-    return _select(address, _owners(address))
+    table = _table(address)
+    ours = table.c.input_id.is_not(None)
+    return _select(address, sa.select(table.c.input_id, table.c.run_id).where(ours))
 
 
-def _owners(address: TableAddress) -> "sa.Select[Any, Any]":
-    table = sa.table(
-        address.table, sa.column("input_id"), sa.column("run_id"), schema=address.schema
-    )
-    return sa.select(table).where(table.c.input_id.is_not(None))
+def _table(address: TableAddress) -> sa.TableClause:
+    columns = sa.column("id", sa.Text), sa.column("input_id", sa.Text), sa.column("run_id", sa.Text)
+    return sa.table(address.table, *columns, schema=address.schema)
 
 
 def _select(address: TableAddress, query: sa.Executable) -> Iterator[tuple[Any, Any]]:

@@ -80,6 +80,8 @@ def _match_columns(
     fields: dict[str, JsonValue], needs: Collection[str], where: str
 ) -> dict[str, JsonValue]:
     """Rename the id and each needed column to the caller's spelling."""
+    if "id" in fields and all(map(fields.__contains__, needs)):
+        return fields
     wanted = dict.fromkeys(["id", *needs])
     spellings: dict[str, list[str]] = {}
     for want in wanted:

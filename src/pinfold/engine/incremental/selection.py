@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from pinfold import tables
 from pinfold.databases.address import TableAddress
@@ -11,6 +12,9 @@ from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.store import Store
 from pinfold.store.deliveries import DeliveryScope
+
+_AT_ONCE = 100
+"""Enough to spread the cost of a query, and few enough for rows that are large."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,7 @@ class PendingRows:
             if settings.scope.table:
                 _compare_with_table(state, TableAddress.parse(settings.scope.table))
             state.drop_void()
-            for row in rows:
-                errors = state.errors(row.id, row.fields)
+            for row, errors in _with_errors(state, iter(rows)):
                 if errors is not None and errors <= settings.retry_errored:
                     yield row
                     continue
@@ -47,6 +50,13 @@ class PendingRows:
                 f'left out after repeated errors: {counted(given_up, "item")}, such as "{first}"; '
                 "to try again, change the item, or raise the run setting retry_errored"
             )
+
+
+def _with_errors(
+    state: State, rows: Iterator[tables.Row]
+) -> Iterator[tuple[tables.Row, int | None]]:
+    while some := list(islice(rows, _AT_ONCE)):
+        yield from zip(some, state.errors(some), strict=True)
 
 
 def _compare_with_table(state: State, address: TableAddress) -> None:

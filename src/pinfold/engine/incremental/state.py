@@ -1,7 +1,7 @@
 """Which version of each item is finished: a SQLite file that holds only digests and run ids."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from pinfold import hashes
 from pinfold.records.deliveries import Undo
+from pinfold.tables import Row
 
 Blame = Literal["item", "unclear", "run"]
 """Why an item errored. An outage is `unclear` while no other item of the run got an answer."""
@@ -114,8 +115,10 @@ class State:
         """Forget what was undone, or came before a gap. Only for a copy that is not saved."""
         self._database.execute(_DROP_VOID)
 
-    def errors(self, item: str, fields: dict[str, JsonValue]) -> int | None:
-        """How often this version of the item has errored, or None if it has an answer."""
-        query = "SELECT errors FROM items WHERE id = ? AND fields = ?"
-        found = self._database.execute(query, (digest(item), digest(fields))).fetchone()
-        return found[0] if found else 0
+    def errors(self, rows: Sequence[Row]) -> list[int | None]:
+        """How often this version of each row has errored, or None where it has an answer."""
+        ids = [digest(row.id) for row in rows]
+        query = f"SELECT id, fields, errors FROM items WHERE id IN ({', '.join('?' * len(ids))})"
+        known = {found[:2]: found[2] for found in self._database.execute(query, ids)}
+        versions = zip(ids, (digest(row.fields) for row in rows), strict=True)
+        return [known.get(version, 0) for version in versions]
