@@ -318,7 +318,7 @@ def test_limit_and_item_take_a_few_items_and_leave_the_configured_output_alone(p
     project.freeze().pinfold("run", "--limit", 2)
     assert sorted(request.text for request in endpoint.requests) == ["a", "b"]
     assert not (project.root / "all.jsonl").exists()
-    project.pinfold("run", "--item", 5, "--item", 3, "--out", "few.jsonl")
+    few = project.json("run", "--item", 5, "--item", 3, "--out", "few.jsonl")["run_id"]
     assert [line["id"] for line in project.lines("few.jsonl")] == ["3", "5"]
     refused = project.pinfold("run", "--input", "run:latest", "--item", 4, status=2)
-    assert refused.error == 'run:latest has no item "4"; choose from: 3, 5'
+    assert refused.error == f'run:{few} has no item "4"; choose from: 3, 5'

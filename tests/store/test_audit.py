@@ -25,7 +25,8 @@ def test_any_flipped_byte_or_deleted_file_is_named_and_stops_a_replay(project):
     project.pinfold("run")
     run_id = project.json("run", "--resume", "latest")["run_id"]
     store, root, generator = project.store, project.root / ".pinfold/store", random.Random(1)
-    keys = list(store.keys(""))
+    logged = list(store.keys("deliveries/"))
+    keys = [key for key in store.keys("") if key not in logged]
     assert {key.partition("/")[0] for key in keys} == {
         "bundles",
         "files",
@@ -43,6 +44,9 @@ def test_any_flipped_byte_or_deleted_file_is_named_and_stops_a_replay(project):
             with pytest.raises(DamageError):
                 audit.check_replayable(runs.load(store, run_id))
             (root / key).write_bytes(whole)
+
+    _flip(root / logged[0], generator)
+    assert [(p.key, p.fault) for p in _problems(store)] == [(logged[0], "damaged")]
 
 
 def test_an_edit_that_mends_its_own_seal_still_shows(project):

@@ -34,6 +34,11 @@ def history(three_runs, endpoint, tmp_path, monkeypatch):
     return three_runs[0].copy(tmp_path / "project"), three_runs[1]
 
 
+def _beside_deliveries(store):
+    """A delivery outlives its run, so that an incremental run knows what it cannot know."""
+    return {key for key in store.keys("") if not key.startswith("deliveries/")}
+
+
 def _whole(store):
     examination = Audit(store)
     examination.check_all()
@@ -69,9 +74,8 @@ def test_one_run_is_erased_on_request_with_all_of_its_words(history):
 
     store = project.store
     assert list(runs.newest(store)) == [c["run_id"], a["run_id"]]
-    assert not [
-        key for key in store.keys("") if b["run_id"] in key or b"words of b" in store.get(key)
-    ]
+    assert not [key for key in _beside_deliveries(store) if b["run_id"] in key]
+    assert not [key for key in store.keys("") if b"words of b" in store.get(key)]
     assert _whole(store)
 
 
@@ -99,7 +103,7 @@ def test_what_a_writer_has_claimed_survives_a_plan_made_before(history):
     with store.claiming(keys):
         gc.sweep(store, EVERYTHING, planned)
 
-    assert {key for key in store.keys("") if key != "store.json"} == set(keys)
+    assert _beside_deliveries(store) == {*keys, "store.json"}
 
 
 def test_a_run_that_a_killed_writer_has_claimed_is_not_said_to_be_erased(history):
@@ -161,7 +165,7 @@ def test_a_gc_that_stops_halfway_leaves_no_damage_and_can_be_finished(history, m
     assert _whole(store)
 
     gc.sweep(store, EVERYTHING, gc.survey(store, EVERYTHING))
-    assert list(store.keys("")) == ["store.json"]
+    assert _beside_deliveries(store) == {"store.json"}
 
 
 def test_gc_deletes_nothing_while_it_cannot_tell_what_a_run_needs(history):

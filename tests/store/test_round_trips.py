@@ -73,4 +73,4 @@ def test_gc_reads_each_run_once_and_deletes_in_batches(run, proxy):
     hold_until_all_ask(proxy, ("GET", "/start-1"), ("PUT", "/erasing/"))
     assert len(gc.sweep(store, everything, gc.survey(store, everything)).runs) == RUNS
     assert proxy.requests.total() <= 3 * RUNS + 40
-    assert list(store.keys("")) == ["store.json"]
+    assert [key.partition("/")[0] for key in store.keys("")] == ["deliveries", "store.json"]
