@@ -48,6 +48,7 @@ def contents(folder):
 
 
 @pytest.mark.usefixtures("prefect_server")
+@pytest.mark.slow
 def test_an_installed_pinfold_makes_projects_that_run_and_depend_on_it(source, endpoint, tmp_path):
     call("uv", "build", "-q", "--wheel", "--no-build-isolation", "--out-dir", tmp_path, source.root)
     [wheel] = tmp_path.glob("*.whl")

@@ -25,6 +25,7 @@ def model():
 
 
 @pytest.mark.usefixtures("prefect_server")
+@pytest.mark.slow
 def test_triage_is_reproduced_pushed_pulled_and_outlives_dvc_gc(bucket, model, tmp_path):
     remote = "--remote", bucket.url, "--endpoint-url", bucket.endpoint_url
     project = Project.init(tmp_path / "triage", *remote)

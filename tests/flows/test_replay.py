@@ -172,6 +172,7 @@ def test_a_rerun_is_live_on_the_old_bundle_and_says_how_far_it_agrees(project, e
     assert all(request.system.startswith("You label") for request in endpoint.requests)
 
 
+@pytest.mark.slow
 def test_a_run_that_needed_an_older_package_replays_in_its_recorded_environment(project, tmp_path):
     old, new = packages.install(tmp_path, "1.0"), packages.install(tmp_path, "2.0")
     (old / "homemade-0.3.dist-info").mkdir()

@@ -31,6 +31,7 @@ def _asked(endpoint):
     return Counter((request.text, request.turn) for request in endpoint.requests)
 
 
+@pytest.mark.slow
 def test_twenty_kills_lose_no_item_and_repeat_only_calls_in_flight(project, endpoint):
     _two_calls_an_item(project).items(f"text {n}" for n in range(120))
     generator = random.Random(5)

@@ -22,6 +22,8 @@ from pinfold.history.gc import collect_garbage
 from pinfold.history.verify import verify_store
 from pinfold.recording.reader import Recording
 from pinfold.records.bundles import Claim
+from pinfold.records.deliveries import Delivery
+from pinfold.records.encoding import seal
 from pinfold.records.erasures import Erasure, RewriteLock
 from pinfold.records.experiments import Eval
 from pinfold.records.releases import ReleaseEvidence
@@ -246,14 +248,15 @@ def test_what_killed_processes_left_goes_too(ledgers):
         store.backend.create(key, data)
     (cache.folder("journals") / f"{run.id}.0001-a-000009.jsonl").write_bytes(data)
     (ledgers.folder / "store/.drafts/left").write_bytes(data)
-    others = ["deliveries/a/1.json", "incremental/pages/state"]
-    for key in others:
-        store.backend.create(key, b"{}")
+    delivery = Delivery(run_id=run.id, attempt=1, channel=None, as_of=store.steady_time())
+    others = {"deliveries/a/1.json": seal(delivery), "incremental/pages/state": b"{}"}
+    for key, content in others.items():
+        store.backend.create(key, content)
 
     erase(store, WHERE)
 
     assert (traces(store, *PLANTED), problems(store)) == ([], [])
-    assert [store.get(key) for key in others] == [b"{}", b"{}"]
+    assert {key: store.get(key) for key in others} == others
 
 
 def test_another_item_that_names_the_person_stays_and_is_reported(ledgers):

@@ -77,6 +77,7 @@ def in_postgres(stack, query):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.slow
 def test_it_comes_up_serves_each_role_and_goes_down(stack, project):
     said = stack.up()
     assert f". {stack.state.resolve()}/worker.env" in said
@@ -118,6 +119,7 @@ def test_it_comes_up_serves_each_role_and_goes_down(stack, project):
     assert stack.leaders() == {}
 
 
+@pytest.mark.slow
 def test_a_start_that_fails_leaves_nothing_running(stack):
     with socket.create_server(("127.0.0.1", stack.ports["s3"])):
         said = stack.up(status=1)

@@ -1,5 +1,6 @@
 import threading
 
+import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from harness import services
@@ -8,6 +9,7 @@ from pinfold.prefect_api import server
 PROMPT = "artifacts/prompts/classify.md"
 
 
+@pytest.mark.slow
 def test_eight_runs_at_once_share_a_build_and_a_temporary_server(project, endpoint, tmp_path):
     before = project.json("run")["run_id"]
     endpoint.reset()

@@ -44,6 +44,7 @@ def night_of(deployment, day):
     return flow_runs(deployment)[-1]
 
 
+@pytest.mark.slow
 def test_a_bad_release_is_noticed_blamed_and_rolled_back_unaided(
     project, endpoint, bucket, deployments, tmp_path
 ):

@@ -88,6 +88,7 @@ def holding(script, most):
     return held, released
 
 
+@pytest.mark.slow
 def test_a_run_on_dask_keeps_its_limits_and_keys_and_outlives_a_worker(
     project, endpoint, bucket, cluster, tmp_path
 ):

@@ -34,7 +34,8 @@ class DirectCall:
                     return found
         raise UsageError(
             f"{what} works only while an agent's function is running, in a run or called by a "
-            'test; name that function under "function" in artifacts/agents/NAME.yaml'
+            'test, and not at import; name that function under "function" in '
+            "artifacts/agents/NAME.yaml"
         )
 
     @classmethod
