@@ -9,7 +9,10 @@ from datetime import UTC, datetime
 import prefect
 import pytest
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.clients import NullEventsClient
+from prefect.events.worker import EventsWorker
 from prefect.logging.configuration import DEFAULT_LOGGING_SETTINGS_PATH, load_logging_config
+from prefect.logging.handlers import APILogWorker
 
 from pinfold.prefect_api import internals
 
@@ -37,6 +40,14 @@ def test_the_terminals_log_handlers_are_named_console_and_debug():
     assert {name for name, each in handlers.items() if "stream" in each} == {"console", "debug"}
     internals.detach_console_logs()
     assert "console" not in [each.name for each in logging.root.handlers]
+
+
+def test_the_background_services_log_nothing_to_the_terminal(capsys, monkeypatch):
+    internals.detach_console_logs()
+    monkeypatch.setattr(logging.root, "handlers", [])
+    for service in EventsWorker(NullEventsClient, ()), APILogWorker():
+        service._logger.warning("Still processing items")
+    assert capsys.readouterr().err == ""
 
 
 def test_a_flows_fn_hooks_and_timeout_can_be_replaced_on_a_copy():

@@ -12,6 +12,7 @@ from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.diff import print_agreement
 from pinfold.cli.run import finish_run
+from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.engine.job import Job
@@ -47,8 +48,8 @@ def replay(
             else:
                 terminal.line(title, "identical", counts)
                 terminal.indented(f"It failed as the run did: {end.reason}" if end.reason else "")
-            served = end.usage.model_calls
-            terminal.indented(f"{served:,} model calls served, {end.live_calls} live")
+            served = counted(end.usage.model_calls, "model call")
+            terminal.indented(f"{served} served, {end.live_calls} live")
             terminal.indented(f"results in {out}" if out and end.results else "")
             return
         item = f"item {divergence.item}, " if divergence.item else ""

@@ -93,6 +93,8 @@ def detach_console_logs() -> None:
             logger.removeHandler(handler)
             if name:
                 logger.addHandler(logging.NullHandler())
+    for name in "EventsWorker", "APILogWorker":  # These log under their classes' bare names.
+        logging.getLogger(name).addHandler(logging.NullHandler())
     if (logger := logging.getLogger("prefect")).propagate:
         # What a project says through `get_run_logger` is shown too.
         own, shown = Path(prefect.__file__).parent, log.StderrHandler()
