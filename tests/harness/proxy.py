@@ -21,6 +21,7 @@ STALL_SECONDS = 1.5
 class Proxy(ThreadingHTTPServer):
     """`spoil(method, path)` gives None, a key of `REFUSALS`, or one of these:
 
+    busy         Prefect's answer while another request writes to its SQLite
     reset        the connection breaks, and the request is not passed on
     lost reply   the request is carried out, and then the connection breaks
     cut reply    the same, after half of the reply
@@ -65,6 +66,9 @@ class _Handler(BaseHTTPRequestHandler):
             status, code = REFUSALS[fault]
             data = f"<Error><Code>{code}</Code></Error>".encode()
             return self._answer(status, {"Content-Length": len(data), "Retry-After": 0}, data)
+        if fault == "busy":
+            data = b'{"exception_message":"Service Unavailable"}'
+            return self._answer(503, {"Content-Length": len(data)}, data)
         if fault == "reset":
             return self._break()
         time.sleep(STALL_SECONDS if fault == "stall" else 0)

@@ -1,5 +1,6 @@
 """With Prefect down or answering 503, a command ends by itself, with its own status."""
 
+import asyncio
 import signal
 import threading
 from contextlib import closing
@@ -46,6 +47,21 @@ def test_a_passing_503_is_retried_and_a_lasting_one_is_not(proxy, monkeypatch):
         with pytest.raises(outages.Outage, match="503"):
             client.hello()
     assert proxy.requests["GET", "/api/hello"] == 4
+
+
+async def _hello():
+    async with get_client() as client:
+        return await client.hello()
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_busy_database_gets_more_tries_than_prefect_would_give_it(proxy, monkeypatch, kind):
+    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 600)
+    faults = iter(["busy"] * 7)
+    proxy.spoil = lambda method, path: next(faults, None) if path == "/api/hello" else None
+    with outages.bounded(), get_client(sync_client=True) as client:
+        answer = client.hello() if kind == "sync" else asyncio.run(_hello())
+    assert answer.status_code == 200
 
 
 def test_an_experiment_that_prefect_will_not_start_is_a_service_error(proxy):

@@ -1,10 +1,12 @@
 """Every use of Prefect's private or undocumented API. pyproject.toml bounds the version for it."""
 
+import asyncio
 import functools
 import logging
 import os
 import pickle
 import sys
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import wait
@@ -30,6 +32,7 @@ from prefect.utilities.callables import parameter_schema
 from pinfold import log
 
 _HOOKS = ("completion", "failure", "cancellation", "crashed", "running")
+_BUSY_PAUSES = (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
 def with_function(flow: prefect.Flow[..., Any], function: Callable[[], Any]) -> Any:
@@ -145,23 +148,40 @@ def client_settings(**changes: object) -> Iterator[None]:
         yield
 
 
+def _database_is_busy(response: Response) -> bool:
+    """Whether Prefect itself answered 503, as it does at once while another request writes."""
+    return response.status_code == 503 and '"exception_message"' in response.text
+
+
 @contextmanager
 def around_requests(
     each_try: Callable[[], AbstractContextManager[Callable[[Response], Response]]],
 ) -> Iterator[None]:
-    """Wrap every try of every request, by any of this process's Prefect clients."""
+    """Wrap every try of every request, by any of this process's Prefect clients.
+
+    A busy SQLite is free for moments only, which Prefect's few retries can all miss. So a request
+    that meets one is tried again several times before each of those.
+    """
 
     def wrap(send: Callable[..., Response]) -> Callable[..., Response]:
         def wrapped(*args: Any, **kwargs: Any) -> Response:
-            with each_try() as observe:
-                return observe(send(*args, **kwargs))
+            for pause in (0, *_BUSY_PAUSES):
+                time.sleep(pause)
+                with each_try() as observe:
+                    if not _database_is_busy(response := observe(send(*args, **kwargs))):
+                        break
+            return response
 
         return wrapped
 
     def wrap_async(send: Callable[..., Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
         async def wrapped(*args: Any, **kwargs: Any) -> Response:
-            with each_try() as observe:
-                return observe(await send(*args, **kwargs))
+            for pause in (0, *_BUSY_PAUSES):
+                await asyncio.sleep(pause)
+                with each_try() as observe:
+                    if not _database_is_busy(response := observe(await send(*args, **kwargs))):
+                        break
+            return response
 
         return wrapped
 

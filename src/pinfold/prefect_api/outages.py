@@ -17,7 +17,7 @@ from pinfold.log import logger
 from pinfold.prefect_api import internals
 
 PATIENCE_SECONDS = 10.0
-"""Prefect's retries come after about 2, 6 and 14 seconds, so this allows three."""
+"""Prefect's retries come after about 2, 6 and 14 seconds, so this allows up to three."""
 _FLUSH_SECONDS = 60
 _UNAVAILABLE = (502, 503, 504)
 
