@@ -22,7 +22,7 @@ run: .venv/.run
 
 test: .venv/.dev
 	@$(BIN)/python -m compileall -q -x templates src
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow"
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow and not cold"
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m slow

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 
+import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -29,6 +30,7 @@ WALK = [
 ]
 
 
+@pytest.mark.slow
 def test_the_store_and_the_world_are_what_the_commands_said(
     project, endpoint, tmp_path, monkeypatch
 ):

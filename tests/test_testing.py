@@ -36,6 +36,7 @@ def refunds(project, monkeypatch):
     sys.modules.pop("refund_schema", None)
 
 
+@pytest.mark.slow
 def test_hunt_finds_the_smallest_output_that_passes_the_gate_and_breaks_an_invariant(refunds):
     refunds["values"] = {"currency": ["euros"], "amount": [0, 50, 100, 101]}
     testing.hunt("classify", lambda output: output["amount"] <= 100, **refunds)

@@ -69,6 +69,7 @@ def queued(desk):
         return [key for (key,) in database.execute("SELECT ticket_id FROM queue")]
 
 
+@pytest.mark.slow
 def test_a_killed_run_queues_each_item_once_and_undo_takes_that_back(desk):
     desk.pinfold("run", env={"DIE_AT": "2"}, status=-signal.SIGKILL)
     assert queued(desk) == ["1", "2"]

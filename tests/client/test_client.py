@@ -52,6 +52,7 @@ def python(code, *arguments, cwd):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_page_prints_what_it_shows(project, endpoint):
     endpoint.script = lambda request: {
         "label": "negative" if "broke" in request.text else "positive"

@@ -39,6 +39,7 @@ def _causes(report):
     return sorted((sorted(each["factors"]), each["relation"]) for each in report["causes"])
 
 
+@pytest.mark.slow
 def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     _cases(project)
     project.write(PROMPT, SECTIONS)
@@ -93,6 +94,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     assert listed["tool:facts"]["ablation"]["state"] == "matters"
 
 
+@pytest.mark.slow
 def test_bisect_names_two_changes_that_are_harmless_apart_and_none_between_equals(
     project, endpoint
 ):

@@ -235,6 +235,7 @@ def test_a_call_from_a_stray_thread_is_refused_and_where_is_asked_once(project):
     assert "not part of the run" in project.json("run", env={"STRAY": "1"}, status=2)["reason"]
 
 
+@pytest.mark.slow
 def test_a_run_on_the_real_local_model_replays_without_it(project, tmp_path):
     project.write(
         "artifacts/models/default.yaml", (REPOSITORY / "artifacts/models/default.yaml").read_text()

@@ -48,6 +48,7 @@ def test_stragglers_hold_only_their_own_slots(project, endpoint):
     assert [line["id"] for line in project.lines("out.jsonl")] == [str(n) for n in range(1, 401)]
 
 
+@pytest.mark.slow
 def test_a_run_pauses_for_an_outage_that_outlasts_an_items_time_limit(project, endpoint):
     project.append("artifacts/policies/classify.yaml", "limits: {seconds: 8}\n")
     project.freeze().items(_texts(60))
@@ -83,6 +84,7 @@ def test_past_its_patience_a_run_stops_without_the_rest_and_resumes(project, end
     project.pinfold("replay", "latest")
 
 
+@pytest.mark.slow
 def test_a_run_that_was_throttled_paused_and_stood_in_for_replays_with_no_request(
     project, endpoint
 ):

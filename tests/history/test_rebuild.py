@@ -16,6 +16,7 @@ def _fickle(request):
     return {"label": random.choice(["positive", "negative", "neutral"])}
 
 
+@pytest.mark.slow
 def test_both_dvc_routes_give_the_original_bytes_with_no_model_call(
     project, endpoint, bucket, tmp_path
 ):

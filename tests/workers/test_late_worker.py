@@ -1,5 +1,7 @@
 """A worker that starts in the middle of a resumed run, in the place of one that died."""
 
+import pytest
+
 from harness.endpoint import Fail, Say
 
 TOOL = """
@@ -16,6 +18,7 @@ def ping() -> str:
 """
 
 
+@pytest.mark.slow
 def test_it_counts_each_attempts_spending_once(project, endpoint, tmp_path):
     project.write("tasks/tools.py", TOOL.format(marker=str(tmp_path / "died")))
     project.append("artifacts/agents/classify.yaml", "tools: [tasks.tools:ping]\n")

@@ -136,6 +136,7 @@ def test_a_run_on_dask_keeps_its_limits_and_keys_and_outlives_a_worker(
     assert project.json("verify")["ok"]
 
 
+@pytest.mark.slow
 def test_a_run_on_the_process_pool_stops_its_workers_resumes_and_replays(project, endpoint):
     settings(project, task_runner="processes", workers=2, concurrency=4)
     project.items(["parallel repeat", "wrong", "raise", "fumble"] * 5)
@@ -155,6 +156,7 @@ def test_a_run_on_the_process_pool_stops_its_workers_resumes_and_replays(project
     assert project.read("again.jsonl") == project.read("live.jsonl")
 
 
+@pytest.mark.slow
 def test_every_item_behind_a_straggler_runs_on_the_workers(project, endpoint):
     settings(project, task_runner="processes", workers=2, concurrency=5)
     project.items(["straggler", *(f"item {number}" for number in range(399))])
@@ -172,6 +174,7 @@ def test_every_item_behind_a_straggler_runs_on_the_workers(project, endpoint):
     assert overtaken == [True]
 
 
+@pytest.mark.slow
 def test_dask_on_this_machine_outlives_a_child(project, tmp_path):
     settings(project, task_runner="dask", workers=1)
     project.write("tasks/fragile.py", FRAGILE.format(flag=str(tmp_path / "died")))
@@ -182,6 +185,7 @@ def test_dask_on_this_machine_outlives_a_child(project, tmp_path):
     assert (tmp_path / "died").exists()
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_down_is_an_outage_and_another_can_be_named(project, cluster):
     settings(project, task_runner="dask", scheduler=f"tcp://127.0.0.1:{free_port()}")
     project.append("artifacts/models/default.yaml", "api_key_env: ONLY_HERE\n")
