@@ -10,7 +10,7 @@ from harness import production
 from harness.endpoint import Fail, Say
 from harness.production import MISTAKE, POLICY, PROMPT, Deployments, release
 from pinfold.errors import PinfoldError
-from pinfold.records.experiments import Diagnosis
+from pinfold.records.diagnoses import Diagnosis
 from pinfold.releases import rollback, watcher
 from pinfold.store import channels, evidence, runs
 

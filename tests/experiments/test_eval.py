@@ -17,7 +17,7 @@ from pinfold.engine import planner
 from pinfold.errors import UsageError
 from pinfold.experiments.evals import evaluation, suites
 from pinfold.history.cases import CaseResult, CaseRows
-from pinfold.records.experiments import Eval
+from pinfold.records.evals import Eval
 from pinfold.store import evidence
 from pinfold.tables import Row
 

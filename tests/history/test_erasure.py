@@ -25,7 +25,7 @@ from pinfold.records.bundles import Claim
 from pinfold.records.deliveries import Delivery
 from pinfold.records.encoding import seal
 from pinfold.records.erasures import Erasure, RewriteLock
-from pinfold.records.experiments import Eval
+from pinfold.records.evals import Eval
 from pinfold.records.releases import ReleaseEvidence
 from pinfold.releases.moves import move_channel
 from pinfold.report.rendering import PageLinks

@@ -3,7 +3,7 @@ import pytest
 from harness import production
 from harness.production import PROMPT
 from pinfold.records.encoding import now
-from pinfold.records.experiments import Eval
+from pinfold.records.evals import Eval
 from pinfold.store import channels, evidence
 
 

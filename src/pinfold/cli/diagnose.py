@@ -10,7 +10,7 @@ from pinfold.errors import PinfoldError
 from pinfold.progress import counted
 
 if TYPE_CHECKING:
-    from pinfold.records.experiments import Diagnosis
+    from pinfold.records.diagnoses import Diagnosis
     from pinfold.records.releases import Release
     from pinfold.records.runs import Plan
 

@@ -14,7 +14,7 @@ from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.history.evidence import EvalResult
-    from pinfold.records.experiments import Case
+    from pinfold.records.evals import Case
 
 _MOST_CASES = 10
 

@@ -17,7 +17,7 @@ from pinfold.experiments.trials import TrialRunner, run_experiment
 from pinfold.history.flow_shape import output_policies
 from pinfold.log import logger
 from pinfold.recording.reader import Recording
-from pinfold.records.experiments import Diagnosis, DiagnosisVerdict, TrialSummary
+from pinfold.records.diagnoses import Diagnosis, DiagnosisVerdict, TrialSummary
 from pinfold.records.runs import StepSummary
 from pinfold.store import evidence, runs
 

@@ -16,8 +16,9 @@ from pinfold.experiments.trials import Trial, TrialRunner, concurrently, sample
 from pinfold.history import cases, compare
 from pinfold.history.cases import CaseRows
 from pinfold.history.flow_shape import shape_of_flow
+from pinfold.records.diagnoses import TrialSummary
 from pinfold.records.encoding import now
-from pinfold.records.experiments import Eval, TrialSummary
+from pinfold.records.evals import Eval
 from pinfold.stats.paired import PairedSignTest
 from pinfold.store import evidence, runs
 

@@ -6,7 +6,8 @@ from typing import Literal
 
 from pinfold.history.serialization import NotInJson, RecordResult
 from pinfold.records.encoding import Part
-from pinfold.records.experiments import Attribution, Case, Effect, Eval, EvalVerdict
+from pinfold.records.evals import Case, Eval, EvalVerdict
+from pinfold.records.experiments import Attribution, Effect
 
 _EFFECT_ORDER = ["matters", "harms", "unknown", "idle", "cannot run"]
 

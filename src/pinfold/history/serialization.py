@@ -6,8 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, PlainSerializer, SerializerFunctionWrapHandler, model_serializer
 
+from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.encoding import Part, Record
-from pinfold.records.experiments import Diagnosis, Eval, Evidence
+from pinfold.records.evals import Eval
+from pinfold.records.evidence import Evidence
 from pinfold.records.releases import Release
 
 T = TypeVar("T")

@@ -15,8 +15,10 @@ from pinfold.errors import DamageError, UsageError, suggest
 from pinfold.history.run_filter import RunFilter, began_at
 from pinfold.log import logger
 from pinfold.recording.reader import Recording, segment_names
+from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.encoding import Part
-from pinfold.records.experiments import Attribution, Diagnosis, Eval, Shadow
+from pinfold.records.evals import Eval
+from pinfold.records.experiments import Attribution, Shadow
 from pinfold.records.recording import Reply, Usage
 from pinfold.records.runs import OMITTED_IF_NONE
 from pinfold.store import Store, evidence, runs

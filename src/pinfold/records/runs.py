@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue
 from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
 from pinfold.records.recording import ActionResult, OmittedIfZero, Status, Usage
+from pinfold.records.restatements import Restatement
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
@@ -79,6 +80,7 @@ class Plan(Part):
     parent_channel: Annotated[str | None, OMITTED_IF_NONE] = None
     """A rerun or a fork is no run of its parent's channel, but its actions see that one."""
     scheduled_for: datetime | None = None
+    restates: Annotated[Restatement | None, OMITTED_IF_NONE] = None
 
 
 class Process(Part):

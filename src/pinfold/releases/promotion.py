@@ -14,7 +14,7 @@ from pinfold.errors import DamageError, UsageError
 from pinfold.experiments.evals import evaluation, suites
 from pinfold.history.evidence import EvalResult, eval_result
 from pinfold.log import logger
-from pinfold.records.experiments import Eval
+from pinfold.records.evals import Eval
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.releases.lineage import ReleaseLineage
 from pinfold.releases.moves import MoveRefused, move_channel

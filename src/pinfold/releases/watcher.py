@@ -11,7 +11,7 @@ from pinfold.deploy import events
 from pinfold.errors import DamageError, PinfoldError
 from pinfold.history import cases
 from pinfold.log import logger
-from pinfold.records.experiments import Diagnosis
+from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.records.runs import Counts
 from pinfold.releases import recovery, rollback

@@ -7,7 +7,8 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from pinfold.progress import counted
-from pinfold.records.experiments import Attribution, Eval
+from pinfold.records.evals import Eval
+from pinfold.records.experiments import Attribution
 from pinfold.records.releases import Release
 from pinfold.records.runs import End, Start
 from pinfold.report import charts, rendering

@@ -7,9 +7,11 @@ from pinfold.bundles.project import Project
 from pinfold.errors import DamageError, UsageError
 from pinfold.history import compare
 from pinfold.log import logger
-from pinfold.records.experiments import Attribution, Eval
+from pinfold.records.evals import Eval
+from pinfold.records.experiments import Attribution
+from pinfold.report.attribution import attribution_page
 from pinfold.report.diff import diff_page, release_page
-from pinfold.report.evidence import attribution_page, eval_page
+from pinfold.report.evals import eval_page
 from pinfold.report.output import PageRenderer
 from pinfold.report.overview import LISTED_RUNS, overview_page, read_overview
 from pinfold.report.rendering import OVERVIEW, PageLinks, file_name, release_id, render

@@ -70,6 +70,11 @@ class ActionLimit(Spec):
     max_per_run: Annotated[int, Field(ge=0)]
 
 
+class FieldMonitor(Spec):
+    max_shift: Annotated[float, Field(gt=0, lt=1)]
+    """The most that a release may move any value's share of this field. 0.1 is ten points."""
+
+
 class Policy(Spec):
     """artifacts/policies/NAME.yaml: what an agent may use, emit and trigger."""
 
@@ -87,6 +92,8 @@ class Policy(Spec):
     """The actions that this agent's accepted outputs may trigger."""
     max_not_accepted: Proportion = 0.2
     """The run fails where a greater share of this agent's items is rejected or errored."""
+    monitor: dict[str, FieldMonitor] = {}
+    """By enumerated output field, the shift beyond which the watcher rolls a release back."""
 
     @property
     def needs_usage(self) -> bool:

@@ -2,8 +2,11 @@
 
 from typing import Any, TypeVar
 
+from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.encoding import now
-from pinfold.records.experiments import Attribution, Diagnosis, Eval, Evidence, Shadow
+from pinfold.records.evals import Eval
+from pinfold.records.evidence import Evidence
+from pinfold.records.experiments import Attribution, Shadow
 from pinfold.store.liveness import identity
 from pinfold.store.objects import Store
 from pinfold.store.runs import newest_first

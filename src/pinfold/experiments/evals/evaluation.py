@@ -17,7 +17,7 @@ from pinfold.history import cases
 from pinfold.history.cases import CaseRows
 from pinfold.log import logger
 from pinfold.progress import counted
-from pinfold.records.experiments import Case, Eval
+from pinfold.records.evals import Case, Eval
 from pinfold.specs import RunSettings, Suite
 from pinfold.stats import sequential
 from pinfold.store import Store, evidence, runs

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from pinfold import files
 from pinfold.errors import ServiceError
-from pinfold.records.experiments import Eval
+from pinfold.records.evals import Eval
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 

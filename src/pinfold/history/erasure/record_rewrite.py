@@ -7,9 +7,12 @@ from typing import Any
 from pinfold.history.erasure import reasons
 from pinfold.history.erasure.search import ItemSearch
 from pinfold.history.erasure.terms import is_identifying
+from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.encoding import Record, seal
 from pinfold.records.erasures import ERASED
-from pinfold.records.experiments import Attribution, Case, Diagnosis, Eval, Evidence, Shadow
+from pinfold.records.evals import Case, Eval
+from pinfold.records.evidence import Evidence
+from pinfold.records.experiments import Attribution, Shadow
 from pinfold.records.releases import Release
 from pinfold.store import Store, evidence
 from pinfold.store.objects import in_parallel
