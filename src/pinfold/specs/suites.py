@@ -15,6 +15,9 @@ from pinfold.specs.base import (
     Spec,
 )
 
+TODO_COLUMN = "expected_todo"
+"""Marks a case as unfilled, for as long as its other withheld columns are empty."""
+
 
 class Factors(Spec):
     """Which factors experiments vary, and what they put in their place."""
@@ -53,6 +56,9 @@ class Suite(Spec):
     margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """With `--against`: how much worse than the release still counts as no worse."""
     factors: Factors = Factors()
+
+    def withholds(self, column: str) -> bool:
+        return column in self.withheld or column.lower().startswith("expected")
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
