@@ -4,6 +4,7 @@ import contextlib
 import json
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ def assert_pass_rate(
     cases: str | Path | None = None,
     threshold: float | None = None,
     target: float | None = None,
+    all_cases: bool = False,
 ) -> dict[str, Any]:
     """Run the flow's eval, live, and fail unless it passes. Returns what `--json` gives.
 
@@ -38,12 +40,15 @@ def assert_pass_rate(
     """
     __tracebackhide__ = True
     options = {"cases": cases and Path(cases).absolute(), "threshold": threshold, "target": target}
+    arguments = filter(None, [flow, "--all" if all_cases else None])
     try:
-        report = commands.run("eval", *filter(None, [flow]), options=options, cwd=Path(project))
+        report = commands.run("eval", *arguments, options=options, cwd=Path(project))
     except commands.CommandFailed as failed:
         report = failed.answer
         if "verdict" not in report or failed.exit_status == errors.ServiceError.exit_status:
             raise RuntimeError(str(failed)) from None
+    if unfilled := report["unfilled"]:
+        warnings.warn(f"unfilled cases were left out: {', '.join(unfilled)}", stacklevel=2)
     if report["verdict"] != "pass":
         failures = (case for case in report["results"] if case["reasons"])
         missed = [f"{case['id']}: {'; '.join(case['reasons'])}" for case in failures]
@@ -51,7 +56,7 @@ def assert_pass_rate(
         raise AssertionError(
             f"the eval's verdict is {report['verdict']} after {report['cases']} cases, with a pass "
             f"rate of {low:.0%} to {high:.0%}\n"
-            + "\n".join(filter(None, [report["reason"], *missed[:20]]))
+            + "\n".join(filter(None, [report["meaning"], *missed[:20]]))
         )
     return report
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.errors import PinfoldError, ServiceError
 from pinfold.flows.pull_step import start_up
 from pinfold.history import cases
-from pinfold.history.cases import CaseRows, ResultIndex
+from pinfold.history.cases import CaseResult, CaseRows, ResultIndex
 from pinfold.history.flow_shape import shape_of_flow
 from pinfold.prefect_api import internals, outages, server
 from pinfold.processes.children import Child, ChildPool
@@ -62,6 +62,28 @@ class Trial:
 
     def failure(self, case: CaseRows) -> Failure | None:
         return next((self.failures[row.id] for row in case.rows if row.id in self.failures), None)
+
+
+class TrialResults(ResultIndex):
+    """A trial's results, with what their scoring may need: its recording, and its runner."""
+
+    def __init__(
+        self, runner: "TrialRunner", run: runs.Run, settings: RunSettings, path: Path
+    ) -> None:
+        super().__init__(outputs.read_results(path), run.end.grouped_by if run.end else ())
+        self.runner, self.run, self.settings = runner, run, settings
+
+    def of(self, case: CaseRows) -> "TrialCaseResult":
+        return TrialCaseResult(case, super().of(case).lines, self)
+
+    @cached_property
+    def tree(self) -> ItemTree:
+        return ItemTree(Recording.of(self.run))
+
+
+@dataclass(frozen=True)
+class TrialCaseResult(CaseResult):
+    trial: TrialResults
 
 
 class TrialRunner:
@@ -121,8 +143,12 @@ class TrialRunner:
         *,
         borrows: BorrowedRecording | None = None,
         retry: bool = False,
+        from_run: str | None = None,
     ) -> Trial:
-        """Run a trial, or reuse the finished one of this name. `retry` reruns its errors."""
+        """Run a trial, or reuse the finished one of this name. `retry` reruns its errors.
+
+        `from_run` is a run whose results the rows are, so that an erasure follows them here.
+        """
         run_id = self._trial_id(name, bundle)
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
         snapshot = inputs.snapshot("cases", rows, scratch / INPUT)
@@ -134,7 +160,7 @@ class TrialRunner:
                 bundle_id=bundle.id,
                 commit=origin.commit,
                 dirty=origin.dirty,
-                input=snapshot,
+                input=snapshot.model_copy(update={"from_run": from_run}),
                 actions=False,
                 purpose="trial",
                 parent=self.experiment,
@@ -148,7 +174,7 @@ class TrialRunner:
                 # What it paid for before it died counts against the budget too.
                 self._usage[run_id] = Recording.so_far(folder).usage()
                 return Trial(run_id, fatal=error)
-        trial = _read_trial(runs.load(self.store, run_id), scratch)
+        trial = _read_trial(self, runs.load(self.store, run_id), scratch, settings)
         self._usage[run_id] = trial.usage
         self._out_of_patience |= any(each.code == UNAVAILABLE for each in trial.failures.values())
         return trial
@@ -227,7 +253,7 @@ def sample(values: Iterable[T], size: int, seed: str) -> list[T]:
     return heapq.nsmallest(size, values, key=lambda _: draw())
 
 
-def _read_trial(run: runs.Run, scratch: Path) -> Trial:
+def _read_trial(runner: TrialRunner, run: runs.Run, scratch: Path, settings: RunSettings) -> Trial:
     end = run.end
     assert end
     if not end.results:
@@ -235,7 +261,7 @@ def _read_trial(run: runs.Run, scratch: Path) -> Trial:
         fatal.exit_status = end.exit_status
         return Trial(run.id, fatal=fatal, usage=Recording.of(run).usage())
     run.download_results(scratch / "results.jsonl")
-    results = ResultIndex(outputs.read_results(scratch / "results.jsonl"), end.grouped_by)
+    results = TrialResults(runner, run, settings, scratch / "results.jsonl")
     errored = any(step.counts.errored for step in end.steps)
     return Trial(
         run.id,

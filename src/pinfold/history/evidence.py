@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
+from pinfold.history import eval_scores
+from pinfold.history.eval_scores import Confusion, JudgeScore, LabelScore
 from pinfold.history.serialization import NotInJson, RecordResult
 from pinfold.records.encoding import Part
-from pinfold.records.evals import Case, Eval, EvalVerdict
+from pinfold.records.evals import Case, CriterionResult, Eval, EvalVerdict
 from pinfold.records.experiments import Attribution, Effect
 
 _EFFECT_ORDER = ["matters", "harms", "unknown", "idle", "cannot run"]
@@ -26,10 +28,18 @@ class EvalResult(RecordResult):
     improved: list[str]
     results: list[Case]
     earlier: list[EarlierEval]
+    meaning: str
+    sampled: int
+    unfilled: list[str]
+    criteria: list[CriterionResult]
+    labels: dict[str, LabelScore]
+    confusion: list[Confusion]
+    judges: list[JudgeScore]
 
 
 def eval_result(record: Eval, earlier: Sequence[Eval]) -> EvalResult:
     """Summarise an eval. `earlier` holds the evals of the same bundle on the same suite."""
+    confusion = eval_scores.confusion(record)
     return EvalResult(
         record=record,
         cases=len(record.cases),
@@ -39,6 +49,13 @@ def eval_result(record: Eval, earlier: Sequence[Eval]) -> EvalResult:
         improved=[case.id for case in record.cases if case_trend(case) == "improved"],
         results=record.cases,
         earlier=[EarlierEval(eval_id=each.id, verdict=each.verdict) for each in earlier],
+        meaning=record.meaning,
+        sampled=len(record.sample),
+        unfilled=record.unfilled,
+        criteria=record.criteria,
+        labels=eval_scores.label_scores(confusion),
+        confusion=confusion,
+        judges=eval_scores.judge_scores(record),
     )
 
 

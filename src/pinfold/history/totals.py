@@ -127,7 +127,9 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
             yield _Charge(record.at, record.flow, None, kind, record.id, record.usage)
     others = {each.id: (each.kind, each.run_id) for each in evidence.list_all(store, Attribution)}
     shadows = {each.id: ("shadow", each.run_id) for each in evidence.list_all(store, Shadow)}
-    counted = frozenset(trial for each in evals for case in each.cases for trial in case.runs)
+    cases = [case for each in evals for case in each.cases]
+    counted = frozenset(trial for case in cases for trial in case.runs)
+    counted |= {each.run_id for case in cases for each in case.judgements}
     for trial, at in _listed(store, "trials", only, counted):
         if (parent := trial.plan.parent or "") not in whole:
             # An experiment that was killed, or is still going, has no record to say what it is.

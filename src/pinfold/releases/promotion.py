@@ -35,8 +35,7 @@ def find_or_run_eval(
 
     Where there is none, one is run and shown, unless the promotion is forced.
     """
-    path = suites.suite_path(project, flow)
-    if force and not path:
+    if force and not suites.suite_path(project, flow):
         return None
     judge = suites.load(project, store, flow, [pinned.bundle], {})
     evals = evaluation.earlier_evals(store, flow, pinned.bundle.id, judge)
@@ -45,7 +44,7 @@ def find_or_run_eval(
     decisive = next((each for each in decided if _ran_on(lock, each, store)), None)
     if force:
         return decisive
-    sources = [os.path.relpath(str(path), project.root), judge.spec.cases]
+    sources = [os.path.relpath(each, project.root) for each in judge.sources] + [judge.spec.cases]
     if edited := git.uncommitted(project.root, sources):
         raise MoveRefused(f"{edited[0]} has uncommitted edits, and no release may rest on those")
     if decisive:

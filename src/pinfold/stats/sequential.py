@@ -15,6 +15,8 @@ import numpy as np
 
 from pinfold.stats.betting import Wealth, mean_interval
 
+Verdict = Literal["pass", "fail"] | None
+
 _NEGLIGIBLE = 1e-13
 
 
@@ -25,20 +27,24 @@ class VerdictChances(NamedTuple):
 
 
 class SequentialTest(ABC):
-    """One bet for the bundle and one against it. The first to win gives the verdict."""
+    """One bet for the bundle and one against it. The first to win gives the verdict.
+
+    It may be one `among` several that must all pass. They then share alpha for a wrong fail. A
+    wrong pass needs no such correction, since it takes a wrong pass of this very test.
+    """
 
     _worst: float
     _best = 1.0
     _horizon: int
     """Forecasts look no further ahead than this many cases."""
 
-    def __init__(self, alpha: float) -> None:
-        self.alpha = alpha
-        self.verdict: Literal["pass", "fail"] | None = None
+    def __init__(self, alpha: float, among: int) -> None:
+        self.alpha, self._fail_alpha = alpha, alpha / among
+        self.verdict: Verdict = None
         self.cases = 0
         self._scores: Counter[float] = Counter()
         self._for = Wealth(len(self._payoffs_for(0)), alpha)
-        self._against = Wealth(len(self._payoffs_against(0)), alpha)
+        self._against = Wealth(len(self._payoffs_against(0)), self._fail_alpha)
 
     @abstractmethod
     def _payoffs_for(self, score: float) -> Sequence[float]: ...
@@ -50,8 +56,11 @@ class SequentialTest(ABC):
     def _forecast(self, rate: float) -> Iterator[VerdictChances]:
         """The chances after 0, 1, 2... cases."""
 
-    def add(self, score: float) -> None:
-        """Count one case. After the verdict, a case still sharpens the mean and the interval."""
+    def add(self, score: float, *, decide: bool = True) -> None:
+        """Count one case. After the verdict, a case still sharpens the mean and the interval.
+
+        Without `decide`, the bets go on even if one has won, so later cases can still undo that.
+        """
         if not self._worst <= score <= self._best:
             raise ValueError(f"a score must be from {self._worst:g} to {self._best:g}, not {score}")
         self.cases += 1
@@ -60,15 +69,15 @@ class SequentialTest(ABC):
             return
         self._for.multiply(self._payoffs_for(score))
         self._against.multiply(self._payoffs_against(score))
-        if self._against.won:
+        if decide and self._against.won:
             self.verdict = "fail"
-        elif self._for.won:
+        elif decide and self._for.won:
             self.verdict = "pass"
 
     @property
     def mean(self) -> float:
         """The mean score, or 0 before the first case."""
-        return sum(score * times for score, times in self._scores.items()) / max(self.cases, 1)
+        return _mean(self._scores)
 
     @property
     def evidence(self) -> tuple[float, float]:
@@ -117,12 +126,14 @@ class PassRateTest(SequentialTest):
 
     _worst, _horizon = 0.0, 100_000
 
-    def __init__(self, threshold: float, target: float, alpha: float = 0.05) -> None:
+    def __init__(
+        self, threshold: float, target: float, alpha: float = 0.05, *, among: int = 1
+    ) -> None:
         if not 0 < threshold < target < 1:
             raise ValueError(f"need 0 < threshold < target < 1, not {threshold} and {target}")
         self.threshold = threshold
         self.target = target
-        super().__init__(alpha)
+        super().__init__(alpha, among)
 
     def _payoffs_for(self, score: float) -> Sequence[float]:
         return (_likelihood_ratio(score, self.target, self.threshold),)
@@ -133,7 +144,7 @@ class PassRateTest(SequentialTest):
     def _forecast(self, rate: float) -> Iterator[VerdictChances]:
         """Follows the distribution of the number of failures."""
         (hit,), (miss,) = np.log(self._payoffs_for(1)), np.log(self._payoffs_for(0))
-        bar = -math.log(self.alpha)
+        ceiling, floor = -math.log(self.alpha), math.log(self._fail_alpha)
         passes = fails = 0.0
         chances, fewest = np.ones(1), 0
         for cases in count(1):
@@ -144,7 +155,7 @@ class PassRateTest(SequentialTest):
             misses = fewest + np.arange(len(chances))
             # On scores of 0 and 1, what one bet gains the other loses.
             wealth = (cases - misses) * hit + misses * miss
-            passed, failed = wealth >= bar, wealth <= -bar
+            passed, failed = wealth >= ceiling, wealth <= floor
             passes += float(chances[passed].sum())
             fails += float(chances[failed].sum())
             chances, fewest = chances[~(passed | failed)], fewest + int(passed.sum())
@@ -158,7 +169,7 @@ class NonInferiorityTest(SequentialTest):
 
     _worst, _horizon = -1.0, 5_000
 
-    def __init__(self, margin: float, alpha: float = 0.05) -> None:
+    def __init__(self, margin: float, alpha: float = 0.05, *, among: int = 1) -> None:
         if not 0 < margin < 1:
             raise ValueError(f"the margin must lie between 0 and 1, not {margin}")
         self.margin = margin
@@ -166,7 +177,7 @@ class NonInferiorityTest(SequentialTest):
         self._stakes = [0.75, 0.5, 0.25, 0.1]
         while self._stakes[-1] > 2 * margin:
             self._stakes.append(self._stakes[-1] / 2.5)
-        super().__init__(alpha)
+        super().__init__(alpha, among)
 
     def _payoffs_for(self, score: float) -> Sequence[float]:
         return [1 + stake * (score + self.margin) / (1 - self.margin) for stake in self._stakes]
@@ -187,12 +198,12 @@ class NonInferiorityTest(SequentialTest):
         passes = fails = 0.0
         chances, wins, losses = np.ones((1, 1)), 0, 0
 
-        def won(log_payoffs: np.ndarray, cases: int) -> np.ndarray:
+        def won(log_payoffs: np.ndarray, cases: int, alpha: float) -> np.ndarray:
             win, tie, loss = log_payoffs
             corner = wins * win + (cases - wins - losses) * tie + losses * loss
             rows = np.exp(np.outer(np.arange(chances.shape[0]), win - tie) + corner)
             columns = np.exp(np.outer(loss - tie, np.arange(chances.shape[1])))
-            return np.asarray(rows @ columns >= len(tie) / self.alpha)
+            return np.asarray(rows @ columns >= len(tie) / alpha)
 
         for cases in count(1):
             yield VerdictChances(passes, fails, max(1 - passes - fails, 0.0))
@@ -202,14 +213,43 @@ class NonInferiorityTest(SequentialTest):
             chances[:-1, :-1] = before * (1 - 2 * differ)
             chances[1:, :-1] += before * differ
             chances[:-1, 1:] += before * differ
-            failed = won(against, cases)
-            passed = won(in_favour, cases) & ~failed
+            failed = won(against, cases, self._fail_alpha)
+            passed = won(in_favour, cases, self.alpha) & ~failed
             passes += float(chances[passed].sum())
             fails += float(chances[failed].sum())
             chances[passed | failed] = 0
             rows, columns = _nonzero_slice(chances.sum(axis=1)), _nonzero_slice(chances.sum(axis=0))
             chances = chances[rows, columns]
             wins, losses = wins + rows.start, losses + columns.start
+
+
+class EveryCaseTest:
+    """Passes once all of its `size` cases have scored 1, and fails if any has not."""
+
+    def __init__(self, size: int, alpha: float = 0.05) -> None:
+        self.size, self.alpha = size, alpha
+        self.verdict: Verdict = None
+        self.cases = 0
+        self._scores: Counter[float] = Counter()
+
+    def add(self, score: float, *, decide: bool = True) -> None:
+        self.cases += 1
+        self._scores[score] += 1
+        if decide and self._scores[1] < self.cases:
+            self.verdict = "fail"
+        elif self.cases == self.size:
+            self.verdict = "pass"
+
+    @property
+    def mean(self) -> float:
+        return _mean(self._scores)
+
+    def interval(self) -> tuple[float, float]:
+        return mean_interval(self._scores, self.alpha)
+
+    def fewest_more(self) -> int:
+        """All that are left, since the report of a fail should name every miss."""
+        return self.size - self.cases
 
 
 def pass_hat_k(passes_per_case: Sequence[int], trials: int, k: int) -> float:
@@ -220,6 +260,10 @@ def pass_hat_k(passes_per_case: Sequence[int], trials: int, k: int) -> float:
         raise ValueError(f"need at least one case, each with 0 to {trials} passes")
     clean_draws = sum(math.comb(passes, k) for passes in passes_per_case)
     return clean_draws / (math.comb(trials, k) * len(passes_per_case))
+
+
+def _mean(scores: Counter[float]) -> float:
+    return sum(score * times for score, times in scores.items()) / max(scores.total(), 1)
 
 
 def _likelihood_ratio(score: float, rate: float, other: float) -> float:

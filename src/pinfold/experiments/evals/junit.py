@@ -1,4 +1,4 @@
-"""An eval as JUnit XML. Only the verdict can fail a build: a healthy bundle misses some cases."""
+"""An eval as JUnit XML. Only a verdict can fail a build: a healthy bundle misses some cases."""
 
 import re
 from pathlib import Path
@@ -25,10 +25,18 @@ def write(record: Eval, path: Path) -> None:
     outage = record.exit_status == ServiceError.exit_status
     problem = None if record.verdict == "pass" else "error" if outage else "failure"
     add("verdict", problem, f"{record.verdict}: {record.meaning}")
+    for criterion in record.criteria:
+        # One that an outage or another's fail cut short has shown nothing either way.
+        unmet = criterion.verdict == record.verdict and not outage
+        state = None if criterion.verdict == "pass" else "failure" if unmet else "skipped"
+        add(f"criterion {criterion.name}", state, f"{criterion.verdict}: {criterion.meaning}")
     for each in record.cases:
         missed = "failure" if each.reasons and record.verdict == "fail" else None
         add(f"case {each.id}", missed, "; ".join(each.reasons) or "passed")
-    for attribute, tag in {"tests": ".", "failures": "failure", "errors": "error"}.items():
+    for name in record.unfilled:
+        add(f"case {name}", "skipped", "unfilled")
+    counts = {"tests": ".", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    for attribute, tag in counts.items():
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     root = ElementTree.Element("testsuites")
     root.append(suite)

@@ -26,7 +26,7 @@ class RecordRewriter:
 
     def __init__(self, search: ItemSearch, harmless: set[str]) -> None:
         derivations, terms = search.derivations, search.terms(is_identifying)
-        self._searched = search.inputs.keys()
+        self._searched, self._item_ids = search.inputs.keys(), search.item_ids
         self._derivations, self._terms, self._harmless = derivations, terms, harmless
         self._trials = defaultdict[str | None, list[str]](list)
         for run_id, each in derivations.items():
@@ -53,7 +53,9 @@ class RecordRewriter:
                 reason = self._reason(record, record.reason)
                 if record.reason and reason and reason != record.reason:
                     self._replaced[record.reason] = reason
-                return {"reason": reason, "cases": list(map(self._case, record.cases))}
+                cases = list(map(self._case, record.cases))
+                unfilled = [ERASED if self._is_erased(each) else each for each in record.unfilled]
+                return {"reason": reason, "cases": cases, "unfilled": unfilled}
             case Diagnosis():
                 return self._diagnosis(record)
             case Attribution():
@@ -79,9 +81,15 @@ class RecordRewriter:
 
     def _case(self, case: Case) -> Case:
         name = self._name(case.id, case.runs)
-        if name == case.id and not self._terms.found_in(case.reasons):
+        labels = [each.model_dump() for each in case.labels]
+        if name == case.id and not self._terms.found_in([case.reasons, labels]):
             return case
-        return case.model_copy(update={"id": name, "reasons": [ERASED] if case.reasons else []})
+        reasons = [ERASED] if case.reasons else []
+        return case.model_copy(update={"id": name, "reasons": reasons, "labels": []})
+
+    def _is_erased(self, untried: str) -> bool:
+        """A case that was never tried has no trial to trace it by."""
+        return untried in self._item_ids or bool(self._terms.found_in(untried))
 
     def _diagnosis(self, record: Diagnosis) -> dict[str, Any]:
         changes: dict[str, Any] = {}
