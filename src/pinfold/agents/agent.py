@@ -51,7 +51,7 @@ class Agent:
         variation = variation or Variation()
         self.name, self.params, self._root = name, dict(params), root
         self._index_hashes, self._schemas = index_hashes or {}, schemas or {}
-        self.spec = spec = catalog.agents[name]
+        self.spec = spec = catalog.agent(name, params)
         self.where = where = catalog.agents.documents[name].where
         self.pointers = catalog.pointers
         self.pointer = catalog.pointers.need(spec.model, where("model"))

@@ -156,7 +156,8 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
             if name == used:
                 raise UsageError(f"{where}: it names itself; name another")
     if agent.policy.budget.usd:
-        names = {*agent.pointer_names, *(spec.model for spec in catalog.agents.values())}
+        others = catalog.agents_under(agent.params).values()
+        names = {*agent.pointer_names, *(spec.model for spec in others)}
         names |= {spec.model for spec in catalog.indexes.values() if spec.model}
         names &= catalog.pointers.keys()
         names |= {fallback for name in names for fallback in catalog.pointers[name].fallback}

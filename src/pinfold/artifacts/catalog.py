@@ -1,14 +1,17 @@
 """Finding and loading the artifacts of a project or a bundle by their paths."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+from pydantic import JsonValue
+
 from pinfold import yaml_reader
 from pinfold.errors import UsageError, suggest
 from pinfold.records.bundles import FROZEN, Kind
-from pinfold.specs import AgentSpec, IndexSpec, Pointer, Policy, Spec
+from pinfold.specs import AgentSpec, IndexSpec, ParamError, Pointer, Policy, Spec
 
 PROMPTS = "artifacts/prompts"
 INDEXES = "build/indexes"
@@ -95,6 +98,7 @@ class Catalog:
     """The specs and prompts under one root folder, by name."""
 
     agents: SpecsByName[AgentSpec]
+    """As they are written. For the `model` and `instructions` of one, use `agent`."""
     policies: SpecsByName[Policy]
     pointers: SpecsByName[Pointer]
     indexes: SpecsByName[IndexSpec]
@@ -117,6 +121,34 @@ class Catalog:
     def has_budget(self) -> bool:
         """Whether any policy depends on the usage that models report."""
         return any(each.needs_usage for each in self.policies.values())
+
+    def agent(self, name: str, params: Mapping[str, JsonValue], flow: str = "FLOW") -> AgentSpec:
+        """An agent's spec, with the model and prompt that a flow's params choose for it."""
+        written, where = self.agents[name], self.agents.documents[name].where
+
+        def place(key: str) -> str:
+            param = f"{flow}.params.{written.param_paths[key]}"
+            return f'{where(key)}: "{key}" comes from {param} in params.yaml'
+
+        try:
+            spec = written.with_params(params)
+        except ParamError as error:
+            raise UsageError(f"{place(error.key)}, which {error}") from None
+        for key in written.param_paths:
+            kind: Kind = "model" if key == "model" else "prompt"
+            known = self.pointers if key == "model" else self.prompts
+            if (chosen := getattr(spec, key)) not in known:
+                path = path_of(kind, chosen)
+                raise UsageError(f"{place(key)}: there is no {path}; {suggest(chosen, known)}")
+        return spec
+
+    def agents_under(self, params: Mapping[str, JsonValue]) -> dict[str, AgentSpec]:
+        """Every agent that a flow with these params could run, as `agent` gives it."""
+        found = {}
+        for name in self.agents:
+            with suppress(UsageError):  # It takes its model or prompt from another flow's params.
+                found[name] = self.agent(name, params)
+        return found
 
     def policy_of(self, agent: str) -> Policy:
         name = self.agents[agent].policy

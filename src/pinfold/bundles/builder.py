@@ -52,6 +52,8 @@ def freeze(project: Project, inspect: Inspect, output: str) -> Manifest:
         try:
             inspection = inspect(folder, params)
         except UsageError as error:
+            # It may be about a param that params.yaml has, and that the stage does not list.
+            _check_flow_params(project, re.findall(r"from (\w+)\.params\.", str(error)), params)
             raise isolation.explain_unlisted(project.root, graph, error) from None
         isolation.check_flows(graph, inspection.flows, catalog.agents)
         _check_flow_params(project, inspection.flows, params)

@@ -77,9 +77,9 @@ def _removable(name: str, how: str, edit: Edit, agents: Iterable[str] | None, **
 
 def discover(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Factor]:
     """A flow's factors. The documents and tool results in `calls` are factors too."""
-    catalog = bundle.catalog
-    names = bundle.manifest.flows[flow].agents or catalog.agents
-    specs = {name: catalog.agents[name] for name in names}
+    catalog, params = bundle.catalog, bundle.manifest.flow_params(flow)
+    names = bundle.manifest.flows[flow].agents or catalog.agents_under(params)
+    specs = {name: catalog.agent(name, params, flow) for name in names}
     return [
         *_prompt_factors(bundle, specs),
         *_tool_factors(specs),
@@ -329,10 +329,18 @@ def _param_factors(bundle: Bundle, flow: str) -> Iterator[Factor]:
     def assign(key: str, value: JsonValue, variant: Variant) -> None:
         variant.params[f"{flow}.params"][key] = value
 
+    # No name is blank or half of another, so a param that names a model or prompt needs a value.
+    names = {path for spec in bundle.catalog.agents.values() for path in spec.param_paths.values()}
+
+    def keeping_names(path: str, value: JsonValue, other: JsonValue) -> JsonValue:
+        if isinstance(value, dict) and isinstance(other, dict):
+            return {key: keeping_names(f"{path}.{key}", value[key], other[key]) for key in value}
+        return value if path in names else other
+
     for key, value in bundle.manifest.flow_params(flow).items():
         put = partial(assign, key)
         factor = Factor(f"param:{key}", "no other value is declared", None, put=put)
-        other = _other_value(value)
+        other = keeping_names(key, value, _other_value(value))
         yield factor if other == value else factor.set_to(other)
 
 

@@ -1,6 +1,6 @@
 """Pydantic models of the YAML files that people edit. Unknown keys are errors."""
 
-from pinfold.specs.agents import AgentSpec, McpServer
+from pinfold.specs.agents import AgentSpec, McpServer, ParamError
 from pinfold.specs.base import NAME, Reference, Spec
 from pinfold.specs.indexes import Chunking, IndexSpec
 from pinfold.specs.params import FlowSection, RunSettings
@@ -18,6 +18,7 @@ __all__ = [
     "FlowSection",
     "IndexSpec",
     "McpServer",
+    "ParamError",
     "Pointer",
     "Policy",
     "Price",

@@ -1,6 +1,8 @@
 """What an agent is given."""
 
-from typing import Annotated, Self
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
@@ -8,12 +10,24 @@ from pydantic import (
     model_validator,
 )
 
+from pinfold.errors import suggest
 from pinfold.specs.base import (
+    NAME,
+    PARAM,
     EnvVarName,
     Name,
+    NameOrParam,
     Reference,
     Spec,
 )
+
+
+class ParamError(ValueError):
+    """A flow's params do not give the name that the spec's `key` takes from them."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
 
 
 class ExampleTurns(Spec):
@@ -59,9 +73,10 @@ class McpServer(Spec):
 class AgentSpec(Spec):
     """artifacts/agents/NAME.yaml: what an agent is given, and what it must give back."""
 
-    model: Name = "default"
-    instructions: Name | None = None
-    """The prompt in artifacts/prompts."""
+    model: NameOrParam = "default"
+    """The pointer in artifacts/models, or `{{ params.KEY }}` for the one that a param names."""
+    instructions: NameOrParam | None = None
+    """The prompt in artifacts/prompts, or `{{ params.KEY }}` for the one that a param names."""
     function: Reference | None = None
     """In place of `instructions`: your own function, from the item to the output."""
     message: str | None = None
@@ -83,6 +98,19 @@ class AgentSpec(Spec):
     choices: dict[str, str] = {}
     """For an output field, a `{{ expression }}` that lists the values allowed for this item."""
 
+    @property
+    def param_paths(self) -> dict[str, str]:
+        """For each key that a param sets, that param's dotted path."""
+        written = {"model": self.model, "instructions": self.instructions or ""}
+        return {
+            key: found[1] for key, text in written.items() if (found := re.fullmatch(PARAM, text))
+        }
+
+    def with_params(self, params: Mapping[str, JsonValue]) -> Self:
+        """The spec with plain names, as a flow with these params runs it. Raises `ParamError`."""
+        names = {key: _name_at(path, params, key) for key, path in self.param_paths.items()}
+        return self.model_copy(update=names) if names else self
+
     @model_validator(mode="after")
     def _check_instructions_or_function(self) -> Self:
         if (self.instructions is None) == (self.function is None):
@@ -102,3 +130,17 @@ class AgentSpec(Spec):
         if self.history is not None and self.history not in self.sees:
             raise ValueError(f'"history" names the field "{self.history}"; add it to "sees"')
         return self
+
+
+def _name_at(path: str, params: Mapping[str, JsonValue], key: str) -> str:
+    value: Any = params
+    for part in path.split("."):
+        known = value if isinstance(value, Mapping) else {}
+        if part not in known:
+            raise ParamError(key, f"is missing; {suggest(part, known) if known else 'add it'}")
+        value = known[part]
+    # `dvc exp run -S` writes the name of 2.md as a number.
+    name = str(value) if type(value) is int else value
+    if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+        raise ParamError(key, "must be a name of letters, digits, - and _, with no file ending")
+    return name

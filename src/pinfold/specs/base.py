@@ -40,6 +40,14 @@ def _text_codec(name: str) -> str:
 
 NAME = r"\w[\w-]*"
 Name = Annotated[str, _matching(NAME, "a name of letters, digits, - and _, with no file ending")]
+PARAM = r"\{\{\s*params\.(\w+(?:\.\w+)*)\s*\}\}"
+NameOrParam = Annotated[
+    str,
+    _matching(
+        f"{NAME}|{PARAM}",
+        'a name of letters, digits, - and _, with no file ending, or "{{ params.KEY }}"',
+    ),
+]
 Reference = Annotated[
     str, _matching(r"\w+(\.\w+)*:\w+", 'a module and a name in it, such as "tasks.tools:lookup"')
 ]

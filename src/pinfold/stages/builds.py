@@ -44,25 +44,31 @@ def _inspect(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
 def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspection:
     """Check the artifacts in `root` against the code that this process has activated."""
     catalog = Catalog.read(root)
-    schemas = validation.freeze_schemas(Agent(root, catalog, name, {}) for name in catalog.agents)
-    agents = {name: Agent(root, catalog, name, {}, schemas=schemas) for name in catalog.agents}
     flows = find_flows(root, catalog, params)
-    for name, agent in agents.items():
-        for shape in _param_shapes(name, flows, params):
-            validation.check(agent, agents, catalog, shape)
+    uses = [(name, *each) for name in catalog.agents for each in _params_of(name, flows, catalog)]
+    agents = {name: Agent(root, catalog, name, given) for name, given, _ in uses}
+    schemas = validation.freeze_schemas(agents.values())
+    for name, given, shape in uses:
+        validation.check(Agent(root, catalog, name, given, schemas=schemas), agents, catalog, shape)
     return builder.Inspection({name: found.flow for name, found in flows.items()}, schemas)
 
 
-def _param_shapes(
-    agent: str, flows: Mapping[str, FoundFlow], params: Mapping[str, JsonValue]
-) -> list[variables.Shape]:
-    """The params that an agent's templates and rules must fit."""
-    shapes = {flow: variables.shape_of(params.get(f"{flow}.params", {})) for flow in flows}
-    if known := [shapes[flow] for flow, found in flows.items() if agent in found.named]:
-        return known
+def _params_of(
+    agent: str, flows: Mapping[str, FoundFlow], catalog: Catalog
+) -> list[tuple[dict[str, JsonValue], variables.Shape]]:
+    """Each set of params that an agent may run with, and what its templates and rules must fit."""
+    possible = [flow for flow, found in flows.items() if agent in found.flow.agents]
+    known = [flow for flow, found in flows.items() if agent in found.named]
     # Of several flows that may use it, it need fit only one.
-    possible = [shapes[flow] for flow, found in flows.items() if agent in found.flow.agents]
-    return possible if len(possible) == 1 else [None]
+    if known := known or (possible if len(possible) == 1 else []):
+        for flow in known:
+            catalog.agent(agent, flows[flow].params, flow)
+        return [(flows[flow].params, variables.shape_of(flows[flow].params)) for flow in known]
+    fitting = [each.params for each in flows.values() if agent in catalog.agents_under(each.params)]
+    if not fitting:
+        flow, found = next(iter(flows.items()))
+        catalog.agent(agent, found.params, flow)  # Raises.
+    return [(each, None) for each in fitting]
 
 
 def build_indexes(project: Project, names: Sequence[str] = ()) -> dict[str, retrieval.IndexStats]:

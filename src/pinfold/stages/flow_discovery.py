@@ -22,6 +22,7 @@ class FoundFlow(NamedTuple):
     flow: Flow
     named: list[str]
     """The agents that it is known to use. Where it computes a name, `flow` has all the others."""
+    params: dict[str, JsonValue]
 
 
 def find_flows(
@@ -48,8 +49,9 @@ def find_flows(
             _check_parameters(function, params.get(f"{name}.params"), where)
             entrypoint = f"{module.__name__}:{attribute}"
             own = params.get(f"{name}.params")
-            steps = find_steps(root, module.__name__, name, own if isinstance(own, dict) else {})
-            flows[name] = _describe(entrypoint, list(steps), catalog)
+            own = own if isinstance(own, dict) else {}
+            steps = find_steps(root, module.__name__, name, own)
+            flows[name] = _describe(entrypoint, list(steps), catalog, own)
     if not flows:
         raise UsageError(
             f"the bundle has no flow; write a @pinfold.flow in {FLOWS}/, and list that folder in "
@@ -58,19 +60,21 @@ def find_flows(
     return flows
 
 
-def _describe(entrypoint: str, steps: list[StepName], catalog: Catalog) -> FoundFlow:
+def _describe(
+    entrypoint: str, steps: list[StepName], catalog: Catalog, params: dict[str, JsonValue]
+) -> FoundFlow:
     calls = [step for step in steps if step.call == "agent"]
     for step in calls:
         if step.name is not None:
             catalog.agents.need(step.name, step.where)
     named = list(dict.fromkeys(step.name for step in calls if step.name))
     computed = any(step.name is None for step in calls)
-    agents = list(dict.fromkeys([*named, *catalog.agents])) if computed else named
+    agents = list(dict.fromkeys([*named, *catalog.agents_under(params)])) if computed else named
     made = {"id", *catalog.agents, *(step.name for step in steps if step.call == "field")}
     # A field whose name is computed could be any that an agent sees.
     sees = [] if None in made else [f for agent in named for f in catalog.agents[agent].sees]
     needs = [field for field in dict.fromkeys(sees) if field not in made]
-    return FoundFlow(Flow(entrypoint=entrypoint, agents=agents, needs=needs), named)
+    return FoundFlow(Flow(entrypoint=entrypoint, agents=agents, needs=needs), named, params)
 
 
 def _check_parameters(function: object, params: JsonValue, where: str) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
@@ -42,7 +43,7 @@ class DirectCall:
     def _of_frame(cls, frame: FrameType, project: Project, catalog: Catalog) -> "DirectCall | None":
         for name, spec in catalog.agents.items():
             if spec.function and _is_running(frame, spec.function):
-                params = project.default_params()
+                params = _params_for(name, project, catalog)
                 item: Any = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
                 retrieved = frame.f_locals.setdefault(_RETRIEVED, [])
                 draft = replace(Draft({}), item=item, retrieved=retrieved, params=params)
@@ -61,6 +62,21 @@ class DirectCall:
             [vector] = embedder.embed_batch([query], "query")
         self.draft.retrieved.extend(hits := self.agent.indexes[index].search(query, k, vector))
         return hits
+
+
+def _params_for(agent: str, project: Project, catalog: Catalog) -> dict[str, Any]:
+    """Those of the project's only flow, or of the only one that names this agent's model."""
+    fitting = []
+    for flow in project.sections() if catalog.agents[agent].param_paths else ():
+        with suppress(UsageError):  # It is another flow's section, or another tool's.
+            catalog.agent(agent, params := project.section(flow).params)
+            fitting.append(params)
+    if len(fitting) > 1:
+        raise UsageError(
+            f'{catalog.agents.documents[agent].where("model")}: several flows choose a "model" '
+            f"for {agent}, so a direct call cannot tell which to use; test it with: pinfold run"
+        )
+    return fitting[0] if fitting else project.default_params()
 
 
 def _is_running(frame: FrameType, reference: str) -> bool:
