@@ -3,9 +3,9 @@
 import inspect
 import json
 from collections.abc import Callable, Container, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, JsonValue
 
@@ -18,7 +18,8 @@ from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.templates import Templates
 from pinfold.documents import media_types
 from pinfold.errors import UsageError, require
-from pinfold.gate.verdict import Gate
+from pinfold.gate.draft import FOR_JUDGES
+from pinfold.gate.verdict import Gate, JudgeRule
 from pinfold.items import Item
 from pinfold.models import attachments, file_support, pointers
 from pinfold.recording.divergence import Diverged
@@ -28,6 +29,27 @@ from pinfold.records.bundles import Kind
 from pinfold.records.variation import Variation
 from pinfold.retrieval import Index
 from pinfold.specs import McpServer
+
+
+class GateJudge(NamedTuple):
+    """A policy's check that asks an agent."""
+
+    agent: "Agent"
+    rule: JudgeRule
+
+
+def load_judges(
+    catalog: Catalog, policy: str | None, load: "Callable[[str], Agent]"
+) -> dict[str, GateJudge]:
+    """A policy's judges, by the name of the check."""
+    agents = {name: load(name) for name in catalog.judges_of(policy)}
+    if not (policy and agents):
+        return {}
+    where, templates = catalog.policies.documents[policy].where, Templates(catalog.prompts)
+    return {
+        name: GateJudge(agents[check.judge], JudgeRule(name, check, where, templates))
+        for name, check in catalog.policies[policy].judges.items()
+    }
 
 
 class Agent:
@@ -77,6 +99,10 @@ class Agent:
         ]
         self.indexes = {key: Index(root / path_of("index", key)) for key in catalog.indexes}
         self._index_specs = catalog.indexes
+        same = partial(Agent, variation=variation, index_hashes=index_hashes, schemas=schemas)
+        self.judges = load_judges(
+            catalog, spec.policy, lambda key: same(root, catalog, key, params)
+        )
 
     def visible_fields(self, item: Item) -> dict[str, Any]:
         """All that the agent, its tools and its gate will know of an item."""
@@ -85,6 +111,8 @@ class Agent:
 
     def check_files(self, item: Item, fallbacks: Container[str]) -> None:
         """Refuse a file that its model, or one of the run's `fallbacks` for it, cannot be sent."""
+        for judge in self.judges.values():
+            judge.agent.check_files(as_judged(item), fallbacks)
         if self.function:
             return
         names = [self.spec.model, *(name for name in self.pointer.fallback if name in fallbacks)]
@@ -185,6 +213,11 @@ class Agent:
         """The model is sent the bundle's schema, not the one that today's Pydantic would derive."""
         path = path_of(kind, name)
         return dict(json.loads(self._schemas.get(path) or (self._root / path).read_bytes()))
+
+
+def as_judged(item: Item) -> Item:
+    """The item with every field that a judge will see, before there is an output to judge."""
+    return Item(item.id, item.fields | item.outputs | dict.fromkeys(FOR_JUDGES))
 
 
 def _output_model(reference: str, where: str) -> type[BaseModel]:

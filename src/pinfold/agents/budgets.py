@@ -86,6 +86,9 @@ class Spending:
             self._uncounted[_Uncounted(step=step, unknown=unknown, has_cost=has_cost)] = None
         return total.plus(reply.input_tokens + reply.output_tokens, reply.budgeted_cost or 0)
 
+    def sync(self) -> None:
+        """Exchange totals with the run's other processes, of which this one has none."""
+
     async def refusal(self, policy: Policy, step: str) -> Failure | None:
         """Why the policy's agent may start no model call in this step, if it may not."""
         if spent := (await self._total(policy)).reaches(policy.budget):

@@ -3,7 +3,8 @@
 A spec's loop and a project's own function both work through it.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from pydantic import JsonValue, ValidationError
@@ -14,6 +15,7 @@ from pinfold.actions.runner import ActionRunner
 from pinfold.agents import conversation
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending, unenforceable
+from pinfold.agents.limits import Meter
 from pinfold.artifacts import code
 from pinfold.documents import UnreadableDocument
 from pinfold.documents.file import check_usable, files_in, hashes_in, restore
@@ -30,7 +32,7 @@ from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape, failure_of
 from pinfold.recording.tools import as_json
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Failure, Outcome, Reply, Usage, Violation, coded
+from pinfold.records.recording import Failure, Outcome, Reply, Violation, coded
 
 # This is part of recorded requests: with other words, a resume would pay for its repairs again.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
@@ -67,17 +69,27 @@ async def _load_files(live: LiveRequest) -> None:
 
 
 class Invocation:
-    def __init__(self, agent: Agent, tape: Tape, run: RunResources) -> None:
+    """`review` asks the policy's judges about a draft. An agent that has any needs it."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        tape: Tape,
+        run: RunResources,
+        meter: Meter | None = None,
+        review: Callable[[Draft], Awaitable[list[Violation]]] | None = None,
+    ) -> None:
+        assert review or not agent.judges
         self.agent, self.tape, self.run = agent, tape, run
+        self._meter, self._review = meter or Meter(agent.policy), review
         self.draft = Draft({}, params=agent.params)
         self.choices: dict[str, list[JsonValue]] = {}
         self.pending_actions: list[tuple[Action, dict[str, Any]]] = []
         """Those that the model asked for. They are taken once its answer is accepted."""
-        self._usage = Usage()
+        self.refused: list[Violation] = []
+        """All that its own gate has found so far. The tape has its judges' too."""
         self._answered_by: dict[str, None] = {}
-        self._fallbacks: set[str] = set()
         self._last_tokens = 0
-        self._used = {"model_calls": 0, "tool_calls": 0}
         self._repairs_left = agent.policy.repairs
 
     async def outcome(self, item: Item, loop: "Callable[[Invocation], AgentLoop]") -> Outcome:
@@ -100,8 +112,8 @@ class Invocation:
             message = f"the agent {self.agent.name} could not go on: {cause}"
             failure = failure_of(error, message, f"raised:{cause}")
             fields = {"status": "errored", "failure": failure}
-        fields |= {"usage": self._usage, "answered_by": list(self._answered_by)}
-        fields["fallbacks"] = sorted(self._fallbacks)
+        fields |= {"usage": self._meter.usage, "answered_by": list(self._answered_by)}
+        fields["fallbacks"] = sorted(self._meter.fallbacks)
         return Outcome(step=self.tape.step, item=item.id, refusals=self.tape.refusals, **fields)
 
     async def _take_action(self, action: Action, arguments: dict[str, Any]) -> None:
@@ -122,7 +134,7 @@ class Invocation:
         self.draft.item.update(agent.visible_fields(item))
         for file in files_in(self.draft.item):
             check_usable(file)
-        self.tape.file_hashes = hashes_in(self.draft.item)
+        self.tape.file_hashes = [*dict.fromkeys(self.tape.file_hashes + hashes_in(self.draft.item))]
         if (field := agent.spec.history) is not None:
             self.draft.item[field] = conversation.read_turns(self.draft.item[field], field)
         for name, tool in agent.lookups.items():
@@ -171,14 +183,9 @@ class Invocation:
 
     def count(self, limit: str, amount: int = 1) -> None:
         """Count model calls or tool calls against the policy's limit."""
-        self._used[limit] += amount
-        self._check_limit(limit, self._used[limit])
-
-    def _check_limit(self, limit: str, used: int) -> None:
-        most = getattr(self.agent.policy.limits, limit)
-        if most is not None and used > most:
-            message = f"the item needed more than {most:,} {limit.replace('_', ' ')}"
-            raise Rejected([Violation.of(f"limits.{limit}", coded(f"over:{most:,}", message))])
+        self._meter.count(limit, amount)
+        if violations := self._meter.exceeded(limit):
+            raise Rejected(violations)
 
     async def call_model(self, request: JsonValue, live: LiveRequest) -> JsonValue:
         """One model call, as its recorded `Reply`. `live` is sent if the recording lacks it."""
@@ -187,7 +194,6 @@ class Invocation:
         reply = Reply.model_validate(response)
         if reply.model or not reply.rejection:
             self._answered_by[reply.model or "unknown"] = None
-        self._fallbacks |= {reply.fallback} if reply.fallback else set()
         self._last_tokens = reply.input_tokens + reply.output_tokens
         self._account_for(reply)
         return response
@@ -195,8 +201,9 @@ class Invocation:
     async def _paid_call(self, pointer: str, request: JsonValue, live: LiveRequest) -> JsonValue:
         async def send() -> Reply:
             assert self.run.models
-            if refusal := await self.run.spending.refusal(self.agent.policy, self.tape.step):
-                raise CallFailed(refusal)
+            for policy in self._meter.policies:
+                if refusal := await self.run.spending.refusal(policy, self.tape.step):
+                    raise CallFailed(refusal)
             await _load_files(live)
             characters = self._characters(request, live)
             reply = await self.run.models.call(live, characters, self.tape.time_limit)
@@ -216,17 +223,19 @@ class Invocation:
 
     def _account_for(self, reply: Reply) -> None:
         """Add its usage, and raise if it ends the item."""
-        self._usage += Usage.of(reply)
-        if failure := unenforceable(self.agent.policy, self.tape.step, reply):
-            raise CallFailed(failure)
+        self._meter.add(reply)
+        for policy in self._meter.policies:
+            if failure := unenforceable(policy, self.tape.step, reply):
+                raise CallFailed(failure)
         if reply.rejection:  # No repair is tried, since it would only get the same reply.
             raise Rejected([reply.rejection])
-        self._check_limit("tokens", self._usage.tokens)
+        if violations := self._meter.exceeded("tokens"):
+            raise Rejected(violations)
 
     def admit(self, tool: str, arguments: JsonValue, written: str) -> dict[str, Any]:
         """Judge a tool call, and give its entry in the rules' `calls`. Raises `Rejected`."""
         if violations := self.agent.gate.judge_call(tool, arguments, self.draft):
-            raise Rejected(self.tape.record_refusal(written, violations))
+            raise Rejected(self.refuse(written, violations))
         self.draft.calls.append(entry := {"tool": tool, "arguments": arguments, "result": None})
         return entry
 
@@ -235,7 +244,23 @@ class Invocation:
             return self.agent.gate.judge(text, self.draft, self.choices)
 
         # A check may wait on a lookup, which must not hold up the other items.
-        return await threads.to_thread(judge) if self.agent.policy.checks else judge()
+        verdict = await threads.to_thread(judge) if self.agent.policy.checks else judge()
+        if self._review and verdict.output is not None:
+            violations = await self._review(replace(self.draft, output=verdict.output))
+            return Verdict(violations=violations) if violations else verdict
+        return verdict
+
+    def refuse(self, text: str, violations: list[Violation]) -> list[Violation]:
+        """Record that the gate has refused `text`. Returns the violations as they are recorded."""
+        # On the tape, a judge's own mistakes must not pass for those of the agent that it judges.
+        prefix = f"{self.agent.name}/" if self._meter.is_nested else ""
+        named = [each.model_copy(update={"rule": prefix + each.rule}) for each in violations]
+        recorded = [
+            each.model_copy(update={"rule": each.rule.removeprefix(prefix)})
+            for each in self.tape.record_refusal(text, named)
+        ]
+        self.refused += recorded
+        return recorded
 
     def use_repair(self, violations: list[Violation]) -> None:
         """Reject the item if it has no repair left."""

@@ -121,10 +121,10 @@ class SpecLoop:
             history.append(reply := Reply.model_validate(response))
             # A request holds its new messages and a digest of all before, so each is stored once.
             request = {"after": hashes.digest([request, response])}
-            refused_before = len(invocation.tape.refusals)
+            refused_before = len(invocation.refused)
             verdict, messages = await self._handle_reply(reply)
-            if refused := invocation.tape.refusals[refused_before:]:
-                invocation.use_repair([each for refusal in refused for each in refusal.violations])
+            if refused := invocation.refused[refused_before:]:
+                invocation.use_repair(refused)
             elif verdict:
                 return verdict
 
@@ -163,7 +163,7 @@ class SpecLoop:
 
     def _refuse(self, text: str, violations: list[Violation]) -> str:
         """Record the refusal, and give the repair request for the model."""
-        return str(Rejected(self.invocation.tape.record_refusal(text, violations)))
+        return str(Rejected(self.invocation.refuse(text, violations)))
 
     async def _run_tools(self, asked: list[ToolCall]) -> list[Message]:
         self.invocation.count("tool_calls", len(asked))

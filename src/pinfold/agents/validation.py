@@ -8,15 +8,16 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from pinfold.actions.action import Action
-from pinfold.agents.agent import Agent
+from pinfold.agents.agent import Agent, GateJudge
 from pinfold.artifacts.catalog import Catalog, path_of
 from pinfold.artifacts.variables import Shape, TemplateChecker
 from pinfold.errors import UsageError, suggest
-from pinfold.gate.draft import CONTEXT
+from pinfold.gate.draft import CONTEXT, FOR_JUDGES
+from pinfold.gate.verdict import Locate
 from pinfold.models import prices
 from pinfold.models.messages import ANSWER_TOOL
 from pinfold.recording.tools import JsonFunction
-from pinfold.specs import NAME, McpServer
+from pinfold.specs import NAME, McpServer, Policy
 
 _WELL_KNOWN = {"local", "openai", "anthropic"}
 
@@ -67,20 +68,23 @@ def output_shape(agent: Agent) -> dict[str, Shape]:
     }
 
 
-def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: Shape) -> None:
+def check(
+    agent: Agent,
+    agents: Mapping[str, Agent],
+    catalog: Catalog,
+    params: Shape,
+    judged: Mapping[str, Shape] | None = None,
+) -> None:
+    """For a judge, `judged` has the shapes of what it is given beside the item's fields."""
     _check_pointer(agent, catalog)
     _check_allowed(agent)
     _check_mcp_tools(agent)
     spec, where = agent.spec, agent.where
     checker = TemplateChecker(agent.templates, agent.name)
     tools: dict[str, Shape] = {}
-    scope: dict[str, Shape] = {
-        "item": {
-            name: output_shape(agents[name]) if name in agents else None for name in spec.sees
-        },
-        "params": params,
-        "tools": tools,
-    }
+    known = {name: output_shape(agents[name]) for name in spec.sees if name in agents}
+    item = {name: {**known, **(judged or {})}.get(name) for name in spec.sees}
+    scope: dict[str, Shape] = {"item": item, "params": params, "tools": tools}
     for name, lookup in spec.lookups.items():
         checker.value(lookup.arguments, scope, where("lookups", name, "arguments"))
         _check_arguments(agent, name)
@@ -107,13 +111,77 @@ def check(agent: Agent, agents: Mapping[str, Agent], catalog: Catalog, params: S
                 f'{where("choices", name)}: no output field is "{name}"; {suggest(name, output)}'
             )
         checker.value(expression, scope, where("choices", name))
+    scope = {"retrieved": None, "calls": None} | scope
     agent.gate.check_names(
-        {"retrieved": None, "calls": None} | scope,
+        scope,
         output,
         dict.fromkeys(agent.policy.tool_rules if spec.function else ())
         | {tool.name: tool.parameters for tool in agent.mcp_tools}
         | {tool.name: dict.fromkeys(tool.signature.parameters) for tool in _functions(agent)},
     )
+    scope["output"] = output
+    for judge in agent.judges.values():
+        _check_judge_sees_output(judge)
+        _check_judge_sees(judge, agent)
+        check(judge.agent, agents, catalog, params, {name: scope[name] for name in FOR_JUDGES})
+        judge.rule.check_names(scope, output_shape(judge.agent))
+    asks = not spec.function
+    _check_judges_fit(agent.judges, agent.policy, agent.policy_where, catalog, asks=asks)
+
+
+def _check_judge_sees_output(judge: GateJudge) -> None:
+    if "output" not in judge.agent.spec.sees:
+        raise UsageError(
+            f"{judge.agent.where('sees')}: {judge.rule.where('judge')} makes this agent a judge, "
+            'and it does not see what it is to judge; add "output"'
+        )
+
+
+def _check_judge_sees(judge: GateJudge, agent: Agent) -> None:
+    """It may see no more than the agent does, or its message could tell the agent the rest."""
+    where, sees = judge.agent.where("sees"), agent.spec.sees
+    for name in judge.agent.spec.sees:
+        if name in FOR_JUDGES and name in sees:
+            raise UsageError(
+                f'{where}: to a judge, "{name}" is part of the answer that it judges, but '
+                f"{agent.name} sees a field of that name; rename the field"
+            )
+        if name not in (known := [*FOR_JUDGES, *sees]):
+            raise UsageError(
+                f'{where}: a judge of {agent.name} cannot see "{name}", since {agent.name} does '
+                f"not; {suggest(name, known)}"
+            )
+
+
+def check_output_judges(
+    judges: Mapping[str, GateJudge],
+    policy: str,
+    catalog: Catalog,
+    params: Shape,
+    output: Shape = None,
+) -> None:
+    """Check the judges of a policy that `with_output` is given."""
+    for judge in judges.values():
+        _check_judge_sees_output(judge)
+        scope = {"item": None, "params": params, "output": output}
+        judge.rule.check_names(scope, output_shape(judge.agent))
+    where = catalog.policies.documents[policy].where
+    _check_judges_fit(judges, catalog.policies[policy], where, catalog, asks=False)
+
+
+def _check_judges_fit(
+    judges: Mapping[str, GateJudge], policy: Policy, where: Locate, catalog: Catalog, *, asks: bool
+) -> None:
+    """Check a policy's limit and budget against its judges. `asks` adds the agent's own call."""
+    agents = {judge.agent.name: judge.agent for judge in judges.values()}.values()
+    least = asks + sum(not agent.function for agent in agents)
+    if policy.limits.model_calls < least:
+        raise UsageError(
+            f"{where('limits', 'model_calls')}: the judges' calls count too, so no item could "
+            f"pass with fewer than {least}; raise it"
+        )
+    for agent in agents if policy.budget.usd else ():
+        _check_prices(agent, catalog, where("budget", "usd"))
 
 
 def _check_uses(agent: Agent, checker: TemplateChecker) -> None:
@@ -156,17 +224,22 @@ def _check_pointer(agent: Agent, catalog: Catalog) -> None:
             if name == used:
                 raise UsageError(f"{where}: it names itself; name another")
     if agent.policy.budget.usd:
-        others = catalog.agents_under(agent.params).values()
-        names = {*agent.pointer_names, *(spec.model for spec in others)}
-        names |= {spec.model for spec in catalog.indexes.values() if spec.model}
-        names &= catalog.pointers.keys()
-        names |= {fallback for name in names for fallback in catalog.pointers[name].fallback}
-        for name in sorted(names & catalog.pointers.keys()):
-            if unknown := prices.missing_price(catalog.pointers[name]):
-                raise UsageError(
-                    f"{agent.policy_where('budget', 'usd')}: no price is known for "
-                    f'{unknown.model}; give {path_of("model", name)} a "{unknown.missing}"'
-                )
+        _check_prices(agent, catalog, agent.policy_where("budget", "usd"))
+
+
+def _check_prices(agent: Agent, catalog: Catalog, where: str) -> None:
+    """A budget is for the whole run, so every model that it may call needs a price."""
+    others = catalog.agents_under(agent.params).values()
+    names = {*agent.pointer_names, *(spec.model for spec in others)}
+    names |= {spec.model for spec in catalog.indexes.values() if spec.model}
+    names &= catalog.pointers.keys()
+    names |= {fallback for name in names for fallback in catalog.pointers[name].fallback}
+    for name in sorted(names & catalog.pointers.keys()):
+        if unknown := prices.missing_price(catalog.pointers[name]):
+            raise UsageError(
+                f"{where}: no price is known for {unknown.model}; give "
+                f'{path_of("model", name)} a "{unknown.missing}"'
+            )
 
 
 def _check_allowed(agent: Agent) -> None:

@@ -150,6 +150,22 @@ class Catalog:
                 found[name] = self.agent(name, params)
         return found
 
+    def judges_of(self, policy: str | None) -> list[str]:
+        """The agents that a policy's checks ask. None of them has a judge in turn, or an action."""
+        if policy is None or policy not in self.policies:
+            return []
+        checks = self.policies[policy].judges
+        for name, check in checks.items():
+            where = self.policies.documents[policy].where("checks", name, "judge")
+            self.agents.need(check.judge, where)
+            own = self.policy_of(check.judge)
+            if own.judges or own.actions:
+                raise UsageError(
+                    f"{where}: a judge only reads, and is not judged in turn; give {check.judge} "
+                    f"a policy with no {'judge' if own.judges else 'actions'}, or none"
+                )
+        return list(dict.fromkeys(check.judge for check in checks.values()))
+
     def policy_of(self, agent: str) -> Policy:
         name = self.agents[agent].policy
         if name is None:

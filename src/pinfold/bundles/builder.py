@@ -55,7 +55,10 @@ def freeze(project: Project, inspect: Inspect, output: str) -> Manifest:
             # It may be about a param that params.yaml has, and that the stage does not list.
             _check_flow_params(project, re.findall(r"from (\w+)\.params\.", str(error)), params)
             raise isolation.explain_unlisted(project.root, graph, error) from None
-        isolation.check_flows(graph, inspection.flows, catalog.agents)
+        judges = {
+            check.judge for each in catalog.policies.values() for check in each.judges.values()
+        }
+        isolation.check_flows(graph, inspection.flows, catalog.agents.keys() - judges)
         _check_flow_params(project, inspection.flows, params)
         for path, content in inspection.schemas.items():
             # A default such as `key: str = os.environ[…]` puts a key in a schema.

@@ -3,13 +3,14 @@
 import ast
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pinfold.agents import source_scan
 from pinfold.agents.source_scan import SourceModule
+from pinfold.bundles.bundle import Bundle
 
 _AGENT = "pinfold.agent"
 
@@ -55,6 +56,17 @@ def find_steps(
                 for name in names:
                     text = name if isinstance(name, str) else None
                     yield StepName(call, text, f"{path}:{node.lineno}")
+
+
+def output_policies(steps: Iterable[StepName], known: Collection[str]) -> list[str]:
+    """Those of the `known` policies that may judge an output that these steps compute."""
+    named = dict.fromkeys(step.name for step in steps if step.call == "policy")
+    return list(known) if None in named else [name for name in named if name and name in known]
+
+
+def steps_in_bundle(bundle: Bundle, flow: str) -> list[StepName]:
+    module = bundle.manifest.flows[flow].entrypoint.partition(":")[0]
+    return list(find_steps(bundle.root, module, flow, bundle.manifest.flow_params(flow)))
 
 
 def _meanings(source: SourceModule, node: ast.expr) -> list[str]:

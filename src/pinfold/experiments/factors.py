@@ -3,7 +3,7 @@
 import fnmatch
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from pinfold.errors import UsageError, suggest
 from pinfold.experiments.variants import OPENING, Variant, join_sections, split_sections
 from pinfold.history.flow_shape import output_policies
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Call
+from pinfold.records.recording import FLOW, Call
 from pinfold.specs import AgentSpec, Factors, McpServer
 
 _INCLUDE = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
@@ -43,12 +43,14 @@ class Factor:
     tokens: int | None = None
     by_name_only: bool = False
     """No pattern selects it, since leaving it out would tell nothing."""
+    reaches_judge: bool = False
+    """Whether an agent that a policy uses as a check depends on it."""
 
     @property
     def loosens_gate(self) -> bool:
         """Whether it may weaken the gate: a skipped step rejects nothing, and rules read params."""
         reaches_all = self.name.startswith(("param:", "rule:")) and not self.agents
-        return self.name.startswith("step:") or reaches_all
+        return self.name.startswith("step:") or reaches_all or self.reaches_judge
 
     def set_to(self, value: JsonValue) -> "Factor":
         if self.put is None:
@@ -79,18 +81,38 @@ def discover(bundle: Bundle, flow: str, calls: Sequence[Call] = ()) -> list[Fact
     """A flow's factors. The documents and tool results in `calls` are factors too."""
     catalog, params = bundle.catalog, bundle.manifest.flow_params(flow)
     names = bundle.manifest.flows[flow].agents or catalog.agents_under(params)
-    specs = {name: catalog.agent(name, params, flow) for name in names}
-    return [
+    steps = {name: catalog.agent(name, params, flow) for name in names}
+    of_outputs = output_policies(bundle, flow)
+    judged = _agents_using(steps, lambda spec: catalog.judges_of(spec.policy))
+    for judge in (judge for policy in of_outputs for judge in catalog.judges_of(policy)):
+        judged.setdefault(judge, []).append(FLOW)
+    specs = steps | {
+        name: spec for name, spec in catalog.agents_under(params).items() if name in judged
+    }
+    found = [
         *_prompt_factors(bundle, specs),
         *_tool_factors(specs),
         *_mcp_factors(bundle, specs),
-        *_step_factors(specs),
+        *_step_factors(steps),
         *_index_factors(bundle, specs),
-        *_rule_factors(bundle, specs, output_policies(bundle, flow)),
+        *_rule_factors(bundle, specs, of_outputs),
         *_model_factors(bundle, specs),
         *_param_factors(bundle, flow),
         *{factor.name: factor for factor in _call_factors(calls)}.values(),
     ]
+    return [_through_judges(factor, judged, steps) for factor in found]
+
+
+def _through_judges(
+    factor: Factor, judged: Mapping[str, list[str]], steps: Container[str]
+) -> Factor:
+    """What changes a judge changes the gate of the steps that it judges, and is no ablation's."""
+    if not (judges := judged.keys() & (factor.agents or ())):
+        return factor
+    own = {name for name in factor.agents or () if name in steps}
+    reached = frozenset(own.union(*(judged[judge] for judge in judges)))
+    by_name_only = factor.by_name_only or not own
+    return replace(factor, agents=reached, reaches_judge=True, by_name_only=by_name_only)
 
 
 def select(found: Sequence[Factor], declared: Factors, only: Sequence[str] = ()) -> list[Factor]:
@@ -276,7 +298,10 @@ def _rule_factors(
 
     def rewrite(policy: str, rule: str, condition: JsonValue, variant: Variant) -> None:
         with variant.editing(variant.path("policy", policy)) as data:
-            data["rules"][rule] = condition
+            if rule in data.get("rules", {}):
+                data["rules"][rule] = condition
+            else:
+                data["checks"][rule]["require"] = condition
 
     users = _agents_using(specs, lambda spec: filter(None, [spec.policy]))
     for name in dict.fromkeys([*users, *of_outputs]):
@@ -290,7 +315,9 @@ def _rule_factors(
                 partial(disable_repair, name, rule),
                 None if name in of_outputs else frozenset(users[name]),
                 remove=partial(delete, name, rule),
-                put=partial(rewrite, name, rule) if rule in policy.rules else None,
+                put=partial(rewrite, name, rule)
+                if rule in {*policy.rules, *policy.judges}
+                else None,
             )
             # No model repairs a computed output, so only the rule's verdict is left to vary.
             yield factor if name in users else factor.removed()

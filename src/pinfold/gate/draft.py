@@ -37,3 +37,5 @@ class Draft:
 
 
 CONTEXT = ("item", "retrieved", "tools", "calls", "params")
+FOR_JUDGES = ("output", "retrieved", "tools", "calls")
+"""What a policy's judge may see of a draft, beside the fields of its item."""

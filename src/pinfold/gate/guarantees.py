@@ -85,6 +85,7 @@ def describe_computed(policy: Policy, manifest_root: Path, *, merges: bool) -> l
         _size(policy),
         *_verdicts(policy, manifest_root),
         *_actions(policy),
+        *(_judge_limits(policy) if policy.judges else ()),
         _tolerance(policy, "step", merges=merges),
     ]
 
@@ -103,9 +104,15 @@ def _outputs(spec: AgentSpec, policy: Policy, root: Path) -> Iterator[str]:
 
 def _verdicts(policy: Policy, root: Path) -> Iterator[str]:
     for name, check in policy.checks.items():
-        yield _describe_check(check, root) or f"No output fails the check {name} ({check.use})."
+        if isinstance(check, Check):
+            yield _describe_check(check, root) or f"No output fails the check {name} ({check.use})."
     for name, rule in policy.rules.items():
         yield f"No output breaks {_describe_rule(name, rule)}"
+    for name, judged in policy.judges.items():
+        yield (
+            f"The check {name} is an opinion, which may be wrong. It ensures only that the judge "
+            f"{judged.judge} gave a verdict that meets: {' '.join(judged.require.split())}"
+        )
 
 
 def _mcp_tools(agent: str, spec: AgentSpec, root: Path) -> Iterator[str]:
@@ -139,11 +146,27 @@ def _actions(policy: Policy) -> Iterator[str]:
 
 
 def _limits(policy: Policy, *, splits: bool) -> Iterator[str]:
-    limits, budget = policy.limits, policy.budget
+    limits = policy.limits
     calls = counted(limits.model_calls, "model call"), counted(limits.tool_calls, "tool call")
     item = "An item, or after a split each of its parts," if splits else "An item"
     yield f"{item} gets at most {calls[0]}, {calls[1]} and {counted(policy.repairs, 'repair')}."
     yield f"No call for an item, but an action, is waited for past {limits.seconds:g} seconds."
+    yield from _spending(policy)
+    if policy.judges:
+        yield (
+            "What its judges use through Pinfold counts towards these limits, but their tools and "
+            "repairs are those of their own specs and policies."
+        )
+
+
+def _judge_limits(policy: Policy) -> Iterator[str]:
+    calls = counted(policy.limits.model_calls, "model call")
+    yield f"Its judges make at most {calls} through Pinfold for each output."
+    yield from _spending(policy)
+
+
+def _spending(policy: Policy) -> Iterator[str]:
+    limits, budget = policy.limits, policy.budget
     if limits.tokens:
         yield f"No output is accepted that took more than {limits.tokens:,} tokens."
     if budget.tokens:

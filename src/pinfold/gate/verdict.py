@@ -1,19 +1,22 @@
 """The gate: the schema, then the checks, then the rules. What cannot be decided is a violation."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
 from pinfold import hashes
-from pinfold.artifacts.variables import Shape
+from pinfold.artifacts.templates import Templates
+from pinfold.artifacts.variables import Shape, TemplateChecker
 from pinfold.gate import check_options, parsing
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.expressions import Condition, ConditionError
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Correction, Violation, coded
-from pinfold.specs import Policy, Rule
+from pinfold.specs import Check, JudgeCheck, Policy, Rule
 
 Locate = Callable[..., str]
 """From keys in a YAML file to their place in it, for a message."""
@@ -49,8 +52,38 @@ class _Rules:
         return violations
 
 
+class JudgeRule:
+    """What a policy's check requires of its judge's verdict."""
+
+    def __init__(self, name: str, check: JudgeCheck, where: Locate, templates: Templates) -> None:
+        self._name, self._check, self._templates = name, check, templates
+        self._rules = _Rules({name: Rule(require=check.require)}, where, "checks")
+        self.where = partial(where, "checks", name)
+
+    def check_names(self, scope: Mapping[str, Shape], verdict: Shape) -> None:
+        self._rules.conditions[self._name].check_names({**scope, "verdict": verdict})
+        checker = TemplateChecker(self._templates, self._check.judge)
+        checker.value(self._check.message, {"verdict": verdict}, self.where("message"))
+
+    def violations(self, verdict: JsonValue, draft: Draft) -> list[Violation]:
+        values = _values(draft) | {"output": draft.output, "verdict": verdict}
+        if not (found := self._rules.violations(values)):
+            return []
+        if str(found[0].code).startswith("error:"):
+            return found
+        judge, source = self._check.judge, self._check.require
+        message = ""
+        with suppress(Exception):  # The verdict stands, even where its wording fails.
+            message = self._templates.text(self._check.message or "", {"verdict": verdict}).strip()
+        default = coded(f"judged:{source}", f"the judge {judge} found that this fails: {source}")
+        return [Violation.of(self._name, message or default)]
+
+
 class Gate:
-    """Judges one agent's outputs. `outages` say nothing about an output, so they are re-raised."""
+    """Judges one agent's outputs. `outages` say nothing about an output, so they are re-raised.
+
+    It calls no model. An output that it accepts has yet to pass the policy's judges.
+    """
 
     def __init__(
         self,
@@ -69,6 +102,7 @@ class Gate:
         self._checks = {
             name: check_options.bind_check(check, where("checks", name), fields)
             for name, check in policy.checks.items()
+            if isinstance(check, Check)
         }
 
     def check_names(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pinfold.bundles.bundle import Bundle
-from pinfold.engine.flow_scan import find_steps
+from pinfold.engine import flow_scan
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,7 @@ class FlowShape:
 
 
 def shape_of_flow(bundle: Bundle, flow: str) -> FlowShape:
-    module = bundle.manifest.flows[flow].entrypoint.partition(":")[0]
-    steps = list(find_steps(bundle.root, module, flow, bundle.manifest.flow_params(flow)))
+    steps = flow_scan.steps_in_bundle(bundle, flow)
     calls, known = {step.call for step in steps}, (None, *bundle.catalog.policies)
     named = dict.fromkeys(step.name for step in steps if step.call == "policy")
     policies = [name for name in named if name in known]
@@ -38,5 +37,5 @@ def shape_of_flow(bundle: Bundle, flow: str) -> FlowShape:
 
 def output_policies(bundle: Bundle, flow: str) -> list[str]:
     """Every policy that may judge an output that the flow computes."""
-    named = shape_of_flow(bundle, flow).policies
-    return list(bundle.catalog.policies if None in named else filter(None, named))
+    steps = flow_scan.steps_in_bundle(bundle, flow)
+    return flow_scan.output_policies(steps, bundle.catalog.policies)

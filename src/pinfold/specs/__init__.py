@@ -5,7 +5,7 @@ from pinfold.specs.base import NAME, Reference, Spec
 from pinfold.specs.indexes import Chunking, IndexSpec
 from pinfold.specs.params import FlowSection, RunSettings
 from pinfold.specs.pointers import Pointer, Price, Weights
-from pinfold.specs.policies import Budget, Check, Policy, Rule, SecretVariables
+from pinfold.specs.policies import Budget, Check, JudgeCheck, Policy, Rule, SecretVariables
 from pinfold.specs.suites import Factors, Suite
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Factors",
     "FlowSection",
     "IndexSpec",
+    "JudgeCheck",
     "McpServer",
     "ParamError",
     "Pointer",

@@ -66,6 +66,17 @@ class Check(Spec):
         return {"use": value} if isinstance(value, str) else value
 
 
+class JudgeCheck(Spec):
+    """A check that an agent makes: a model's verdict on an output that passed all the rest."""
+
+    judge: Name
+    """An agent in artifacts/agents, which has `output` among what it `sees`."""
+    require: str
+    """A CEL expression on the judge's output, `verdict`, that must be true."""
+    message: str | None = None
+    """What the model is told when it is not, a template that sees `verdict`."""
+
+
 class ActionLimit(Spec):
     max_per_run: Annotated[int, Field(ge=0)]
 
@@ -84,7 +95,7 @@ class Policy(Spec):
     """The tools allowed, by function name."""
     tool_rules: dict[Name, dict[Name, Rule]] = {}
     """For a tool, named rules on its `arguments`, checked before it runs."""
-    checks: dict[Name, Check] = {}
+    checks: dict[Name, Check | JudgeCheck] = {}
     rules: dict[Name, Rule] = {}
     repairs: Annotated[int, Field(ge=0, le=10)] = 1
     """How often the model may try again after being told what was wrong."""
@@ -94,6 +105,10 @@ class Policy(Spec):
     """The run fails where a greater share of this agent's items is rejected or errored."""
     monitor: dict[str, FieldMonitor] = {}
     """By enumerated output field, the shift beyond which the watcher rolls a release back."""
+
+    @property
+    def judges(self) -> dict[str, JudgeCheck]:
+        return {name: each for name, each in self.checks.items() if isinstance(each, JudgeCheck)}
 
     @property
     def needs_usage(self) -> bool:

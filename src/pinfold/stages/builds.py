@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 from pydantic import JsonValue
 
 from pinfold import progress, retrieval
 from pinfold.agents import validation
-from pinfold.agents.agent import Agent
+from pinfold.agents.agent import Agent, load_judges
 from pinfold.artifacts import code, comments, variables
 from pinfold.artifacts.catalog import INDEXES, Catalog, embedder_pointer, index_specs, path_of
 from pinfold.bundles import builder
@@ -50,6 +51,14 @@ def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspect
     schemas = validation.freeze_schemas(agents.values())
     for name, given, shape in uses:
         validation.check(Agent(root, catalog, name, given, schemas=schemas), agents, catalog, shape)
+    for found in flows.values():
+        for policy in found.policies:
+            judges = load_judges(
+                catalog, policy, partial(Agent, root, catalog, params=found.params)
+            )
+            validation.check_output_judges(
+                judges, policy, catalog, variables.shape_of(found.params)
+            )
     return builder.Inspection({name: found.flow for name, found in flows.items()}, schemas)
 
 

@@ -11,7 +11,7 @@ from pinfold import yaml_reader
 from pinfold.artifacts import code
 from pinfold.artifacts.catalog import Catalog
 from pinfold.bundles.project import PARAMS
-from pinfold.engine.flow_scan import StepName, find_steps
+from pinfold.engine.flow_scan import StepName, find_steps, output_policies
 from pinfold.errors import UsageError
 from pinfold.records.bundles import Flow
 
@@ -21,7 +21,9 @@ FLOWS = "flows"
 class FoundFlow(NamedTuple):
     flow: Flow
     named: list[str]
-    """The agents that it is known to use. Where it computes a name, `flow` has all the others."""
+    """The agents that it is known to use, and their judges. `flow` has any that it may use."""
+    policies: list[str]
+    """Those that it is known to give to `with_output`."""
     params: dict[str, JsonValue]
 
 
@@ -74,7 +76,11 @@ def _describe(
     # A field whose name is computed could be any that an agent sees.
     sees = [] if None in made else [f for agent in named for f in catalog.agents[agent].sees]
     needs = [field for field in dict.fromkeys(sees) if field not in made]
-    return FoundFlow(Flow(entrypoint=entrypoint, agents=agents, needs=needs), named, params)
+    policies = output_policies((step for step in steps if step.name), catalog.policies)
+    judged_by = [*(catalog.agents[name].policy for name in named), *policies]
+    judges = [judge for policy in judged_by for judge in catalog.judges_of(policy)]
+    flow = Flow(entrypoint=entrypoint, agents=agents, needs=needs)
+    return FoundFlow(flow, [*named, *judges], policies, params)
 
 
 def _check_parameters(function: object, params: JsonValue, where: str) -> None:

@@ -57,7 +57,7 @@ class FunctionAgent:
             verdict = await invocation.judge(self._unwrapped.get(text.strip(), text))
             if not verdict.violations:
                 return verdict
-            violations = invocation.tape.record_refusal(text, verdict.violations)
+            violations = invocation.refuse(text, verdict.violations)
             if not repairable:
                 raise Rejected(violations)
             invocation.use_repair(violations)

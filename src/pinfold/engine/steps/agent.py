@@ -5,9 +5,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from pinfold.agents.adapters.functions import FunctionAgent
-from pinfold.agents.invocation import Invocation
-from pinfold.agents.spec_loop import SpecLoop
+from pinfold.agents.runner import run_agent
 from pinfold.engine.context import RunContext
 from pinfold.engine.steps.base import Predicate, Step, every_item
 from pinfold.engine.steps.items import Items, Results
@@ -75,8 +73,7 @@ class AgentStep(Step):
     async def work(self, item: Item, tape: Tape) -> Outcome:
         if (stand_in := self.run.variation.skipped.get(self.name)) is not None:
             return Outcome(step=self.label, item=item.id, **self._validate(stand_in))
-        loop = FunctionAgent if self.agent.function else SpecLoop
-        work = Invocation(self.agent, tape, self.run).outcome(item, loop)
+        work = run_agent(self.agent, item, tape, self.run)
         if tracer := self.run.tracer:
             return await tracer.agent(self.name, self.agent.spec.model, tape, work)
         return await work

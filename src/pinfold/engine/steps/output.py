@@ -5,18 +5,26 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from pinfold.agents import validation
+from pinfold.agents.agent import as_judged
+from pinfold.agents.invocation import Rejected
+from pinfold.agents.limits import Meter
+from pinfold.agents.runner import Review
 from pinfold.artifacts.variables import shape_of
 from pinfold.engine.context import RunContext
+from pinfold.engine.steps.base import Predicate, every_item
 from pinfold.engine.steps.function import FunctionStep
 from pinfold.engine.tally import StepTally
-from pinfold.errors import UsageError
-from pinfold.gate.draft import Draft
+from pinfold.errors import UsageError, suggest
+from pinfold.gate.draft import FOR_JUDGES, Draft
 from pinfold.gate.verdict import Gate
-from pinfold.items import Item, ItemState
+from pinfold.items import Item, ItemFile, ItemState
+from pinfold.models import pointers
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.json_values import to_json
-from pinfold.recording.tape import CallFailed
+from pinfold.recording.tape import CallFailed, Tape
 from pinfold.records.encoding import dumps
+from pinfold.records.recording import Outcome
 from pinfold.specs import Policy
 
 
@@ -44,7 +52,8 @@ class OutputStep(FunctionStep):
         self._params = run.job.bundle.manifest.flow_params(run.job.plan.flow)
         self._policy = catalog.policies.need(policy, title) if policy else Policy()
         where = catalog.policies.documents[policy].where if policy else lambda *_: title
-        if self._policy.checks and not schema:
+        self._judges = run.agents.output_judges(policy) if policy else {}
+        if self._policy.checks.keys() - self._judges.keys() and not schema:
             raise UsageError(f"{where('checks')}: checks need the fields of {title}; pass schema=…")
         if schema or policy:
             self._gate = Gate(schema or _AnyObject, self._policy, where, (CallFailed, Diverged))
@@ -53,21 +62,73 @@ class OutputStep(FunctionStep):
                 if schema
                 else None
             )
-            self._gate.check_names({"item": None, "params": shape_of(self._params)}, output, {})
+            params = shape_of(self._params)
+            self._gate.check_names({"item": None, "params": params}, output, {})
+            if policy:
+                validation.check_output_judges(self._judges, policy, catalog, params, output)
         run.output_policies[name] = policy
 
     def tally(self) -> StepTally:
         rules = ["schema", *self._policy.checks, *self._policy.rules] if self._gate else []
-        return StepTally(self.label, "output", self._policy.max_not_accepted, rules=rules)
+        models = dict.fromkeys(pointers.title(each.agent.pointer) for each in self._judges.values())
+        asked = ", ".join(models) or None
+        return StepTally(self.label, "output", self._policy.max_not_accepted, asked, rules)
+
+    def check(self, item: Item) -> None:
+        fields = {"id", *item.fields, *item.outputs}
+        for judge, _ in self._judges.values():
+            for name in judge.spec.sees:
+                if name not in (known := fields.union(FOR_JUDGES)):
+                    raise UsageError(
+                        f'{judge.where("sees")}: the item {item.id} has no "{name}" by the time it '
+                        f"reaches {self.title}; {suggest(name, known)}"
+                    )
+                if name in fields and name in FOR_JUDGES:
+                    raise UsageError(
+                        f'{judge.where("sees")}: to a judge, "{name}" is part of the answer that '
+                        f"it judges, but the item {item.id} has such a field; rename the field"
+                    )
+            if self.run.models:
+                judge.check_files(as_judged(item), self.run.job.fallbacks)
+
+    def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
+        if not self._judges:
+            return super().map(items, where)
+        # Its judges spend in the flow's process, while the agents may be on workers.
+        self.run.spending.sync()
+        judged = super().map(items, where)
+        self.run.spending.sync()
+        return judged
+
+    async def work(self, item: Item, tape: Tape) -> Outcome:
+        outcome = await super().work(item, tape)
+        if not (self._judges and outcome.status == "accepted"):
+            return outcome
+        assert isinstance(outcome.output, dict)
+        meter, draft = Meter(self._policy), self._draft(item, outcome.output)
+        fields: dict[str, Any] = {}
+        try:
+            if violations := await Review(self._judges, tape, self.run, meter).violations(draft):
+                raise Rejected(violations)
+        except Rejected as rejection:
+            fields = {"status": "rejected", "violations": rejection.violations}
+        except CallFailed as error:
+            fields = {"status": "errored", "failure": error.failure}
+        outcome = Outcome(step=self.label, item=item.id, **fields) if fields else outcome
+        return outcome.model_copy(
+            update={"usage": meter.usage, "fallbacks": sorted(meter.fallbacks)}
+        )
 
     def compute(self, item: Item) -> dict[str, Any]:
         if (output := to_json(self._function(item))) is None:
             raise ValueError(f"{self.title} is None; return a value, or raise to fail the item")
         if self._gate is None:
             return {"output": output}
-        seen = {"id": item.id} | item.fields | item.outputs
-        verdict = self._gate.judge(dumps(output), Draft({}, item=seen, params=self._params))
+        verdict = self._gate.judge(dumps(output), self._draft(item, {}))
         return vars(verdict) | ({"status": "rejected"} if verdict.violations else {})
+
+    def _draft(self, item: Item, output: dict[str, Any]) -> Draft:
+        return Draft(output, item={"id": item.id} | item.fields | item.outputs, params=self._params)
 
     def apply(self, state: ItemState, output: JsonValue) -> ItemState:
         return state.with_output(self.name, output)
