@@ -36,6 +36,16 @@ def overall_test(suite: Suite, *, comparing: bool) -> sequential.SequentialTest:
     return sequential.PassRateTest(suite.threshold, suite.target, among=_rates_tested(suite))
 
 
+def criterion_test(
+    suite: Suite, name: str, selected: int
+) -> sequential.PassRateTest | sequential.EveryCaseTest:
+    """A criterion has its own standard, also in a comparison."""
+    threshold, target = suite.criteria[name].threshold, suite.criteria[name].target
+    if threshold is None or target is None:
+        return sequential.EveryCaseTest(selected)
+    return sequential.PassRateTest(threshold, target, among=_rates_tested(suite))
+
+
 def _rates_tested(suite: Suite) -> int:
     """The tests that could fail a healthy bundle by chance. It misses no case of an `every`."""
     return 1 + sum(not each.every for each in suite.criteria.values())
@@ -64,13 +74,9 @@ class Scoreboard:
         self.test = CriteriaTest([self.overall, *self.slices.values()], exhaustive=exhaustive)
 
     def _slice(self, name: str) -> Slice:
-        suite, selected = self.judge.spec, self._selected[name]
+        selected = self._selected[name]
         members = [number for number, case in enumerate(self.cases) if case.id in selected]
-        threshold, target = suite.criteria[name].threshold, suite.criteria[name].target
-        if threshold is None or target is None:
-            return Slice(sequential.EveryCaseTest(len(selected)), members)
-        test = sequential.PassRateTest(threshold, target, among=_rates_tested(suite))
-        return Slice(test, members)
+        return Slice(criterion_test(self.judge.spec, name, len(selected)), members)
 
     def add(self, wave: Sequence[int], trials: Sequence[Trial]) -> None:
         """`trials` are those of the bundle, and then any of the release to compare it with."""

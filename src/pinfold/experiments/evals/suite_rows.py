@@ -17,9 +17,9 @@ class SuiteRows:
         self.by_id = {row.id: {"id": row.id, **row.fields} for row in rows}
         self.columns = dict.fromkeys(["id", *(column for row in rows for column in row.fields)])
         self.withheld = [each for each in self.columns if suite.withholds(each)]
+        hidden = set(self.withheld)
         self.visible = [
             tables.Row(row.id, {k: v for k, v in row.fields.items() if k not in hidden}, row.line)
-            for hidden in [set(self.withheld)]
             for row in rows
         ]
         """The rows as the flow gets them."""
@@ -57,7 +57,13 @@ class SuiteRows:
         )
 
     def selects(self, where: Expression, case: CaseRows) -> bool:
-        if not isinstance(selected := self.evaluate(where, self.of_case(case)), bool):
+        try:
+            selected = self.evaluate(where, self.of_case(case))
+        except UsageError:
+            if self.is_unfilled(case.rows):  # It may read what is yet to be filled in.
+                return False
+            raise
+        if not isinstance(selected, bool):
             raise UsageError(
                 f"{where.where}: this gives neither true nor false for the case {case.id}; "
                 'compare the value, as in case.legal == "yes"'
