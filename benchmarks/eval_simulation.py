@@ -24,7 +24,7 @@ MOST_CASES = {0.5: 7, 0.8: 21, 0.97: 82, 0.99: 52}
 MOST_PASSES = {0.89: 0.03, 0.9: 0.05}
 LEAST_PASSES = {0.97: 0.95}
 
-CRITERIA_RUNS, CRITERIA_CASES, WAVE = 10_000, 4_000, 8
+CRITERIA_RUNS, CRITERIA_CASES, WAVE = 4_000, 4_000, 8
 CRITERIA = {
     # Each one's share of the suite, its threshold and its target.
     "a": (0.20, 0.9, 0.97),

@@ -128,6 +128,7 @@ def test_each_of_its_files_and_no_other_makes_a_new_suite(judged, caplog):
         ({}, {"sees": ["outpt"]}, 'size.yaml:1: a judge is given no "outpt"'),
         ({}, {"message": "{{ item.text }}"}, "^evals/judges/size.yaml:1: .*text"),
         ({}, {"model": "large"}, "there is no evals/judges/models/large.yaml"),
+        ({}, {"model": "{{ params.model }}"}, "no param may choose"),
         ({}, {"retrieve": {"index": "a", "query": "b"}}, 'a judge cannot use "retrieve"'),
     ],
 )

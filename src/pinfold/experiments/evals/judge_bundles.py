@@ -20,7 +20,7 @@ from pinfold.experiments.evals import judge_sources
 from pinfold.experiments.trials import TrialRunner
 from pinfold.records.bundles import MANIFEST, Flow, Kind, Manifest
 from pinfold.records.encoding import encode
-from pinfold.specs import AgentSpec, Pointer, Policy
+from pinfold.specs import AgentSpec, Check, Pointer, Policy
 
 FOLDER = "evals/judges"
 _SUBFOLDERS: dict[Kind, str] = {"model": "models", "policy": "policies"}
@@ -63,14 +63,15 @@ class JudgeFiles:
         spec, where = self.spec, self.document.where
         if key := "retrieve" if spec.retrieve else "mcp" if spec.mcp else None:
             raise UsageError(f'{where(key)}: a judge cannot use "{key}"; remove it')
+        if key := next(iter(spec.param_paths), None):
+            raise UsageError(f'{where(key)}: no param may choose a judge\'s "{key}"; name it here')
         self._add_pointer(spec.model, where("model"))
         if spec.instructions:
             self._add_prompt(spec.instructions, where("instructions"))
         references = [spec.output, spec.function, *spec.tools]
         references += [each.tool for each in spec.lookups.values()]
         if spec.policy:
-            policy = self._document("policy", spec.policy, where("policy")).validate(Policy)
-            references += [each.use for each in policy.checks.values()]
+            references += self._add_policy(spec.policy, where("policy"))
         for use in source_scan.find_uses(self._root, spec.function) if spec.function else ():
             if use.name and use.kind != "index":
                 (self._add_pointer if use.kind == "model" else self._add_prompt)(
@@ -83,6 +84,15 @@ class JudgeFiles:
             if file.is_relative_to(self._root):
                 path = file.relative_to(self._root).as_posix()
                 self._contents[path], self._sources[path] = file.read_bytes(), path
+
+    def _add_policy(self, name: str, where: str) -> Iterator[str]:
+        """Yields the references of its checks."""
+        document = self._document("policy", name, where)
+        for key, check in document.validate(Policy).checks.items():
+            if not isinstance(check, Check):
+                place = document.where("checks", key)
+                raise UsageError(f"{place}: a judge is not judged in turn; remove this check")
+            yield check.use
 
     def _add_pointer(self, name: str, where: str) -> None:
         if path_of("model", name) not in self._contents:
