@@ -10,7 +10,7 @@ from harness.ledgers import SETTINGS
 from pinfold.bundles.project import Project
 from pinfold.cli.eval import print_eval
 from pinfold.errors import UsageError
-from pinfold.experiments.evals import evaluation, exports, junit
+from pinfold.experiments.evals import evaluation, exports, junit, suites
 from pinfold.history.evidence import eval_result
 from pinfold.records.encoding import decode, encode
 from pinfold.records.evals import Eval
@@ -44,8 +44,8 @@ def test_a_rare_slice_fails_the_eval_and_the_promotion_and_skews_no_other_figure
     assert len(ledgers.endpoint.requests) == len(record.cases) == record.sampled + 5
     assert list(eval_result(record, []).labels) == ["1"]
 
+    arguments = (ledgers.store, FLOW, "production", ledgers.good, [], lambda: record)
     with pytest.raises(MoveRefused, match=r"the criterion rare failed \(.* target of 95%\)"):
-        arguments = (ledgers.store, FLOW, "production", ledgers.good, [], lambda: record)
         promotion.promote(*arguments, force=False, reason=None)
     junit.write(record, tmp_path / "junit.xml")
     tests = ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
@@ -162,7 +162,7 @@ def test_expectations_see_the_calls_and_usage_of_all_of_a_cases_parts(ledgers):
     suite = {"cases": str(cases), "expect": expect, "threshold": 0.5, "target": 0.6}
     ledgers.project.write("evals/invoices.yaml", json.dumps(suite))
     project = Project(ledgers.project.root)
-    judge = evaluation.suites.load(project, ledgers.store, "invoices", [ledgers.good.bundle], {})
+    judge = suites.load(project, ledgers.store, "invoices", [ledgers.good.bundle], {})
     record = evaluation.evaluate(ledgers.store, "invoices", ledgers.good, judge, SETTINGS)
     reasons = {case.id: case.reasons for case in record.cases}
     assert reasons == {"two": [], "three": ["cel does not hold", "python does not hold"]}
