@@ -79,6 +79,12 @@ class DvcRepo:
         own = (each for each in self._repo.index.stages if self._relative(each.path) == "dvc.yaml")
         return list(map(self._describe, own))
 
+    def holder(self, path: Path) -> DvcStage | None:
+        """The stage or .dvc file that has this path, or a folder above it, as an output."""
+        stages = self._repo.index.stages
+        found = (s for s in stages if any(path.is_relative_to(out.fs_path) for out in s.outs))
+        return next(map(self._describe, found), None)
+
     def consumers(self, output: str) -> list[str]:
         """The stages of the same dvc.yaml that depend on the one that makes `output`."""
         stage = self._producers(output)[0]

@@ -1,9 +1,11 @@
-"""Bringing what `dvc add` keeps up to date before a build.
+"""Bringing what `dvc add` keeps up to date before a build or an edit.
 
 `dvc repro` takes whatever is on disk for the truth, and rewrites the .dvc file to match. After a
 `git pull` or `git checkout` that would undo the version that git has just brought.
 """
 
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,25 +24,55 @@ def refresh(project: Project, graph: Graph) -> Graph:
         with suppress(UsageError):  # If it is needed, the pull below says so.
             dvc_pipeline.run_dvc(project.root, "fetch", *unlisted)
         graph = dvc_pipeline.read_graph(project, graph.output)
-    if behind := [file for path, file in graph.added.items() if _is_behind(project, graph, path)]:
+    if _check_out(project, graph.added, graph.added_md5):
+        graph = dvc_pipeline.read_graph(project, graph.output)
+    return graph
+
+
+def prepare_edit(project: Project, file: Path) -> str | None:
+    """Bring a file up to date if DVC keeps it. Returns what to `dvc add` after the edit."""
+    file = Path(os.path.normpath(file))
+
+    def holder() -> dvc_internals.DvcStage | None:
+        with dvc_internals.open_repo(project.dvc_folder, project.root / PARAMS) as repo:
+            return repo.holder(file)
+
+    if (stage := holder()) is None:
+        return None
+    path = Path(os.path.relpath(file, project.root)).as_posix()
+    if stage.has_command:
+        raise UsageError(
+            f"{path} is an output of the stage {stage.name}, and dvc repro would undo an edit to "
+            "it; use a file that no stage makes"
+        )
+    if project.remote and any(map(_is_folder, stage.added_md5.values())):
+        dvc_pipeline.run_dvc(project.root, "fetch", stage.file)
+        stage = holder() or stage
+    output = next(each for each in stage.outs if containing_path(path, [each]))
+    _check_out(project, {output: stage.file}, stage.added_md5)
+    return output
+
+
+def _check_out(project: Project, added: Mapping[str, str], md5s: Mapping[str, str]) -> bool:
+    """`added` has each output's .dvc file. Returns whether any was absent or stale."""
+    if behind := [file for path, file in added.items() if _is_behind(project, path, file, md5s)]:
         logger.info(f"Checking out {', '.join(behind)}")
         # Forced, since DVC would ask before it deletes a file. Each is known to be in its cache.
         command = "pull" if project.remote else "checkout"
         dvc_pipeline.run_dvc(project.root, command, "--force", *behind)
-        graph = dvc_pipeline.read_graph(project, graph.output)
-    return graph
+    return bool(behind)
 
 
 def _is_folder(md5: str) -> bool:
     return md5.endswith(".dir")
 
 
-def _is_behind(project: Project, graph: Graph, output: str) -> bool:
+def _is_behind(project: Project, output: str, dvc_file: str, md5s: Mapping[str, str]) -> bool:
     """A file is stale if it is older than its .dvc file, and a version that DVC has kept."""
-    root, dvc_file = project.root, graph.added[output]
+    root = project.root
     if not (root / output).exists():
         return True
-    wanted = {path: md5 for path, md5 in graph.added_md5.items() if containing_path(path, [output])}
+    wanted = {path: md5 for path, md5 in md5s.items() if containing_path(path, [output])}
     if not wanted:
         return False  # It has a hash of DVC 2, or none.
     named_at = (root / dvc_file).stat().st_mtime_ns
