@@ -101,6 +101,21 @@ def test_a_function_agent_gets_the_judge_s_message_as_feedback(shop):
     assert (outcomes["500"].output, asked(ran, "500")) == ({"amount": 5}, ["second"] * 2)
 
 
+def test_a_judge_may_be_a_function(shop):
+    shop.change(PLAUSIBLE, function="flows.judged:rate", instructions=None, message=None)
+    ran, outcomes = run(shop, "judged", "500", pinned=shop.build())
+    assert (outcomes["500"].output, asked(ran, "500")) == ({"amount": 42}, ["default"] * 2)
+
+
+def test_a_judge_is_sent_the_item_s_file_if_it_sees_it(shop):
+    shop.change("artifacts/agents/careful.yaml", sees=["file"], message="7")
+    shop.change("artifacts/agents/halve.yaml", sees=["file"])
+    shop.change(PLAUSIBLE, sees=["file", "output"])
+    (folder := shop.scratch()).joinpath("note.txt").write_text("The source.")
+    assert shop.run("judged", folder, shop.build()).end.counts.accepted == 1
+    assert ["The source." in each.text for each in shop.endpoint.requests] == [True, True]
+
+
 def test_a_computed_output_is_judged_and_costed(shop):
     ran, outcomes = run(shop, "computed", "7", "500", "503", "-1")
 

@@ -25,6 +25,10 @@ def halve(item, feedback):
     return {"amount": int(item["text"]) // (100 if feedback else 1)}
 
 
+def rate(item):
+    return {"score": 5 if item["output"]["amount"] < 100 else 1, "reason": "too much"}
+
+
 def parse(item):
     return {"amount": int(item["text"])}
 
