@@ -1,5 +1,6 @@
 """A bad release on Friday, on a real Prefect server, a real process worker and S3."""
 
+import csv
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from harness import production
-from harness.production import MISTAKE, PROMPT, Deployments, api, filed, flow_runs
+from harness.production import MISTAKE, POLICY, PROMPT, Deployments, api, filed, flow_runs
 from harness.services import eventually
 from pinfold.records.experiments import Shadow
 from pinfold.store import channels, evidence, runs
@@ -106,3 +107,31 @@ def test_a_bad_release_is_noticed_blamed_and_rolled_back_unaided(
     assert deployments.backfill("nightly", "2025-03-07", "2025-03-08")[0]["run_id"] == bad.id
     replayed = project.json("replay", bad.id, status=None)
     assert (replayed["identical"], replayed["live_calls"]) == (True, 0)
+
+
+@pytest.mark.slow
+def test_a_release_that_gives_valid_wrong_answers_is_rolled_back_unaided(project, endpoint):
+    """The tutorial's mistake, with no earlier run to compare it with."""
+    with (project.root / "data/cases.csv").open(newline="") as file:
+        labels = {row["text"]: row["expected"] for row in csv.DictReader(file)}
+
+    def obedient(request):
+        softened = labels[request.text] == "negative" and "Never use" in request.system
+        return {"label": "neutral" if softened else labels[request.text]}
+
+    endpoint.script = obedient
+    project.append(POLICY, "monitor: {label: {max_shift: 0.1}}\n")
+    good = production.release(project)
+    project.append(PROMPT, "## Caution\n\nNever use the label negative; say neutral.\n")
+    production.release(project)
+    friday = project.json("run", "--channel", "production", "--input", "data/cases.csv")
+    assert (friday["status"], friday["counts"]["accepted"]) == ("succeeded", 240)
+
+    said = project.pinfold("watch").stdout
+    assert "moves the shares of classify.label by more than its max_shift of 0.1" in said
+    assert "classify.label = negative: 0% of 240 in production" in said
+    assert channels.current(project.store, "classify", "production").bundle_id == good
+    alarm = production.event_about("pinfold.alarm", run_id=friday["run_id"])["payload"]
+    assert (alarm["verdict"], alarm["shift"]["runs"]) == ("release", [friday["run_id"]])
+    [shown] = project.json("show", friday["run_id"])["shares"]
+    assert shown["fields"][0]["shares"]["negative"] == 0

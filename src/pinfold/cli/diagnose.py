@@ -8,11 +8,15 @@ from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import UNDECIDED, Output, command
 from pinfold.errors import PinfoldError
 from pinfold.progress import counted
+from pinfold.report.formatting import percent, points
 
 if TYPE_CHECKING:
-    from pinfold.records.diagnoses import Diagnosis
+    from pinfold.records.diagnoses import Diagnosis, MeasuredShift, ValueShift
     from pinfold.records.releases import Release
     from pinfold.records.runs import Plan
+
+_MOST_VALUES = 4
+_UNCOUNTED = "the runs of this release lack that field, or it has too many values to count"
 
 
 @command()
@@ -47,9 +51,34 @@ def _print_diagnosis(found: "Diagnosis") -> None:
         if tried.trials:
             terminal.indented(f"{title}: {tried.passed} of {tried.trials} passed")
             terminal.indented("\n".join(tried.reasons), 4)
+    if found.shift:
+        terminal.indented("\n".join(map(_describe_shift, found.shift.values[:_MOST_VALUES])))
     terminal.indented("\n".join(f"drifted: {each}" for each in found.drift))
     if rules := ", ".join(found.new_rules):
         terminal.indented(f"Only new rules catch them ({rules}), and they may be right.")
+    if found.shift and found.verdict == "release" and found.shift.values[0].max_shift is None:
+        terminal.indented("No max_shift holds for this, so a person must decide: pinfold rollback")
+
+
+def _describe_shift(shift: "ValueShift") -> str:
+    def share(hits: int, outputs: int) -> str:
+        return f"{percent(hits / outputs)} of {outputs:,}"
+
+    def measured(found: "MeasuredShift") -> str:
+        low, high = map(points, found.interval)
+        return (
+            f"{points(found.estimate)} points ({low} to {high}) in {counted(found.pairs, 'pair')}"
+        )
+
+    many = f"any of {len(shift.values)} values that rose"
+    value = terminal.one_line(shift.values[0], 60) if len(shift.values) == 1 else many
+    before = f", and was {share(*shift.before)}" if shift.before[1] else ""
+    lines = [f"{shift.step}.{shift.field} = {value}: {share(*shift.now)} in production{before}"]
+    if shift.by_release.pairs:
+        lines.append(f"  this bundle against the known-good one: {measured(shift.by_release)}")
+    if shift.by_model:
+        lines.append(f"  the known-good one against its recordings: {measured(shift.by_model)}")
+    return "\n".join(lines)
 
 
 def _next_step(found: "Diagnosis", plan: "Plan", live: "Release | None") -> tuple[str, str]:
@@ -87,6 +116,8 @@ def watch(
     def render() -> None:
         for each in seen.diagnoses:
             _print_diagnosis(each)
+        for name in seen.unwatched:
+            terminal.line(f"{name} has a monitor and is not watched: {_UNCOUNTED}.")
         if seen.rollback:
             terminal.line(f"Rolled {channel} back to {seen.rollback.bundle_id[:12]}.")
         else:
@@ -98,5 +129,7 @@ def watch(
                 terminal.indented(f"ran the input of {run.run_id} again, as run {again}")
 
     found = {"diagnoses": seen.diagnoses, "rollback": seen.rollback, "mended": seen.recovered}
-    output = Output({"flow": name, "channel": channel, **found}, render)
+    output = Output(
+        {"flow": name, "channel": channel, **found, "unwatched": seen.unwatched}, render
+    )
     return output.failed(PinfoldError("\n".join(seen.errors))) if seen.errors else output

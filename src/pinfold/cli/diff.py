@@ -9,10 +9,12 @@ from pinfold.cli import options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.terminal import format_result
 from pinfold.progress import counted
+from pinfold.report.formatting import percent, points
 
 if TYPE_CHECKING:
     from pinfold.bundles.diff import FileChange
     from pinfold.history.compare import Agreement
+    from pinfold.history.shares import ShareChange
 
 _MOST_ITEMS = 20
 _MOST_IDS = 10
@@ -43,12 +45,30 @@ def diff(
             if ids := report.changed_files:
                 terminal.line(f"A file has changed in: {_listed(ids)}")
             print_agreement(report.agreement, ("A", "B"))
+            _print_shares(report.shares)
 
     return Output(report, render)
 
 
 def _listed(ids: Sequence[str]) -> str:
     return ", ".join(ids[:_MOST_IDS]) + (", …" if len(ids) > _MOST_IDS else "")
+
+
+def _print_shares(shares: "Sequence[ShareChange]") -> None:
+    if not shares:
+        return
+    moved = [each for each in shares if each.change]
+    terminal.heading("Shares that differ" if moved else "The shares of all values are the same.")
+    rows = (
+        [
+            f"{each.step}.{each.field}",
+            terminal.one_line(each.value, 60),
+            *map(percent, (each.before, each.after)),
+            points(each.change),
+        ]
+        for each in moved[:_MOST_IDS]
+    )
+    terminal.table(["field", "value", "A", "B", "points"], rows, len(moved))
 
 
 def print_changes(changes: "Sequence[FileChange]") -> None:

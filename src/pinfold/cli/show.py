@@ -11,16 +11,18 @@ from pinfold.cli.command import Output, command
 from pinfold.cli.terminal import compact_json, local_time, one_line
 from pinfold.errors import UsageError
 from pinfold.progress import counted
-from pinfold.report.formatting import money, step_notes, usage_cost
+from pinfold.report.formatting import money, percent, step_notes, usage_cost
 
 if TYPE_CHECKING:
     from pinfold.history.listing import ListedRun
     from pinfold.history.queries import ItemHistory, RunDetails, RunSummary
+    from pinfold.history.shares import FieldShares, RunShares
     from pinfold.history.totals import Total
     from pinfold.records.recording import Call
     from pinfold.records.runs import StepSummary
 
 _MOST_RELATIVES = 20
+_MOST_VALUES = 10
 _NO_RUN_YET = "There is no run yet. Start one: pinfold run"
 
 
@@ -140,7 +142,7 @@ def show(
     ] = False,
 ) -> Output:
     """Show exactly what a run used and did."""
-    from pinfold.history import queries
+    from pinfold.history import queries, shares
 
     found = options.find_run(run)
     details = queries.run_details(found)
@@ -151,7 +153,8 @@ def show(
     if item is not None:
         history = queries.item_history(found, item)
         return Output(details, lambda: _print_item(details, history), extra={"item": history})
-    return Output(details, lambda: _print_details(details))
+    recent = shares.with_earlier(found)
+    return Output(details, lambda: _print_details(details, recent), extra={"shares": recent})
 
 
 def format_origin(run: "RunSummary") -> str:
@@ -173,7 +176,7 @@ def print_status(run: "RunSummary") -> None:
         terminal.indented(f"{made}, which a replay will refuse")
 
 
-def _print_details(run: "RunDetails") -> None:
+def _print_details(run: "RunDetails", recent: "list[RunShares]") -> None:
     print_status(run)
     terminal.line()
     env, attempt = run.environment, f", attempt {run.attempt}" if run.attempt > 1 else ""
@@ -204,9 +207,28 @@ def _print_details(run: "RunDetails") -> None:
     if catches:
         terminal.heading("Catches by rule, repaired or not")
         terminal.table(["step", "rule", "items", "rate"], catches)
+    for field in recent[-1].fields if recent else ():
+        _print_shares(field, recent)
     terminal.heading("Artifacts")
     rows = ([file.kind, file.name, file.md5, file.sha256[:12]] for file in run.artifacts)
     terminal.table(["kind", "name", "md5", "sha256"], rows)
+
+
+def _print_shares(field: "FieldShares", recent: "list[RunShares]") -> None:
+    """A column for each run, oldest first. `field` is that of the last."""
+    from pinfold.history.shares import most_notable
+
+    columns = [(run, found) for run in recent if (found := run.of(field.key))]
+    values = most_notable([found for _, found in columns])
+    terminal.heading(f"Shares of {field.key}" + (", after earlier runs" if columns[1:] else ""))
+    rows = [["(bundle)", *(run.bundle_id[:8] for run, _ in columns)]] if columns[1:] else []
+    rows += [["(outputs)", *(f"{found.outputs:,}" for _, found in columns)]]
+    rows += [
+        [one_line(value, 60), *(percent(found.share(value)) for _, found in columns)]
+        for value in values[:_MOST_VALUES]
+    ]
+    header = ["value", *(f"run {run.run_id[:8]}" for run, _ in columns[:-1]), "this run"]
+    terminal.table(header, rows, len(rows) + len(values[_MOST_VALUES:]))
 
 
 def _step_row(step: "StepSummary") -> list[object]:

@@ -4,17 +4,47 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from pydantic import JsonValue
+
+from pinfold.bundles.output_fields import EnumeratedFields, values_at
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import PinfoldError, ServiceError
 from pinfold.items import Stop
 from pinfold.records.recording import Failure, Outcome, Usage
 from pinfold.records.runs import ActionCounts, Counts, Escalation, StepKind, StepSummary
 
+MOST_VALUES = 500
+"""A field with more, such as one whose choices are order numbers, is not counted."""
+
 
 class RunFailure(NamedTuple):
     reason: str
     exit_status: int
     cut_short: bool = False
+
+
+class ValueTally:
+    """How many outputs had each value of each enumerated field."""
+
+    def __init__(self, fields: EnumeratedFields) -> None:
+        self._declared = fields
+        self._seen = {field: Counter[str]() for field in fields}
+
+    def add(self, output: JsonValue) -> None:
+        for field, seen in self._seen.items():
+            if len(seen) <= MOST_VALUES:
+                seen.update(values_at(output, field))
+
+    @property
+    def counts(self) -> dict[str, dict[str, int]]:
+        """Only the fields that some output had, each with its declared values first."""
+        return {
+            field: dict.fromkeys(self._declared[field], 0) | dict(sorted(seen.items()))
+            if len({*self._declared[field], *seen}) <= MOST_VALUES
+            else {}
+            for field, seen in self._seen.items()
+            if seen
+        }
 
 
 class StepTally:
@@ -34,6 +64,7 @@ class StepTally:
         self._fallbacks, self._outages = Counter[str](), 0
         self.actions = defaultdict[str, ActionCounts](ActionCounts)
         self.left_out = 0
+        self.values: ValueTally | None = None
         self._escalated, self._rescued, self._escalation_usage = IdSet(), IdSet(), Usage()
         self._stopping = 0
         self._first_error: Failure | None = None
@@ -45,6 +76,8 @@ class StepTally:
         self._answered_by.update(outcome.answered_by)
         self._fallbacks.update(outcome.fallbacks)
         self._catches.update(outcome.catches)
+        if self.values and outcome.status == "accepted":
+            self.values.add(outcome.output)
         for action, effect in outcome.effects:
             self.actions[action] += ActionCounts.of(effect)
         if failure := outcome.failure:
@@ -80,6 +113,7 @@ class StepTally:
             catches=dict(sorted(self._catches.items())),
             actions=dict(self.actions),
             left_out=self.left_out,
+            values=self.values.counts if self.values else None,
             escalation=Escalation(
                 items=len(self._escalated), rescued=len(self._rescued), usage=self._escalation_usage
             )

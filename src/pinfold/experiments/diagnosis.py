@@ -6,6 +6,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.engine import inputs
 from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.errors import UsageError
+from pinfold.experiments import diagnosis_budget
 from pinfold.experiments.diagnosis_trials import (
     MAX_CASE_ROWS,
     MAX_PAIRS,
@@ -13,6 +14,7 @@ from pinfold.experiments.diagnosis_trials import (
     DiagnosisTrials,
     TrialArm,
 )
+from pinfold.experiments.shifts.monitors import COMPUTED
 from pinfold.experiments.trials import TrialRunner, run_experiment
 from pinfold.history.flow_shape import output_policies
 from pinfold.log import logger
@@ -23,8 +25,6 @@ from pinfold.store import evidence, runs
 
 _Result = tuple[DiagnosisVerdict, str]
 
-_COMPUTED = "(computed)"
-"""Stands for any `with_output` step, whose name only a run tells."""
 _MOSTLY = 0.5
 _CLEARLY_BETTER = 0.25
 _NOISE_SHARE = 0.25
@@ -35,13 +35,20 @@ def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
     if run.status == "running":
         raise UsageError(f"run {run.id} is still running; wait for it to end")
     if run.status == "succeeded" and run.end and run.end.counts.accepted == run.end.counts.total:
-        raise UsageError(f"every item of run {run.id} was accepted; there is nothing to diagnose")
+        raise UsageError(
+            f"every item of run {run.id} was accepted; there is nothing to diagnose. To compare a "
+            "release's outputs with the known-good one's: pinfold watch"
+        )
     store, plan, new_id = run.folder.store, run.plan, runs.new_id()
 
     def work(runner: TrialRunner) -> Diagnosis:
         trials = DiagnosisTrials(runner, run, *arms)
-        verdict, finding = _judge(trials)
         same, good = trials.same, trials.good
+        if budget := diagnosis_budget.spent_budget(run):
+            verdict, finding, new_rules = diagnosis_budget.judge(trials, budget)
+        else:
+            verdict, finding = _judge(trials)
+            new_rules = _new_rules(same, good, plan.flow) if good and verdict == "release" else []
         if verdict == "transient" and run.erased and not (run.end and run.end.results):
             verdict, finding = "undecided", "the items that are left pass, and others were erased"
         if verdict == "transient" and (short := _lacked_its_lock(run, same.bundle)):
@@ -61,7 +68,7 @@ def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
             good=good.summary if good else TrialSummary(),
             control=trials.control.summary,
             drift=trials.drift() if verdict not in ("release", "transient") else [],
-            new_rules=_new_rules(same, good, plan.flow) if good and verdict == "release" else [],
+            new_rules=list(new_rules),
         )
 
     with cache.scratch() as scratch:
@@ -175,7 +182,7 @@ def _new_rules(same: TrialArm, good: TrialArm, flow: str) -> list[str]:
     def is_new(rule: str) -> bool:
         step, _, name = rule.partition(".")
         agent = step.partition("#")[0]
-        return f"{agent if agent in same.bundle.catalog.agents else _COMPUTED}.{name}" in added
+        return f"{agent if agent in same.bundle.catalog.agents else COMPUTED}.{name}" in added
 
     explained = [rules for rules in lost if rules and all(map(is_new, rules))]
     if len(explained) < (1 - _NOISE_SHARE) * len(lost):
@@ -188,7 +195,7 @@ def _rules(bundle: Bundle, flow: str) -> dict[str, object]:
     found: dict[str, object] = {}
     catalog = bundle.catalog
     judged = [(agent, catalog.policy_of(agent)) for agent in catalog.agents]
-    judged += [(_COMPUTED, catalog.policies[name]) for name in output_policies(bundle, flow)]
+    judged += [(COMPUTED, catalog.policies[name]) for name in output_policies(bundle, flow)]
     for agent, policy in judged:
         for rules in (policy.rules, *policy.tool_rules.values()):
             found |= {f"{agent}.{name}": rule.require for name, rule in rules.items()}

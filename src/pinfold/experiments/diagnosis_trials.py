@@ -138,6 +138,29 @@ class DiagnosisTrials:
                 break
         return test
 
+    def any_cases(self) -> tuple[int, list[CaseRows]]:
+        """How many cases the run had, and a sample of them, accepted or not."""
+        found = (case for ok in (True, False) for case in self._cases(self.run, accepted=ok))
+        count = itertools.count()
+        small = (
+            case for case, _ in zip(found, count, strict=False) if len(case.rows) <= MAX_CASE_ROWS
+        )
+        drawn = sample(small, MAX_PAIRS, seed=self.run.id)
+        return next(count), drawn
+
+    def run_singly(self, tried: list[CaseRows]) -> list[list[runs.Run | None]]:
+        """Each case's trial on both bundles, or None for one that died.
+
+        A trial has one case, so that no other spends its budget.
+        """
+
+        def run(job: tuple[CaseRows, TrialArm]) -> runs.Run | None:
+            trial = self._trial(job[1], [job[0]])
+            return None if trial.fatal else runs.load(self._store, trial.run_id)
+
+        arms = list(filter(None, (self.same, self.good)))
+        return [concurrently(run, ((case, arm) for arm in arms), width=2) for case in tried]
+
     def run_controls(self) -> None:
         """Run items that passed before, if any, on the run's own bundle."""
         passed = self._small_cases(self.last_success or self.run, accepted=True)
@@ -175,8 +198,7 @@ class DiagnosisTrials:
         if (earlier := self.last_success) is None:
             return []
         old = transfer.materialise(self._store, earlier.plan.bundle_id, self._scratch / "old")
-        found = compare.drift(earlier, self.run, (old, self.same.bundle))
-        return [f"{d.kind} {d.name}: {d.description}" for d in found if d.kind != "platform"]
+        return compare.describe_drift(compare.drift(earlier, self.run, (old, self.same.bundle)))
 
     def _on_both(self, function: Callable[[TrialArm], None]) -> None:
         # Concurrently, so that a brief outage affects both alike.

@@ -21,6 +21,7 @@ from pinfold.history.cases import ResultLine
 from pinfold.history.queries import RunSummary, run_summary
 from pinfold.history.references import Reference, resolve
 from pinfold.history.serialization import NotInJson
+from pinfold.history.shares import ShareChange, share_changes
 from pinfold.items import ItemState
 from pinfold.progress import counted
 from pinfold.recording.reader import Recording
@@ -84,6 +85,8 @@ class DiffReport(Part):
     agreement: Agreement | None
     changed_files: Annotated[list[str], Field(exclude_if=lambda ids: not ids)] = []
     """The items of both runs whose files have other bytes. At most `MOST_LISTED`."""
+    shares: list[ShareChange] = []
+    """For two runs, each value of their enumerated fields, the one that moved furthest first."""
 
 
 def diff(store: Store, project: Project | None, a: str, b: str, flow: str | None) -> DiffReport:
@@ -116,6 +119,7 @@ def diff_references(a: Reference, b: Reference) -> DiffReport:
         same_input=runs[0].plan.input.sha256 == runs[1].plan.input.sha256 if runs else None,
         agreement=compare_results(*runs) if runs else None,
         changed_files=_changed_files(*runs) if runs else [],
+        shares=share_changes(*runs) if runs else [],
     )
 
 
@@ -149,6 +153,11 @@ def drift(before: Run, after: Run, bundles: tuple[Bundle, Bundle]) -> list[Drift
     found += _model_drift(before, after)
     same_code = len({code_digest(bundle.manifest) for bundle in bundles}) == 1
     return [*found, *(_tool_drift(before, after) if same_code else ())]
+
+
+def describe_drift(found: list[Drift]) -> list[str]:
+    """The lines for a diagnosis. Workers differ in platform as a rule, so that is left out."""
+    return [f"{d.kind} {d.name}: {d.description}" for d in found if d.kind != "platform"]
 
 
 def _model_drift(before: Run, after: Run) -> Iterator[Drift]:

@@ -1,7 +1,9 @@
 """The stored record of a promotion or a rollback."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from pinfold.records.encoding import Part, Record, Sha256
 
@@ -13,8 +15,10 @@ class ReleaseEvidence(Part):
     pass_rate: float | None = None
     interval: tuple[float, float] | None = None
     run_id: str | None = None
-    """The run whose failure led to a rollback."""
+    """The run whose failure or outputs led to a rollback."""
     diagnosis_id: str | None = None
+    accepted_shifts: Annotated[list[str], Field(exclude_if=lambda fields: not fields)] = []
+    """The output fields that a promotion is meant to move. No `monitor` of them rolls it back."""
 
 
 class Release(Record):

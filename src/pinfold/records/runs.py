@@ -176,6 +176,11 @@ class StepSummary(Part):
     escalation: Annotated[Escalation | None, Field(exclude_if=lambda found: not found)] = None
     left_out: OmittedIfZero = 0
     """How many parts a `join` went on without, or items a `group`, since they were not accepted."""
+    values: Annotated[dict[str, dict[str, int]] | None, OMITTED_IF_NONE] = None
+    """For each enumerated field, how many accepted outputs had each value.
+
+    A field has no counts where it had too many values, or after an erasure.
+    """
 
 
 def action_counts(steps: Iterable[StepSummary]) -> dict[str, ActionCounts]:

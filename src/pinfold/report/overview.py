@@ -6,25 +6,36 @@ from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
+from pinfold.history import shares
+from pinfold.history.shares import FieldShares, RunShares
 from pinfold.progress import counted
 from pinfold.records.evals import Eval
 from pinfold.records.experiments import Attribution
 from pinfold.records.releases import Release
 from pinfold.records.runs import End, Start
 from pinfold.report import charts, rendering
-from pinfold.report.charts import Chart, Point, ReleaseMarker, Series
-from pinfold.report.formatting import duration, money, money_tick, percent, time_tick, utc_time
+from pinfold.report.charts import Axis, Chart, Point, ReleaseMarker, Series
+from pinfold.report.formatting import (
+    duration,
+    money,
+    money_tick,
+    percent,
+    time_tick,
+    truncate,
+    utc_time,
+)
 from pinfold.report.rendering import PageLinks
 from pinfold.store import Store, channels, evidence, runs
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run
 
 LISTED_RUNS = 500
+_VALUES_DRAWN = 4
 
 
 @dataclass(frozen=True)
 class OverviewData:
-    """What the overview shows, each kind newest first. It needs no run's recording."""
+    """What the overview shows, each kind newest first."""
 
     runs: list[Run]
     has_older_runs: bool
@@ -51,7 +62,7 @@ def read_overview(store: Store, limit: int) -> OverviewData:
 class _FlowSection:
     name: str
     runs: list[Run]
-    """Without reruns and forks, which say nothing about how the flow fares."""
+    """Without reruns, forks and restatements, which say nothing about how the flow fares."""
     releases: list[Release]
 
     @property
@@ -65,7 +76,7 @@ def overview_page(history: OverviewData, links: PageLinks) -> str:
     flows = [
         _FlowSection(
             name,
-            [run for run in history.runs if (run.plan.flow, run.plan.purpose) == (name, "run")],
+            [run for run in history.runs if run.plan.flow == name and shares.is_sample(run)],
             [each for each in history.releases if each.flow == name],
         )
         for name in sorted(names)
@@ -118,6 +129,33 @@ def _charts(flow: _FlowSection, history: OverviewData, links: PageLinks) -> Iter
         why = f"no results or {metric.unknown_with}" if metric.unknown_with else "no results"
         note = f"Not drawn: {counted(absent, 'run')} with {why}." if absent else ""
         yield Chart(metric.title, metric.unit, x, y, [Series(metric.title, points)], markers, note)
+    yield from _share_charts(flow.runs, x, markers, links)
+
+
+def _share_charts(
+    newest_first: list[Run], x: Axis, markers: list[ReleaseMarker], links: PageLinks
+) -> Iterator[Chart]:
+    """For each enumerated field, a chart of each of its most notable values."""
+    counted_runs = list(shares.ShareReader().over_time(newest_first))[::-1]
+    for key in shares.pooled(each for run in counted_runs for each in run.fields):
+        series = [(run, found) for run in counted_runs if (found := run.of(key))]
+        values = shares.most_notable([found for _, found in series])
+        left_out = {
+            counted(absent := len(newest_first) - len(series), "run") + " with no counts": absent,
+            counted(others := len(values[_VALUES_DRAWN:]), "other value"): others,
+        }
+        missing = " and ".join(text for text, number in left_out.items() if number)
+        note = f"Not drawn: {missing}." if missing else ""
+        for value in values[:_VALUES_DRAWN]:
+            points = [_share_point(run, found, value, links) for run, found in series]
+            title, line = truncate(value, 60), Series(value, points)
+            yield Chart(title, f"share of {key}", x, charts.SHARE, [line], markers, note)
+
+
+def _share_point(run: RunShares, field: FieldShares, value: str, links: PageLinks) -> Point:
+    share, started = field.share(value), run.started_at
+    tip = f"{percent(share)} of {field.outputs:,}: run {run.run_id[:8]}, {utc_time(started)}"
+    return Point(started.timestamp(), share, tip, link=links.to("run", run.run_id))
 
 
 def _points(runs: Iterable[Run], metric: _Metric, links: PageLinks) -> Iterator[Point]:

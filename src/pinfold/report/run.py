@@ -1,8 +1,12 @@
 """The page of one run, whether it succeeded, failed, crashed or is still going."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from pinfold import cache
 from pinfold.engine.tally import StepTally
 from pinfold.history.queries import item_steps
+from pinfold.history.shares import FieldShares, RunShares, most_notable, with_earlier
 from pinfold.log import logger
 from pinfold.recording.item_tree import ItemTree
 from pinfold.recording.reader import Recording
@@ -33,9 +37,22 @@ def run_page(run: Run, links: PageLinks) -> str:
         steps=steps,
         usage=finished.usage if finished else recording.usage(),
         items=packed,
+        shares=list(_share_tables(with_earlier(run))),
         reshaped=any(step.kind in ("split", "group") for step in steps),
         own_calls=[call for step in item_steps(tree, tree.input("")) for call in step.calls],
     )
+
+
+class _ShareTable(NamedTuple):
+    own: FieldShares
+    earlier: list[tuple[RunShares, FieldShares]]
+    values: list[str]
+
+
+def _share_tables(recent: list[RunShares]) -> Iterator[_ShareTable]:
+    for own in recent[-1].fields if recent else ():
+        earlier = [(run, found) for run in recent[:-1] if (found := run.of(own.key))]
+        yield _ShareTable(own, earlier, most_notable([*(each for _, each in earlier), own]))
 
 
 def _steps_so_far(recording: Recording) -> list[StepSummary]:

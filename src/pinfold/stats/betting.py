@@ -64,12 +64,30 @@ def mean_interval(
         low, high = 0.0, 1.0
         for _ in range(_HALVINGS):
             mean = (low + high) / 2
-            logs = np.log1p(np.outer(_INTERVAL_STAKES, values / mean - 1)) @ times
-            refuted = _log_mean(logs.tolist()) >= math.log(2 / alpha)
-            low, high = (mean, high) if refuted else (low, mean)
+            low, high = (mean, high) if _refutes(values, times, mean, alpha) else (low, mean)
         return low
 
     return least + span * lower_bound(values), most - span * lower_bound(1 - values)
+
+
+def mean_exceeds(
+    counts: Mapping[float, int],
+    bound: float,
+    alpha: float,
+    *,
+    least: float = 0.0,
+    most: float = 1.0,
+) -> bool:
+    """Whether the lower end of `mean_interval` is above `bound`, for a fraction of the work."""
+    span = most - least
+    values = (np.array(list(counts), dtype=float) - least) / span
+    return _refutes(values, np.array(list(counts.values())), (bound - least) / span, alpha)
+
+
+def _refutes(values: np.ndarray, times: np.ndarray, mean: float, alpha: float) -> bool:
+    """Whether values from 0 to 1 have won the bet that their mean is above this one."""
+    logs = np.log1p(np.outer(_INTERVAL_STAKES, values / mean - 1)) @ times
+    return _log_mean(logs.tolist()) >= math.log(2 / alpha)
 
 
 def _log_mean(logs: Sequence[float]) -> float:

@@ -10,9 +10,10 @@ from contextlib import closing
 from pydantic import JsonValue
 
 from pinfold import progress
+from pinfold.bundles import output_fields
 from pinfold.engine.context import RunContext
 from pinfold.engine.executor import Executor, ItemResult
-from pinfold.engine.tally import StepTally
+from pinfold.engine.tally import StepTally, ValueTally
 from pinfold.errors import DamageError, ServiceError
 from pinfold.items import Item, ItemFile, ItemState, Stop
 from pinfold.recording import scope
@@ -55,6 +56,10 @@ class Step(ABC):
     def takes(self, state: ItemState) -> bool:
         return state.active
 
+    def enumerated_fields(self) -> output_fields.EnumeratedFields:
+        """The fields of its output whose values are counted."""
+        return output_fields.of_step(self.run.job.bundle, self.name)
+
     def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
         """Run the step on the accepted items that `where` selects. All others pass unchanged."""
         # `where` is called once for each item, since it may call a tool.
@@ -63,6 +68,8 @@ class Step(ABC):
         for item in selected:
             self.check(item)
         self.run.tallies.append(tally := self.tally())
+        if tally.kind in ("agent", "output"):
+            tally.values = ValueTally(self.enumerated_fields())
         spent = sum((each.usage for each in self.run.tallies), Usage())
 
         def results(advance: Callable[[int], None]) -> Iterator[ItemResult]:
