@@ -63,15 +63,20 @@ def in_effect(
     store: Store, run_id: str, known: Iterable[ActionInEffect] = ()
 ) -> list[ActionInEffect]:
     """The run's actions, newest first. Those that are `known` are not read again."""
+    by_name = {each.name: each for each in known}
+    new = (name for name in store.keys(requests_prefix(run_id)) if name not in by_name)
+    found = (each for each in [*by_name.values(), *look_up(store, new)] if each.in_effect)
+    return sorted(found, key=lambda each: each.began, reverse=True)
 
-    def look_up(name: str) -> ActionInEffect:
+
+def look_up(store: Store, requests: Iterable[str]) -> list[ActionInEffect]:
+    """The actions whose requests have these keys in the store."""
+
+    def read(name: str) -> ActionInEffect:
         request = store.read(name, ActionRequest)
         return ActionInEffect(request, name, KeyHistory.of(store, request.action, request.key))
 
-    by_name = {each.name: each for each in known}
-    new = (name for name in store.keys(requests_prefix(run_id)) if name not in by_name)
-    found = (each for each in [*by_name.values(), *in_parallel(look_up, new)] if each.in_effect)
-    return sorted(found, key=lambda each: each.began, reverse=True)
+    return list(in_parallel(read, requests))
 
 
 def undo(actions: list[ActionInEffect]) -> Iterator[UndoResult]:

@@ -29,7 +29,7 @@ GROUPS = {
     "Runs": ["run", "runs", "show", "diff", "report"],
     "Rebuilding a run": ["replay", "rerun", "checkout"],
     "Actions": ["undo", "settle"],
-    "Releases": ["eval", "promote", "rollback", "history", "diagnose", "watch"],
+    "Releases": ["eval", "plan", "promote", "rollback", "restate", "history", "diagnose", "watch"],
     "Scheduling": ["deploy", "serve", "backfill"],
     "Experiments": ["fork", "ablate", "bisect", "shadow", "factors"],
     "The store": ["verify", "gc"],

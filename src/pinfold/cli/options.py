@@ -33,6 +33,17 @@ RunEnvOpt = Annotated[
 OutOpt = Annotated[
     str | None, Option(metavar="FILE", help="Write the results: .jsonl, .csv or .parquet.")
 ]
+FromOpt = Annotated[
+    str | None, Option("--from", metavar="CHANNEL", help="Use the bundle that this channel has.")
+]
+RecentOpt = Annotated[
+    str | None,
+    Option(
+        metavar="TIME",
+        help="Take the runs since this day, time or age, such as 7d. The default is the 30 days "
+        "up to the channel's latest run.",
+    ),
+]
 RevOpt = Annotated[str | None, Option(help="Use a commit or tag, not the working tree.")]
 SchedulerOpt = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to use.")]
 TaskRunnerOpt = Annotated[

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect import runtime
 from prefect.exceptions import TerminationSignal
@@ -36,6 +36,8 @@ from pinfold.records.runs import Counts, End, Ending, Start
 from pinfold.store import input_files, item_index, liveness, runs
 from pinfold.store.fencing import Fenced, Superseded
 
+C = TypeVar("C", bound=RunContext)
+
 INTERRUPTED = 130
 _INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
@@ -63,6 +65,12 @@ class AttemptRunner:
             for name in job.bundle.manifest.flows[job.plan.flow].agents:
                 with self._seal.applied():
                     self._agents.load(name)
+
+    def replay_in(self, kind: type[C]) -> tuple[AttemptResult, C]:
+        """Replay with a context that has its own answer to a call that the recording lacks."""
+        assert self.job.replay
+        run = kind(self.job, self.job.replay, self._agents, seal=self._seal)
+        return self._run_to_end(run), run
 
     def attempt(self) -> AttemptResult:
         """Every ending but a crash is recorded. An interruption is then raised again."""
@@ -99,6 +107,9 @@ class AttemptRunner:
                     _end(run, "failed", _failure(run, error))
             raise
         failure = next(filter(None, (tally.failure for tally in run.tallies)), None)
+        if failure and run.stopped and self.job.plan.restates:
+            # Its errors must not replace answers that were good enough until now.
+            return AttemptResult(_end(run, "failed", failure))
         return AttemptResult(_end(run, "failed" if failure else "succeeded", failure, results))
 
     def _call_flow(self, run: RunContext) -> Results:
@@ -118,9 +129,7 @@ class AttemptRunner:
         run.record(outcome, tape.live_model_calls)
         if error:
             raise error
-        if job.replay and (left := run.recordings[0].first_not_replayed(run.attempt)):
-            reason = "the run took this step with this item, and the replay did not"
-            raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
+        run.check_replayed()
         if not isinstance(results, Results):
             raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
         if job.plan.purpose != "trial":

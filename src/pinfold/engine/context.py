@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
@@ -15,6 +15,7 @@ from pinfold.actions.context import ActionContext
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import tracing
 from pinfold.agents.budgets import Spending
+from pinfold.engine.borrowing import Borrower
 from pinfold.engine.executor import Executor, LocalExecutor
 from pinfold.engine.job import Job
 from pinfold.engine.lineage import Computed
@@ -25,12 +26,13 @@ from pinfold.models.client import ModelClient, connections_for
 from pinfold.prefect_api import internals
 from pinfold.processes import children
 from pinfold.recording import journal, scope, stand_ins
+from pinfold.recording.divergence import Diverged, Divergence
 from pinfold.recording.reader import Recording
 from pinfold.recording.seal import Seal
 from pinfold.recording.tape import Hook, Recorder, Tape
 from pinfold.records.recording import Outcome
 from pinfold.secrets import Secrets
-from pinfold.store import Store, runs
+from pinfold.store import runs
 from pinfold.store.fencing import Fence
 from pinfold.store.file_cache import FileCache
 
@@ -71,12 +73,12 @@ class RunContext:
         """Whether this is a replay of a run from which groups have been erased."""
         if job.replay:
             stored = runs.load(store, run_id, attempt)
-            self.recordings, self.lacks_groups = [Recording.of(stored)], bool(stored.erased_groups)
+            self.recordings, self.lacks_groups = [self._read(stored)], bool(stored.erased_groups)
         elif attempt > 1:
             self.recordings = [Recording.before(self.folder, attempt)]
             if catalog.has_budget:
                 self.spending.carry_over(self.recordings[0].replies())
-        self._borrowed = _recording_of(store, job.borrows.run_id) if job.borrows else None
+        self.borrower = job.borrowed and Borrower(store, job.bundle, job.borrowed, self.variation)
         FileCache(store).serve()
         log.scrub = self.secrets.scrub
         internals.redact_outgoing()
@@ -85,7 +87,12 @@ class RunContext:
         self.output_policies: dict[str, str | None] = {}
         """For each output that `with_output` has computed, the name of its policy."""
         self.live_calls = 0
+        self.stopped = False
+        """Whether an item has met something that is no fault of its own, such as a spent budget."""
         self._step_uses, self._file_numbers = Counter[str](), itertools.count(1)
+
+    def _read(self, replayed: runs.Run) -> Recording:
+        return Recording.of(replayed)
 
     @classmethod
     def current(cls, what: str) -> Self:
@@ -116,25 +123,29 @@ class RunContext:
             outcome = self.recordings[0].outcome(step, item, self.attempt)
             calls = self.recordings[0].calls_of(outcome) if outcome else []
             return Tape(step, item, calls, None, outcome, **options)
-        calls, outcome = [], None
-        if self._borrowed and self.job.borrows and self.job.borrows.covers(step):
-            calls, outcome = self._borrowed.reusable(step, item)
-            calls = [call for call in calls if stand_ins.may_borrow(self.variation, call)]
+        calls, outcome = self.borrower.reusable(step, item) if self.borrower else ([], None)
         for recording in self.recordings:
             more, later = recording.reusable(step, item)
             calls, outcome = calls + more, later or outcome
         hooks: list[Hook] = [partial(stand_ins.hook, self.variation)]
         hooks += [self.tracer.hook] if self.tracer else []
-        recorder = Recorder(self.journal.append, self.secrets, hooks, bool(self._borrowed))
+        recorder = Recorder(self.journal.append, self.secrets, hooks, bool(self.borrower))
         return Tape(step, item, calls, recorder, outcome, **options)
 
     def record(self, outcome: Outcome, live_calls: int) -> None:
         """Only the flow writes outcomes, so of a task that ran twice, the one it used is kept."""
         self.live_calls += live_calls
+        self.stopped |= bool(outcome.failure and outcome.failure.stops_the_run)
         if self.journal:
             self.journal.append(outcome)
         else:
             self.recordings[0].mark_replayed(outcome)
+
+    def check_replayed(self) -> None:
+        """A replay must reach every outcome that the run did."""
+        if self.job.replay and (left := self.recordings[0].first_not_replayed(self.attempt)):
+            reason = "the run took this step with this item, and the replay did not"
+            raise Diverged(Divergence(step=left.step, item=left.item, reason=reason))
 
     def step_label(self, name: str) -> str:
         """`classify`, and `classify#2` where the flow uses it again."""
@@ -168,8 +179,3 @@ def _cancel_all() -> None:
         if run.journal:
             with suppress(ServiceError, OSError):
                 run.journal.flush()
-
-
-@lru_cache(maxsize=8)
-def _recording_of(store: Store, run_id: str) -> Recording:
-    return Recording.of(runs.load(store, run_id))

@@ -59,7 +59,7 @@ def deliver(job: Job, end: End, destination: str | None, asked: Plan | None = No
     grouped = any(step.kind == "group" for step in end.steps)
     if job.replay:
         _log_reuse(job, done)
-    elif plan.input.items and not grouped and (table or not plan.skips_output):
+    elif plan.restates or (plan.input.items and not grouped and (table or not plan.skips_output)):
         _log(job, table, done)
 
 

@@ -83,11 +83,8 @@ class _Search:
                 plan = run.plan
                 self.seen.add(run_id)
                 self.flows.add(plan.flow)
-                # Commit 2816551 recorded neither `dry_run` nor `as_of`.
-                dry = plan.dry_run or not (plan.actions or plan.input.as_of)
-                if plan.flow == self.flow and plan.purpose == "run" and not dry:
-                    first = run.start if run.start.attempt == 1 else run.folder.start(1)
-                    yield _Candidate(first.started_at, run.as_of, plan.channel, run)
+                if plan.flow == self.flow and plan.purpose == "run" and not run.is_dry:
+                    yield _Candidate(run.began_at, run.as_of, plan.channel, run)
 
     def _reuses(self) -> Iterator[_Candidate]:
         for each in deliveries.reuses(self.store, self.flow):

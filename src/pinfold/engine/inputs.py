@@ -156,6 +156,12 @@ def from_project_root(place: str) -> str:
     return absolute(place, project_root())
 
 
+def output_of(run: runs.Run) -> str | None:
+    """Where a run wrote its results, or was to."""
+    written = run.start.settings.get("output")
+    return from_project_root(str(written)) if written else None
+
+
 def fill_time(template: str, moment: datetime) -> str:
     """A path or URL with each `{scheduled}` or `{scheduled:%Y-%m-%d}` in it filled in."""
     return _SCHEDULED.sub(lambda found: moment.strftime(found[1] or "%Y-%m-%dT%H%M%S%z"), template)

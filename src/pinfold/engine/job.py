@@ -1,7 +1,7 @@
 """A job: the bundle, input and settings to execute. And the result of an attempt at it."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,11 +19,17 @@ INPUT = "input.jsonl"
 
 @dataclass(frozen=True)
 class BorrowedRecording:
-    """Another run, whose recording answers every request that it has."""
+    """Another run, whose recording answers every request that it has, where its call still fits."""
 
     run_id: str
     steps: frozenset[str] | None = None
     """Only in these steps. None is all of them."""
+    others: Sequence[str] = ()
+    """Further runs, for the calls that it lacks."""
+    models: bool = True
+    """False asks every model again, and borrows only what else the run got from outside."""
+    live_tools_in: Sequence[str] = ()
+    """The steps whose tools are called again."""
 
     def covers(self, step: str) -> bool:
         return self.steps is None or step in self.steps
@@ -56,6 +62,13 @@ class Job:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, store=_store_at(pickle.dumps(state["store"])))
+
+    @property
+    def borrowed(self) -> BorrowedRecording | None:
+        """A restatement's lenders are in its plan, so that any process can resume it."""
+        if self.borrows or self.replay or not (past := self.plan.restates):
+            return self.borrows
+        return BorrowedRecording(past.run_id, others=past.lenders, live_tools_in=past.after_actions)
 
     @property
     def on_workers(self) -> bool:

@@ -169,7 +169,7 @@ def stored_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Jo
 
 def child_job(job: Job, **changes: Any) -> Job:
     """A new run whose parent is the job's, with these parts of its plan changed."""
-    fresh = {"run_id": runs.new_id(), "parent": job.plan.run_id, "channel": None}
+    fresh = {"run_id": runs.new_id(), "parent": job.plan.run_id, "channel": None, "restates": None}
     fresh["parent_channel"] = job.plan.channel or job.plan.parent_channel
     return dataclasses.replace(job, plan=job.plan.model_copy(update=fresh | changes))
 

@@ -14,6 +14,7 @@ from pinfold.bundles.workspace import Origin
 from pinfold.engine import planner
 from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import UsageError, suggest
+from pinfold.records.releases import Release
 from pinfold.store import Store, channels, runs
 
 WORKING_TREE = "."
@@ -32,9 +33,27 @@ class Reference:
 def from_channel(
     store: Store, project: Project | None, flow: str, channel: str, scratch: Path
 ) -> PinnedBundle:
-    release = channels.current(store, flow, channel)
+    return of_release(store, project, channels.current(store, flow, channel), scratch)
+
+
+def of_release(
+    store: Store, project: Project | None, release: Release, scratch: Path
+) -> PinnedBundle:
     bundle = transfer.materialise(store, release.bundle_id, scratch / "bundle")
-    return PinnedBundle(bundle, Origin(release.commit, release.dirty), project, channel=channel)
+    origin = Origin(release.commit, release.dirty)
+    return PinnedBundle(bundle, origin, project, channel=release.channel)
+
+
+def candidate(
+    store: Store, flow: str | None, revision: str | None, channel: str | None, scratch: Path
+) -> PinnedBundle:
+    """The bundle to release: the working tree's, a commit's, or what another channel has."""
+    if channel is None:
+        return planner.pin(Project.find(), revision, scratch, flow)
+    if revision:
+        raise UsageError("--rev and --from each name a bundle; give one")
+    flow = flow_of_channel(store, flow, channel)
+    return from_channel(store, Project.nearest(), flow, channel, scratch)
 
 
 def flow_of_channel(store: Store, flow: str | None, channel: str) -> str:

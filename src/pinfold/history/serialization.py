@@ -10,6 +10,7 @@ from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.encoding import Part, Record
 from pinfold.records.evals import Eval
 from pinfold.records.evidence import Evidence
+from pinfold.records.impacts import Impact
 from pinfold.records.releases import Release
 
 T = TypeVar("T")
@@ -21,7 +22,8 @@ def to_json(value: Any) -> Any:
         return value.model_dump(mode="json", exclude={"format", "writer"})
     if isinstance(value, Evidence):
         # Its own id gets a key like those of the ids that it refers to.
-        key = {Eval: "eval_id", Diagnosis: "diagnosis_id"}.get(type(value), "experiment_id")
+        keys = {Eval: "eval_id", Diagnosis: "diagnosis_id", Impact: "plan_id"}
+        key = keys.get(type(value), "experiment_id")
         fields = value.model_dump(mode="json", exclude={"format", "id", "exit_status"})
         return {key: value.id} | fields
     if isinstance(value, Part):

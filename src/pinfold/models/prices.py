@@ -78,6 +78,15 @@ def missing_price(pointer: Pointer) -> Unknown | None:
     return Unknown(missing=cost, model=pointer.name) if isinstance(cost, str) else None
 
 
+def estimate(pointer: Pointer, input_tokens: int, output_tokens: int) -> float | None:
+    """What so many tokens would cost with none of them cached, if a price is known."""
+    import genai_prices
+
+    usage = genai_prices.Usage(input_tokens=input_tokens, output_tokens=output_tokens)
+    cost = _cost(pointer, usage, None, _asked_tier(pointer))
+    return None if isinstance(cost, str) else cost
+
+
 def _usage_fields(
     pointer: Pointer, usage: Any, answered_by: str | None, tier: str, has_output: bool
 ) -> dict[str, Any]:

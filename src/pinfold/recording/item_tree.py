@@ -100,6 +100,10 @@ class ItemTree:
             nodes.insert(0, ItemNode(item))
         return next(each for each in reversed(nodes) if each.since <= step)
 
+    def at(self, step: str, item: str) -> ItemNode:
+        """What had this id in that step. A step that the run lacks counts as after its last."""
+        return self._at(item, self.steps.index(step) if step in self.steps else len(self.steps))
+
     def input(self, item: str) -> ItemNode:
         nodes = self._nodes.get(item)
         return nodes[0] if nodes and nodes[0].since < 0 else ItemNode(item)

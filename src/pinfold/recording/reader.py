@@ -90,13 +90,13 @@ class Recording:
             yield from (Outcome.model_validate_json(line) for _, line in rows)
 
     def replies(self) -> Iterator[tuple[str, Reply]]:
-        """Every reply that was paid for, with its step, whether or not it led to an outcome."""
+        """Every reply that the run paid for, with its step, whether or not it led to an outcome."""
         last = 0
         query = "SELECT rowid, line FROM calls WHERE rowid > ? ORDER BY rowid LIMIT 200"
         while rows := self._rows(query, last):
             last = rows[-1][0]
             for call in (Call.model_validate_json(line) for _, line in rows):
-                if call.kind == "model" and not call.failure:
+                if call.kind == "model" and not (call.failure or call.borrowed):
                     yield call.step, Reply.model_validate(call.response)
 
     def usage(self) -> Usage:
@@ -107,7 +107,6 @@ class Recording:
         self._rows("DELETE FROM outcomes WHERE step = ? AND item = ?", outcome.step, outcome.item)
 
     def first_not_replayed(self, attempt: int) -> Outcome | None:
-        """A replay must reach every outcome that the run did."""
         query = "SELECT line FROM outcomes WHERE attempt = ? ORDER BY rowid LIMIT 1"
         rows = self._rows(query, attempt)
         return Outcome.model_validate_json(rows[0][0]) if rows else None

@@ -101,6 +101,8 @@ class Call(Part):
     seconds: float
     refusals: Annotated[list[Refusal], Field(exclude_if=lambda refusals: not refusals)] = []
     """What this request asks the model to repair. A crash may leave no outcome to say so."""
+    borrowed: Annotated[bool, Field(exclude_if=lambda borrowed: not borrowed)] = False
+    """For a model call, whether another run paid for it."""
 
 
 class ActionResult(Part):

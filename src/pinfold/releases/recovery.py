@@ -1,6 +1,7 @@
-"""After a rollback: undoing the bad runs' actions, and processing their input again."""
+"""After a rollback: undoing the bad runs' actions, and restating their items."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,30 +24,25 @@ class RecoveryResult:
     error: str | None = None
 
 
-def _output_path(run: Run) -> str | None:
-    written = run.start.settings.get("output")
-    return inputs.from_project_root(str(written)) if written else None
-
-
 def _rerun_options(run: Run, channel: str, others: Sequence[Run]) -> dict[str, Any]:
     """The options of `pinfold run` that do a run's work again, on the channel as it is by then.
 
     A file that several runs have written belongs to the last of them. A table keeps the
     later version of each item by itself.
     """
-    plan, output = run.plan, _output_path(run)
+    plan, output = run.plan, inputs.output_of(run)
     later = (each for each in others if each.start.started_at > run.start.started_at)
     return {
         "channel": channel,
         "dry-run": not plan.actions,
         "input": f"run:{run.id}" if plan.input.read else plan.input.source,
         "at": plan.scheduled_for and plan.scheduled_for.isoformat(),
-        "out": None if output in map(_output_path, later) and not is_table(output) else output,
+        "out": None if output in map(inputs.output_of, later) and not is_table(output) else output,
     }
 
 
 def manual_commands(run: Run, channel: str, others: Sequence[Run]) -> dict[str, str]:
-    """The commands that do by hand what `recover` does."""
+    """The commands that undo one run, and do all its work again."""
     options = _rerun_options(run, channel, others).items()
     flags = ([f"--{name}"] + [value] * (value is not True) for name, value in options if value)
     words = [word for flag in flags for word in flag]
@@ -57,23 +53,54 @@ def manual_commands(run: Run, channel: str, others: Sequence[Run]) -> dict[str, 
 def recover(
     bad_runs: Sequence[Run], channel: str, others: Sequence[Run], *, undo: bool, reprocess: bool
 ) -> list[RecoveryResult]:
-    """Undo and reprocess runs, given oldest first. A run whose undo fails is not reprocessed."""
-    outcomes = {run.id: RecoveryResult(run.id) for run in bad_runs}
-    # Runs may share business keys, and a key that is still in effect is not acted on again.
-    for run in reversed(bad_runs) if undo else ():
+    """`others` are all the runs of the bad release, oldest first. `reprocess` restates them all."""
+    results = {run.id: RecoveryResult(run.id) for run in bad_runs}
+    if reprocess and bad_runs:
+        _restate(bad_runs, channel, others, results, undo=undo)
+    elif undo:
+        for run in reversed(bad_runs):  # Runs may share business keys.
+            try:
+                results[run.id].undone = len(_run_command(run, "undo", run.id, yes=True)["undone"])
+            except PinfoldError as error:
+                results[run.id].error = str(error)
+    return list(results.values()) if undo or reprocess else []
+
+
+def _restate(
+    bad_runs: Sequence[Run],
+    channel: str,
+    others: Sequence[Run],
+    results: dict[str, RecoveryResult],
+    *,
+    undo: bool,
+) -> None:
+    def result(run_id: str) -> RecoveryResult:
+        return results.setdefault(run_id, RecoveryResult(run_id))
+
+    first = min([*bad_runs, *others], key=lambda run: run.began_at)
+    options = {"channel": channel, "since": first.began_at.isoformat(), "no_undo": not undo}
+    try:
+        report = _run_command(first, "restate", first.plan.flow, yes=True, **options)
+    except commands.CommandFailed as failure:
+        report, results[bad_runs[0].id].error = failure.answer, str(failure)
+    undone = Counter(each["run_id"] for each in report.get("undone", ()))
+    for run_id in [*results, *undone] if undo else ():
+        result(run_id).undone = undone[run_id]
+    for each in report.get("runs", ()):
+        result(each["restates"]).reprocessed_as = each["run_id"]
+    written = {each["output"] for each in report.get("runs", ())}
+    for run in bad_runs if "runs" in report else ():
+        again = _rerun_options(run, channel, others)
+        if run.plan.input.read:
+            if not again["out"] or is_table(again["out"]) or again["out"] in written:
+                continue
+            again["dry-run"] = True  # Only its file is left, whose items later runs have.
         try:
-            outcomes[run.id].undone = len(_run_command(run, "undo", run.id, yes=True)["undone"])
+            pace = {name: run.start.settings.get(name) for name in _PACE}
+            rerun = _run_command(run, "run", run.plan.flow, **again | pace)["run_id"]
+            results[run.id].reprocessed_as = results[run.id].reprocessed_as or rerun
         except PinfoldError as error:
-            outcomes[run.id].error = str(error)
-    for run in (each for each in bad_runs if reprocess and not outcomes[each.id].error):
-        pace = {name: run.start.settings.get(name) for name in _PACE}
-        try:
-            options = _rerun_options(run, channel, others) | pace
-            again = _run_command(run, "run", run.plan.flow, **options)
-            outcomes[run.id].reprocessed_as = again["run_id"]
-        except PinfoldError as error:
-            outcomes[run.id].error = str(error)
-    return list(outcomes.values()) if undo or reprocess else []
+            results[run.id].error = str(error)
 
 
 def _run_command(run: Run, *arguments: str, **options: object) -> dict[str, Any]:

@@ -73,6 +73,12 @@ def since(store: Store, flow: str, moment: datetime, but: Container[str]) -> Ite
             yield store.read(key, Delivery)
 
 
+def delivered_runs(store: Store, flow: str) -> set[str]:
+    """The ids of the flow's runs whose results are known to have reached their destination."""
+    keys = (key for key in store.keys(f"deliveries/{flow}/") if not key.startswith(_undos(flow)))
+    return {PurePosixPath(key).stem.partition("-")[2] for key in keys}
+
+
 def record_undo(store: Store, plan: Plan, items: Iterable[str]) -> None:
     # An action for the part `a/1` was taken for the input item `a`.
     ids = {each for item in items for each in accumulate(item.split("/"), "{}/{}".format)}

@@ -7,6 +7,7 @@ from pinfold.records.encoding import now
 from pinfold.records.evals import Eval
 from pinfold.records.evidence import Evidence
 from pinfold.records.experiments import Attribution, Shadow
+from pinfold.records.impacts import Impact
 from pinfold.store.liveness import identity
 from pinfold.store.objects import Store
 from pinfold.store.runs import newest_first
@@ -18,6 +19,7 @@ PREFIXES: dict[type[Evidence], str] = {
     Diagnosis: "experiments/diagnoses",
     Attribution: "experiments/attributions",
     Shadow: "experiments/shadows",
+    Impact: "experiments/plans",
 }
 
 

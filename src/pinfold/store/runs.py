@@ -193,6 +193,16 @@ class Run:
         """The time of its input. Commit 2816551 recorded none."""
         return self.plan.input.as_of or self.folder.start(1).started_at
 
+    @property
+    def is_dry(self) -> bool:
+        """Commit 2816551 recorded neither `dry_run` nor `as_of`."""
+        return self.plan.dry_run or not (self.plan.actions or self.plan.input.as_of)
+
+    @property
+    def began_at(self) -> datetime:
+        """When its first attempt did."""
+        return (self.start if self.start.attempt == 1 else self.folder.start(1)).started_at
+
     @cached_property
     def status(self) -> RunStatus:
         if self.end:

@@ -185,5 +185,6 @@ def _cost_of(entry: dict[str, Any]) -> bytes:
         request=None,
         response=paid,
         seconds=entry["seconds"],
+        borrowed=entry.get("borrowed", False),
     )
     return encode(call) + b"\n"

@@ -1,0 +1,46 @@
+"""Estimating the model calls that an item still needs, from those that it made before."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from pinfold.bundles.bundle import Bundle
+from pinfold.models import prices
+from pinfold.records.encoding import dumps
+from pinfold.records.recording import Call, Reply, Usage
+from pinfold.store.runs import Run
+
+_CHARACTERS_PER_TOKEN = 4
+_OUTPUT_TOKENS = 100
+"""For a run that has no reply to go by."""
+
+
+class CallEstimator:
+    """It prices tokens with the bundle's own pointers, as if none were cached."""
+
+    def __init__(self, bundle: Bundle, past: Run) -> None:
+        self._catalog = bundle.catalog
+        usage = past.end.usage if past.end else Usage()
+        self._usual_output = usage.output_tokens // (usage.model_calls or 1) or _OUTPUT_TOKENS
+
+    def usage(self, step: str, recorded: Sequence[Call], unasked: Sequence[Call] = ()) -> Usage:
+        """`recorded` are the calls that no longer serve. `unasked` take the place of the first."""
+        old = (each for each in recorded if each.kind == "model" and not each.failure)
+        return sum((self._one(step, *pair) for pair in zip_longest(old, unasked)), Usage())
+
+    def _one(self, step: str, old: Call | None, new: Call | None) -> Usage:
+        was = Reply.model_validate(old.response) if old else Reply(output_tokens=self._usual_output)
+        longer = _size(new) - _size(old) if new else 0
+        tokens = max(was.input_tokens + round(longer / _CHARACTERS_PER_TOKEN), 1), was.output_tokens
+        pointer = self._catalog.pointers.get(new.name if new else self._pointer_now(step, old))
+        cost = prices.estimate(pointer, *tokens) if pointer and not was.lacks_usage else None
+        return Usage(model_calls=1, input_tokens=tokens[0], output_tokens=tokens[1], cost=cost)
+
+    def _pointer_now(self, step: str, old: Call | None) -> str:
+        assert old
+        agent = self._catalog.agents.get(step.partition("#")[0])
+        embeds = isinstance(old.request, dict) and "embed" in old.request
+        return agent.model if agent and not embeds else old.name
+
+
+def _size(call: Call | None) -> int:
+    return len(dumps(call.request)) if call else 0
