@@ -120,6 +120,21 @@ def ledgers(built_ledgers, tmp_path):
     return built_ledgers.reset(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def built_desk(tmp_path_factory, shared_endpoint):
+    from harness.desk import Desk
+
+    with Desk(tmp_path_factory.mktemp("desk"), shared_endpoint) as desk:
+        yield desk
+
+
+@pytest.fixture
+def desk(built_desk, tmp_path, monkeypatch):
+    """A support desk with a channel, a table and actions, whose commands stay in this process."""
+    monkeypatch.setenv("DW", f"sqlite:///{tmp_path}/desk.db")
+    return built_desk.reset(tmp_path)
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request, tmp_path, monkeypatch):
     """An empty one, whose URL is in the variable `DW`."""

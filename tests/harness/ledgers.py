@@ -117,12 +117,15 @@ class Ledgers(ExitStack):
     def __init__(self, folder, endpoint):
         super().__init__()
         self.folder, self.endpoint, self._lock = folder, endpoint, threading.RLock()
+        self._prepare()
+        self._stay_in_process()
+
+    def _prepare(self):
         self.project = self._write_project()
         self.good = self._build("good")
         self.project.write("artifacts/prompts/read.md", _PROMPT.replace("Copy each", "Guess a"))
         self.project.edit("artifacts/prompts/read.md", "Be brief", "Be kind")
         self.bad = self._build("bad")
-        self._stay_in_process()
 
     def reset(self, folder):
         """Give a test a store, a folder for its data and a model of its own."""
@@ -158,9 +161,9 @@ class Ledgers(ExitStack):
         project.point_at(self.endpoint, price={"input": 1000, "output": 1000})
         return project
 
-    def _build(self, name):
+    def _build(self, name, home=None):
         building.build(self.project)
-        bundle = Bundle.open(self.project.root / "build/bundle").copy(self.folder / name)
+        bundle = Bundle.open(self.project.root / "build/bundle").copy((home or self.folder) / name)
         return planner.PinnedBundle(bundle, Origin(None, dirty=False), None, channel="production")
 
     def _stay_in_process(self):

@@ -10,13 +10,18 @@ from pinfold.cli import environment, options, terminal
 from pinfold.cli.command import Output, command
 from pinfold.cli.diff import print_changes
 from pinfold.cli.eval import print_eval
-from pinfold.errors import DamageError, UsageError
+from pinfold.errors import DamageError, PinfoldError, UsageError
 from pinfold.log import logger
+from pinfold.progress import counted
 
 if TYPE_CHECKING:
     from pinfold.bundles.bundle import Bundle
+    from pinfold.records.impacts import Impact
     from pinfold.records.releases import Release
     from pinfold.store import Store
+
+_MOST_PLANNED = 20_000
+"""A promotion replays no more items than this. `pinfold plan` has no such limit."""
 
 ReasonOpt = Annotated[str | None, Option(help="Why. It is stored with the release.")]
 
@@ -25,6 +30,7 @@ ReasonOpt = Annotated[str | None, Option(help="Why. It is stored with the releas
 def promote(
     flow: options.FlowArg = None,
     rev: options.RevOpt = None,
+    origin: options.FromOpt = None,
     channel: options.ChannelOpt = "production",
     reason: ReasonOpt = None,
     force: Annotated[
@@ -36,6 +42,7 @@ def promote(
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.engine import planner
+    from pinfold.history import references
     from pinfold.releases import moves, promotion
     from pinfold.store import channels
 
@@ -44,7 +51,9 @@ def promote(
     environment.choose(env)
     project, store = Project.find(), options.open_store()
     with cache.scratch() as scratch:
-        pinned = planner.pin(project, rev, scratch, flow)
+        if origin:
+            flow = references.flow_of_channel(store, flow, origin)
+        pinned = references.candidate(store, flow, rev, origin, scratch)
         bundle = pinned.bundle
         name = planner.choose_flow(flow, bundle.manifest.flows)
         history = channels.history(store, name, channel)
@@ -53,8 +62,10 @@ def promote(
         if live == bundle.id:
             message = f"Bundle {bundle.id[:12]} is live on {channel} already."
             return Output(unmoved, lambda: terminal.line(message))
+        impact = None
         if live:
             _preview_changes(store, live, bundle, scratch / "live")
+            impact = _preview_impact(store, history, bundle)
         verdict = partial(
             promotion.find_or_run_eval, store, project, name, pinned, print_eval, force=force
         )
@@ -63,16 +74,25 @@ def promote(
                 store, name, channel, pinned, history, verdict, force=force, reason=reason
             )
         except moves.MoveRefused as refusal:
-            return Output(unmoved).failed(refusal)
+            return Output(unmoved | {"plan": impact}).failed(refusal)
     tag = promotion.tag(project, release)
 
     def render() -> None:
         terminal.line(f"Release {release.number}: {channel} of {name} is now {bundle.id[:12]}")
         terminal.indented(_format_reasons(release))
-        if tag:
-            terminal.next_steps((f"git push origin {tag}", "keep the commit on the remote too"))
+        steps = [(f"git push origin {tag}", "keep the commit on the remote too")] if tag else []
+        if impact and impact.affected:
+            affected = counted(impact.affected, "affected item")
+            steps.append((_restate_command(release), f"redo the {affected} of {impact.items:,}"))
+        if steps:
+            terminal.next_steps(*steps)
 
-    return Output(release, render, extra={"promoted": True, "tag": tag})
+    return Output(release, render, extra={"promoted": True, "tag": tag, "plan": impact})
+
+
+def _restate_command(release: "Release") -> str:
+    channel = "" if release.channel == "production" else f" --channel {release.channel}"
+    return f"pinfold restate {release.flow}{channel}"
 
 
 def _unmoved(flow: str, channel: str, bundle_id: str, previous: str | None) -> dict[str, object]:
@@ -91,6 +111,29 @@ def _preview_changes(store: "Store", live: str, bundle: "Bundle", scratch: Path)
         return
     logger.info(f"From {live[:12]} to {bundle.id[:12]}, this would change:")
     print_changes(diff.compare(before, bundle))
+
+
+def _preview_impact(store: "Store", history: "list[Release]", bundle: "Bundle") -> "Impact | None":
+    """It informs and never refuses, so nothing that goes wrong here stops a promotion."""
+    from pinfold.experiments.impact import planning
+    from pinfold.history.current_items import CurrentItems
+    from pinfold.report import impact as wording
+
+    try:
+        impact = planning.stored_sample(store, history[-1], bundle.id)
+        if impact:
+            logger.info(f"Plan {impact.id[:8]} of {terminal.local_time(impact.at)} found:")
+        else:
+            items = CurrentItems(store, history, bundle.id, None, most=_MOST_PLANNED)
+            if not len(items):
+                return None
+            impact = planning.plan(store, history[-1], bundle, items, causes=False).impact
+    except PinfoldError as error:
+        logger.warning(f"what it affects cannot be shown: {error}")
+        return None
+    sample = wording.sample_summary(impact.sample) if impact.sample else []
+    terminal.line("\n".join([*wording.summary(impact), *sample, *impact.notes]))
+    return impact
 
 
 @command()
@@ -129,6 +172,8 @@ def rollback(
             terminal.indented(f"{run.undo}\n{run.again}")
         if report.more_runs:
             terminal.line(f"It has older runs too. Find {bad[:12]} in: pinfold runs --limit 1000")
+        if report.runs:
+            terminal.next_steps((_restate_command(release), "redo only the items that it changed"))
 
     return Output(report, render)
 

@@ -18,7 +18,7 @@ _FILE = Path("pinfold-report.html")
 def report(
     run: Annotated[
         str | None,
-        Argument(metavar="[RUN]", help="A run, eval or ablation. By default, the whole project."),
+        Argument(metavar="[RUN]", help="A run, eval, plan or ablation. By default, all of them."),
     ] = None,
     out: Annotated[
         str | None, Option(metavar="PATH", help=f"By default {_FILE}, or for a project {_FOLDER}/.")

@@ -78,7 +78,8 @@ class RunContext:
             self.recordings = [Recording.before(self.folder, attempt)]
             if catalog.has_budget:
                 self.spending.carry_over(self.recordings[0].replies())
-        self.borrower = job.borrowed and Borrower(store, job.bundle, job.borrowed, self.variation)
+        terms = job.borrowed
+        self.borrower = Borrower(store, job.bundle, terms, self.variation) if terms else None
         FileCache(store).serve()
         log.scrub = self.secrets.scrub
         internals.redact_outgoing()

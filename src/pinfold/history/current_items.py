@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pinfold import cache, hashes
 from pinfold.engine import inputs
+from pinfold.errors import UsageError
 from pinfold.history.run_filter import began_at
 from pinfold.records.releases import Release
 from pinfold.store import Store, deliveries, runs
@@ -55,6 +56,7 @@ class CurrentItems:
     """`bundle_id` is the bundle that they will be tried on, whose own older runs lend calls.
 
     With `unfinished`, a run that ended with no results still has the latest version of its items.
+    `most` shortens the time to that of the latest runs with so many items between them.
     """
 
     def __init__(
@@ -65,13 +67,14 @@ class CurrentItems:
         since: datetime | None,
         *,
         unfinished: bool = False,
+        most: int | None = None,
     ) -> None:
         self._store, self._releases, self._bundle_id = store, releases, bundle_id
         self._current: dict[tuple[str, ...], CurrentItem] = {}
         self._tried: set[tuple[str, ...]] = set()
         """Each item with a bundle of which one run is already its source or a lender."""
         self.since, self.runs, self.has_older = since, list[Run](), False
-        overlapping = self._find_runs()
+        overlapping = self._find_runs(most)
         self._known = {run.id for run in (*self.runs, *overlapping)}
         delivered = deliveries.delivered_runs(store, releases[-1].flow)
 
@@ -97,12 +100,17 @@ class CurrentItems:
     def __len__(self) -> int:
         return sum(len(source.items) for source in self.sources)
 
-    def _find_runs(self) -> list[Run]:
+    def _find_runs(self, most: int | None) -> list[Run]:
         """Fill `runs`. Returns the earlier ones that may have a later version than a backfill."""
-        overlapping, oldest_input = [], None
+        overlapping, oldest_input, items = [], None, 0
         for run in self._runs_on({release.bundle_id for release in self._releases}):
             began = run.began_at
             self.since = self.since or began - RECENT
+            items += run.plan.input.items
+            if most and items > most and began >= self.since:
+                if not self.runs:
+                    raise UsageError(f"the latest run has over {most:,} items; see: pinfold plan")
+                self.since = self.runs[-1].began_at
             if began >= self.since:
                 self.runs.append(run)
                 oldest_input = min(oldest_input or run.as_of, run.as_of)

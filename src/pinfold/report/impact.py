@@ -32,9 +32,8 @@ def summary(impact: Impact) -> list[str]:
         since = " in that time" if impact.has_older else " yet"
         return [f"No run of {impact.flow} on {impact.channel} has results{since}."]
     share = f" ({percent(impact.affected / impact.items)})" if impact.affected else ""
-    lines = [
-        f"{impact.affected:,} of {counted(impact.items, 'item')} affected{share}, in {scope(impact)}."
-    ]
+    items = counted(impact.items, "item")
+    lines = [f"{impact.affected:,} of {items} affected{share}, in {scope(impact)}."]
     if impact.affected:
         lines.append(f"Redoing them takes {calls(impact.live_calls, impact.cost)}.")
     if impact.known and impact.live_calls:

@@ -9,9 +9,11 @@ from pinfold.history import compare
 from pinfold.log import logger
 from pinfold.records.evals import Eval
 from pinfold.records.experiments import Attribution
+from pinfold.records.impacts import Impact
 from pinfold.report.attribution import attribution_page
 from pinfold.report.diff import diff_page, release_page
 from pinfold.report.evals import eval_page
+from pinfold.report.impact import impact_page
 from pinfold.report.output import PageRenderer
 from pinfold.report.overview import LISTED_RUNS, overview_page, read_overview
 from pinfold.report.rendering import OVERVIEW, PageLinks, file_name, release_id, render
@@ -22,7 +24,7 @@ _LinkedRenderer = Callable[[PageLinks], str]
 
 
 def single_page(store: Store, name: str | None) -> PageRenderer:
-    """The page of the run, eval, ablation or bisection with this id prefix, or the overview."""
+    """The page of the run, eval, plan or experiment with this id prefix, or the overview."""
     if name is None:
         return lambda: overview_page(read_overview(store, LISTED_RUNS), PageLinks())
     found: dict[str, _LinkedRenderer] = {}
@@ -31,6 +33,8 @@ def single_page(store: Store, name: str | None) -> PageRenderer:
             found[f"eval {record.id}"] = partial(eval_page, record)
         for each in evidence.list_all(store, Attribution):
             found[f"{each.kind} {each.id}"] = partial(attribution_page, each)
+        for plan in evidence.list_all(store, Impact):
+            found[f"plan {plan.id}"] = partial(impact_page, store, plan)
         found = {title: page for title, page in found.items() if title.split()[1].startswith(name)}
     # Where nothing has that name, it is the search for a run that says so.
     if not found or any(store.keys(f"runs/{name}", page=1)):
@@ -57,6 +61,8 @@ def project_pages(store: Store, limit: int) -> dict[str, PageRenderer]:
         pages[file_name("eval", record.id)] = partial(eval_page, record)
     for each in history.attributions[:limit]:
         pages[file_name("attribution", each.id)] = partial(attribution_page, each)
+    for plan in evidence.list_all(store, Impact)[:limit]:
+        pages[file_name("plan", plan.id)] = partial(impact_page, store, plan)
     return {
         name: partial(_render_unless_damaged, page, PageLinks(name, pages.keys()))
         for name, page in pages.items()

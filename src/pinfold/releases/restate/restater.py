@@ -142,7 +142,7 @@ class Restater:
     def _plan(self) -> RestateReport:
         items, live, work = self._items, self._live, self._work.values()
         needs = sum((each.preview.needs for each in work if each.items), Usage())
-        affected = [x for each in work for x in sorted(each.affected, key=lambda x: (len(x), x))]
+        affected = self._affected()
         report = RestateReport(
             flow=live.flow,
             channel=live.channel,
@@ -164,6 +164,10 @@ class Restater:
             reason = each.preview.error
             report.add_error(f"the bundle cannot run the items of {each.source.run.id}: {reason}")
         return report
+
+    def _affected(self) -> list[str]:
+        still = ((each, each.affected & each.source.items) for each in self._work.values())
+        return [row.id for each, items in still if items for row in each.source.rows(items)]
 
     def _notes(self, work: _Work) -> Iterable[str]:
         run = work.source.run
@@ -210,7 +214,7 @@ class Restater:
         """Carry the plan out. What fails for one run is reported, and does not stop the others."""
         report = self.report
         self._check_ready()
-        if any(map(self._is_rehearsed, self._work.values())) or self._to_undo():
+        if any(map(self._to_rehearse, self._work.values())) or self._to_undo():
             self._in_experiment(self._rehearse_and_undo)
         report.runs, report.applied = [], True
         for work in self._work.values():
@@ -219,6 +223,8 @@ class Restater:
             if work.items:
                 report.runs.append(self._run(work, launch))
         self._list_what_is_left()
+        report.affected_items = self._affected()
+        report.affected = len(report.affected_items)
         report.live_calls, report.cost = self._live_calls, self._spent.cost
         return report
 
@@ -245,25 +251,26 @@ class Restater:
         arguments = self._pinned, settings, work.rehearsal, scratch
         return jobs.restating_job(work.source, work.items, *arguments)
 
-    def _is_rehearsed(self, work: _Work) -> bool:
+    def _to_rehearse(self, work: _Work) -> set[str]:
         """Only a new answer tells whether the action that followed the old one has to go."""
         unknown = {item for item in work.items if self._wanted(work.source, item) is None}
         acted = {each.item for each in self._effects.in_effect if each.source is work.source}
-        return any(item in acted or self._effects.before(work.source, item) for item in unknown)
+        acted |= {item for item in unknown if self._effects.before(work.source, item)}
+        return work.items if work.grouped and unknown & acted else unknown & acted
 
     def _rehearse_and_undo(self, runner: TrialRunner) -> None:
-        for work in list(filter(self._is_rehearsed, self._work.values())):
-            self._rehearse(runner, work)
+        for work in self._work.values():
+            if items := self._to_rehearse(work):
+                self._rehearse(runner, work, items)
         self._check_still_current()
         self._add_items_with_stale_actions()
         stale = [x for x in self._to_undo() if x.item in self._work[x.source].items]
         for _, effects in groupby(stale, lambda each: each.run.id):
             self._undo(runner, list(effects))
 
-    def _rehearse(self, runner: TrialRunner, work: _Work) -> None:
+    def _rehearse(self, runner: TrialRunner, work: _Work, items: set[str]) -> None:
         """Get the new answers in a trial, which takes no action. The run then borrows them."""
         source, pinned = work.source, self._pinned
-        items = {item for item in work.items if self._wanted(source, item) is None}
         trial = runner.trial(
             f"{source.run.id} {hashes.digest(sorted(items))}",
             pinned.bundle,
