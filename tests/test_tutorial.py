@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 
@@ -10,7 +11,7 @@ DATA = REPOSITORY / "src/pinfold/templates/minimal/data"
 
 @pytest.mark.cold
 @pytest.mark.usefixtures("prefect_server")
-def test_the_tutorial_leads_from_init_to_the_culprit_and_back(endpoint, tmp_path):
+def test_the_tutorials_mistake_is_rolled_back_unaided_and_then_repaired(endpoint, tmp_path):
     with (DATA / "cases.csv").open(newline="") as file:
         labels = {row["text"]: row["expected"] for row in csv.DictReader(file)}
 
@@ -26,6 +27,10 @@ def test_the_tutorial_leads_from_init_to_the_culprit_and_back(endpoint, tmp_path
     assert "identical" in printed["replay"]
     assert "changing this makes trials fail: prompt:classify#caution" in printed["bisect"]
     assert "Soften the labels" in printed["bisect"]
-    assert {line["output"]["label"] for line in project.lines("friday.jsonl")} == {"neutral"}
-    assert {line["output"]["label"] for line in project.lines("monday.jsonl")} == {"negative"}
-    assert "The caution section hides complaints" in project.read("pinfold-report/index.html")
+    assert "240 of 240 items affected" in printed["plan"]
+    assert re.search(r"classify.label +negative +33.3% +-[234]\d", printed["plan"])
+    assert "Rolled production back" in printed["watch"]
+    assert "80 of the 240 affected items have another result now" in printed["restate"]
+    assert "That took 0 model calls" in printed["restate"]
+    assert [line["output"]["label"] for line in project.lines("labels.jsonl")] == [*labels.values()]
+    assert "plan-" in project.read("pinfold-report/index.html")

@@ -62,8 +62,8 @@ def plan(
         spec = None
         if sample:
             settings = planner.settings_of(pinned.project, name, {"incremental": False})
-            drawn_by = secrets.randbelow(10**6) if seed is None else seed
-            spec = SampleSpec(sample, drawn_by, fields or (), settings)
+            seed = secrets.randbelow(10**6) if seed is None else seed
+            spec = SampleSpec(sample, seed, fields or (), settings)
         items = CurrentItems(store, releases, pinned.bundle.id, moment)
         found = planning.plan(store, releases[-1], pinned.bundle, items, sample=spec)
     impact = evidence.add(store, found.impact)
@@ -74,7 +74,8 @@ def plan(
         if markdown:
             print(wording.markdown(impact, examples))
             return
-        terminal.line(f"Plan {impact.id}: {impact.bundle_id[:12]} for {impact.live[:12]}")
+        move = f"bundle {impact.bundle_id[:12]} in the place of {impact.live[:12]}"
+        terminal.line(f"Plan {impact.id}: {move}")
         print_plan(impact, examples, ids)
         steps = [(f"pinfold report {impact.id[:8]}", "this plan as a page")]
         if impact.affected and not impact.sample:
@@ -83,9 +84,11 @@ def plan(
             steps.append(("add --since TIME", "older runs too"))
         terminal.next_steps(*steps)
 
-    more = {"affected_items": ids, "affected_by_run": found.affected}
+    more: dict[str, object] = {"affected_items": ids, "affected_by_run": found.affected}
     if impact.sample:
-        more |= {"changed": impact.sample.changed, "examples": examples, "seed": drawn_by}  # type: ignore[dict-item]
+        more |= {"changed": impact.sample.changed, "examples": examples, "seed": seed}
+    elif sample and not impact.affected:
+        more["changed"] = {"estimate": 0, "interval": [0, 0]}
     return Output(impact, render, extra=more)
 
 

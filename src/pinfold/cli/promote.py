@@ -83,7 +83,7 @@ def promote(
         steps = [(f"git push origin {tag}", "keep the commit on the remote too")] if tag else []
         if impact and impact.affected:
             affected = counted(impact.affected, "affected item")
-            steps.append((_restate_command(release), f"redo the {affected} of {impact.items:,}"))
+            steps.append((_restate_command(release), f"redo the {affected}"))
         if steps:
             terminal.next_steps(*steps)
 

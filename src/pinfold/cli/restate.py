@@ -92,9 +92,9 @@ def _print_plan(report: "RestateReport") -> None:
 
 def _print_outcome(report: "RestateReport") -> None:
     terminal.line(
-        f"Restating {counted(report.affected, 'item')} took "
-        f"{counted(report.live_calls, 'model call')}, for {money(report.cost)}, and undid "
-        f"{counted(len(report.undone), 'action')}."
+        f"{len(report.changed_items):,} of the {counted(report.affected, 'affected item')} have "
+        f"another result now. That took {counted(report.live_calls, 'model call')}, for "
+        f"{money(report.cost)}, and undid {counted(len(report.undone), 'action')}."
     )
     listed = report.runs[:_MOST_LISTED]
     rows = ([x.run_id, x.status or "failed", x.restates, f"{x.items:,}", x.output] for x in listed)

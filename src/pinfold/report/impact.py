@@ -54,8 +54,8 @@ def sample_summary(sample: ImpactSample) -> list[str]:
         f"About {sample.changed.estimate:,.0f} of the {sample.of:,} change beyond the model's own "
         f"noise (95% interval: {int(low):,} to {-int(-high // 1):,}).",
         f"In a sample of {sample.size:,}, the candidate differs from the record on "
-        f"{sample.candidate_differs:,}, and the current bundle on {sample.current_differs:,}, in "
-        f"{', '.join(['status', *sample.fields])}.",
+        f"{sample.candidate_differs:,}, and the current bundle on {sample.current_differs:,} "
+        f"(compared: {', '.join(['status', *sample.fields])}).",
     ]
     before, after = sample.cost_before, sample.cost_after
     if before is None or after is None:

@@ -120,6 +120,7 @@ def _by_file(found: Sequence[changes.Change]) -> list[Factor]:
 
 
 def _shortened(text: str) -> str:
-    lines = text.splitlines()
+    """With no line numbers, which count from the start of a section or a rule."""
+    lines = [line for line in text.splitlines() if not line.startswith("@@")]
     more = len(lines) - _MOST_DIFF_LINES
     return "\n".join([*lines[:_MOST_DIFF_LINES], *[f"… and {more:,} more lines"] * (more > 0)])

@@ -48,6 +48,8 @@ class RestateReport(Part):
     """Those that may be wrong, and that it does not undo."""
     notes: list[str]
     applied: bool = False
+    changed_items: list[str] = []
+    """The affected items whose result is now another."""
     undone: list[ListedAction] = []
     errors: list[str] = []
     exit_status: NotInJson[int] = 0

@@ -25,6 +25,7 @@ from pinfold.errors import PinfoldError, ServiceError, UsageError
 from pinfold.experiments.impact import planning
 from pinfold.experiments.impact.preview import ActionRequests, Preview, groups
 from pinfold.experiments.trials import TrialRunner, run_experiment
+from pinfold.history import cases
 from pinfold.history.current_items import CurrentItems, Source
 from pinfold.progress import counted
 from pinfold.recording import journal
@@ -320,6 +321,10 @@ class Restater:
                 end = launch(job).end
                 self._count(run := runs.load(self._store, end.run_id))
                 delivery.deliver(job, end, work.output)
+                self.report.changed_items = [
+                    *self.report.changed_items,
+                    *_changed(work, run, scratch),
+                ]
             except PinfoldError as error:
                 self.report.add_error(f"run {job.plan.run_id}: {error}", error.exit_status)
                 return listed.model_copy(update={"run_id": job.plan.run_id, "reason": str(error)})
@@ -345,6 +350,12 @@ class Restater:
         if self.report.to_undo and not self.report.errors:
             stale = counted(len(self.report.to_undo), "action")
             self.report.add_error(f"{stale} turned out stale only in the run; restate again")
+
+
+def _changed(work: _Work, run: Run, scratch: Path) -> list[str]:
+    before = {hashes.digest(line) for line in cases.stored_lines(work.source.run, scratch)}
+    new = (each for each in cases.stored_lines(run, scratch) if hashes.digest(each) not in before)
+    return list(dict.fromkeys(x for line in new for x in cases.rows_of(line) if x in work.affected))
 
 
 def _action(effect: Effect, detail: str = "") -> ListedAction:
