@@ -111,7 +111,7 @@ def tier(customer: str) -> str:
     return "gold" if customer in ("c1", "c2" if edited else "c1") else "plain"
 """
 _PROMPT = """## Task
-Route it. Article: {%% for doc in retrieved %%}{{ doc.queue }}{%% endfor %%}. Tier: {{ tools.tier }}.
+Article: {%% for doc in retrieved %%}{{ doc.queue }}{%% endfor %%}. Tier: {{ tools.tier }}.
 
 ## Gold
 %s

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any, cast
 
 from pinfold.bundles.bundle import Bundle
 from pinfold.models import prices
@@ -24,22 +25,23 @@ class CallEstimator:
 
     def usage(self, step: str, recorded: Sequence[Call], unasked: Sequence[Call] = ()) -> Usage:
         """`recorded` are the calls that no longer serve. `unasked` take the place of the first."""
-        old = (each for each in recorded if each.kind == "model" and not each.failure)
-        return sum((self._one(step, *pair) for pair in zip_longest(old, unasked)), Usage())
+        old = [each for each in recorded if each.kind == "model" and not each.failure]
+        # The agent's own model is asked after an embedder, and before a judge. It may be another.
+        own = next((x.name for x in old if "embed" not in cast(dict[str, Any], x.request)), None)
+        agent = self._catalog.agents.get(step.partition("#")[0])
+        renamed = {own: agent.model} if agent else {}
+        total = Usage()
+        for was, new in zip_longest(old, unasked):
+            total += self._one(new.name if new else renamed.get(was.name, was.name), was, new)
+        return total
 
-    def _one(self, step: str, old: Call | None, new: Call | None) -> Usage:
+    def _one(self, name: str, old: Call | None, new: Call | None) -> Usage:
         was = Reply.model_validate(old.response) if old else Reply(output_tokens=self._usual_output)
         longer = _size(new) - _size(old) if new else 0
         tokens = max(was.input_tokens + round(longer / _CHARACTERS_PER_TOKEN), 1), was.output_tokens
-        pointer = self._catalog.pointers.get(new.name if new else self._pointer_now(step, old))
+        pointer = self._catalog.pointers.get(name)
         cost = prices.estimate(pointer, *tokens) if pointer and not was.lacks_usage else None
         return Usage(model_calls=1, input_tokens=tokens[0], output_tokens=tokens[1], cost=cost)
-
-    def _pointer_now(self, step: str, old: Call | None) -> str:
-        assert old
-        agent = self._catalog.agents.get(step.partition("#")[0])
-        embeds = isinstance(old.request, dict) and "embed" in old.request
-        return agent.model if agent and not embeds else old.name
 
 
 def _size(call: Call | None) -> int:
