@@ -61,7 +61,8 @@ def reviews(items, agent="label"):
 @pinfold.flow
 def letters(items):
     parts = pinfold.agent("label").map(items.split(sentences))
-    return parts.join("sentences").group("customer").with_output(lambda group: {})
+    customers = parts.join("sentences").group("customer")
+    return customers.with_output(lambda group: {"label": "neutral"}, schema=Sentiment)
 
 
 @pinfold.flow
