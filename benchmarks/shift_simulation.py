@@ -53,26 +53,26 @@ BLAMED = "95% rolled back", lambda seen, runs: seen["rolled back"] >= 0.95 * run
 SPARED = "at most 1% rolled back", lambda seen, runs: seen["rolled back"] <= 0.01 * runs
 BAD = Scenario("release: 1% to 45%", release=0.44, target=BLAMED)
 MOVED = Scenario("input: 1% to 45%", mix_now=0.45, target=SPARED)
-SAME = Scenario("nothing changes", target=SPARED)
+SAME = Scenario("nothing: 20% noise, for 30 runs", noise=0.2, runs=30, target=SPARED)
 SCENARIOS = (
     BAD,
-    replace(BAD, title="the same, 20% noise", noise=0.2),
-    replace(BAD, title="the same, 77 labels, 20% noise", labels=77, noise=0.2),
-    replace(BAD, title="the same, no earlier run", history=0),
-    replace(BAD, title="the same, in 40 runs of 5", runs=40, items=5),
+    replace(BAD, title="release: the same, 20% noise", noise=0.2),
+    replace(BAD, title="release: the same, 77 labels, 20% noise", labels=77, noise=0.2),
+    replace(BAD, title="release: the same, no earlier run", history=0),
+    replace(BAD, title="release: the same, in 40 runs of 5", runs=40, items=5),
     Scenario("release: 1% to 21%", release=0.2),
-    Scenario("release: 1% to 21%, one run of 1,000", release=0.2, items=1000),
-    Scenario("release: 1% to 11%, at the limit", release=0.1, items=1000, target=SPARED),
-    Scenario("release: 60% of items over 38 of 77 labels", 77, release=0.6, scatters=True),
+    Scenario("release: 1% to 21%, a run of 1,000", release=0.2, items=1000),
+    Scenario("release: 1% to 11%, a run of 1,000", release=0.1, items=1000, target=SPARED),
+    Scenario("release: 39 of 77 labels each lose 60%", 77, release=0.6, scatters=True),
     MOVED,
-    replace(MOVED, title="the same, 20% noise", noise=0.2),
-    replace(MOVED, title="the same, 50% noise", noise=0.5),
-    replace(MOVED, title="the same, 77 labels, 20% noise", labels=77, noise=0.2),
-    replace(MOVED, title="the same, 20% noise, for 30 runs", noise=0.2, runs=30),
+    replace(MOVED, title="input: the same, 20% noise", noise=0.2),
+    replace(MOVED, title="input: the same, 50% noise", noise=0.5),
+    replace(MOVED, title="input: the same, 77 labels, 20% noise", labels=77, noise=0.2),
+    replace(MOVED, title="input: the same, 20% noise, for 30 runs", noise=0.2, runs=30),
     Scenario("model: 1% to 45%, 20% noise", noise=0.2, drift=0.44, target=SPARED),
-    replace(SAME, title="nothing, 20% noise, for 30 runs", noise=0.2, runs=30),
-    replace(SAME, title="the same, 77 labels", labels=77, noise=0.2, runs=30),
-    replace(SAME, title="the same, 5 labels, no earlier run", noise=0.2, runs=30, history=0),
+    SAME,
+    replace(SAME, title="nothing: the same, 77 labels", labels=77),
+    replace(SAME, title="nothing: the same, no earlier run", history=0),
 )
 OUTCOMES = ("rolled back", "release", "input", "environment", "undecided", "no alarm")
 
@@ -154,11 +154,15 @@ def watch(world: World) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000, help="simulations of each row")
-    runs, met = parser.parse_args().runs, True
+    parser.add_argument("--runs", type=int, default=1000, help="a row of many runs has a fifth")
+    parser.add_argument("--only", default="", help="the rows whose title has this text")
+    options, met = parser.parse_args(), True
     print(f"| what changes | {' | '.join(OUTCOMES)} | mean calls | target |")
     print(f"|---|{'--:|' * (len(OUTCOMES) + 1)}---|")
     for number, scenario in enumerate(SCENARIOS):
+        if options.only not in scenario.title:
+            continue
+        runs = options.runs if scenario.runs == 1 else max(options.runs // 5, 1)
         seen, calls = Counter[str](), 0
         for seed in range(runs):
             seen[watch(world := World(scenario, random.Random(f"{number} {seed}")))] += 1

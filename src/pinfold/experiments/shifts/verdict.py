@@ -75,7 +75,8 @@ def judge(suspicion: Suspicion, trials: ShiftTrials) -> ShiftVerdict:
         return ShiftVerdict("release", _blame(first, state), values, state)
     pairs = first.by_release.pairs
     if not pairs:
-        return ShiftVerdict("undecided", "no item gets that field from both bundles", values, state)
+        finding = "no item could be compared, since a bundle lacks the field or cases are too large"
+        return ShiftVerdict("undecided", finding, values, state)
     if not (decided or test.looks_innocent()):
         finding = f"{pairs} pairs on distinct items neither blame the release nor clear it"
         return ShiftVerdict("undecided", finding, values, state)
