@@ -140,6 +140,8 @@ def _share_charts(
     for key in shares.pooled(each for run in counted_runs for each in run.fields):
         series = [(run, found) for run in counted_runs if (found := run.of(key))]
         values = shares.most_notable([found for _, found in series])
+        if len(values) == 2 and all(sum(x.counts.values()) == x.outputs for _, x in series):
+            values.pop()  # Its chart would be the other's, upside down.
         left_out = {
             counted(absent := len(newest_first) - len(series), "run") + " with no counts": absent,
             counted(others := len(values[_VALUES_DRAWN:]), "other value"): others,
