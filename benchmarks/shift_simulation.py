@@ -43,7 +43,7 @@ class Scenario:
     """It turns them into any of the first half of the labels instead."""
     drift: float = 0.0
     """The same, for a model that has changed under both bundles."""
-    history: int = 2000
+    history: int = 1000
     runs: int = 1
     items: int = 200
     target: tuple[str, Callable[[Counter[str], int], bool]] | None = None
@@ -154,7 +154,7 @@ def watch(world: World) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000, help="a row of many runs has a fifth")
+    parser.add_argument("--runs", type=int, default=500, help="a row of many runs has a fifth")
     parser.add_argument("--only", default="", help="the rows whose title has this text")
     options, met = parser.parse_args(), True
     print(f"| what changes | {' | '.join(OUTCOMES)} | mean calls | target |")

@@ -1,7 +1,9 @@
 """Judging a suspected shift from fresh pairs: is it the release, the model or the input?"""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal, NamedTuple, Protocol
 
 from pinfold.experiments.shifts.suspicion import ALARM_SHIFT, Suspicion, ValueSet
@@ -104,13 +106,18 @@ def _add(
 ) -> None:
     """A case that lacks a field on either side says nothing of it. Its parts weigh one in all."""
 
-    def share(outputs: list[list[str]], values: tuple[str, ...]) -> float:
-        return sum(any(each in values for each in output) for output in outputs) / len(outputs)
-
     for new, old in pairs:
+        gaps = {key: _gaps(new[key], old[key]) for key in new.keys() & old.keys()}
         for (key, values), shift in shifts.items():
-            if key in new and key in old:
-                shift.add(share(new[key], values) - share(old[key], values))
+            if key in gaps:
+                gap = sum(each for value, each in gaps[key].items() if value in values)
+                shift.add(max(-1.0, min(gap, 1.0)))  # Several entries of a list could exceed that.
+
+
+def _gaps(new: list[list[str]], old: list[list[str]]) -> dict[str, float]:
+    """By value, the difference in its share of one case's outputs."""
+    after, before = (Counter(chain.from_iterable(each)) for each in (new, old))
+    return {v: after[v] / len(new) - before[v] / len(old) for v in after | before}
 
 
 def _measured(shift: PairedShift, alpha: float) -> MeasuredShift:
