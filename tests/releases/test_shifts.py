@@ -63,7 +63,7 @@ def after_a_good_night(reviews, *bad, good=MONITOR, **more):
 
 def test_small_runs_add_up_to_a_rollback_that_names_them_all(reviews, alarms, recovered):
     good = after_a_good_night(reviews, SOFT)
-    nights = [reviews.night([f"{each} {n}" for each in texts(10, 2)]).id for n in range(1)]
+    nights = [reviews.night(texts(10, 2)).id]
     assert (verdicts(reviews.watch()), reviews.calls) == ([], 0)
     nights += [reviews.night([f"{each} {n}" for each in texts(10, 2)]).id for n in (1, 2)]
 
@@ -186,6 +186,7 @@ def test_a_restatement_is_no_sample_of_production(reviews):
     assert [each.items for each in shares.with_earlier(last)] == [20, 2]
 
 
+@pytest.mark.slow
 def test_parts_and_groups_are_tried_as_whole_cases(reviews):
     reviews.flow = "letters"
     rows = [{"text": "negative|negative", "customer": f"c{n // 2}"} for n in range(40)]
@@ -221,8 +222,8 @@ def test_show_diff_and_the_report_give_the_shares_with_stored_counts_or_without(
     ("prompt", "tokens", "items", "verdict", "rules"),
     [
         ("Think at length.", 2000, 8, "release", []),
-        ("Be brief.", 2000, 30, "input", []),
-        ("Be brief.", 300, 8, "release", ["ask.budget.tokens"]),
+        pytest.param("Be brief.", 2000, 30, "input", [], marks=pytest.mark.slow),
+        pytest.param("Be brief.", 300, 8, "release", ["ask.budget.tokens"], marks=pytest.mark.slow),
     ],
     ids=["costlier", "more items", "lower budget"],
 )
