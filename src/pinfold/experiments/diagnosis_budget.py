@@ -84,12 +84,12 @@ def judge(trials: DiagnosisTrials, budget: SpentBudget) -> BudgetVerdict:
         f"the run needs about {budget.format(new)} on this bundle and {budget.format(old)} on the "
         f"known-good one, and may spend {budget.format(limit)}"
     )
-    if costlier and old < limit:
+    if costlier and old < min(limit, old_limit):
         return BudgetVerdict("release", f"this bundle burns the budget: {needs}")
     if limit <= old < old_limit:
         rule = f"{agent_of(budget.step)}.budget.{budget.unit}"
         return BudgetVerdict("release", f"this bundle lowered the budget: {needs}", [rule])
-    if old >= limit:
+    if old >= old_limit:
         return BudgetVerdict("input", f"neither bundle has the budget for these items: {needs}")
     return BudgetVerdict("undecided", f"this bundle was not shown to cost more: {needs}")
 
