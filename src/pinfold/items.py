@@ -103,6 +103,8 @@ class ItemState(Part):
     """For a group, the input items that belong in it and were not accepted."""
     carried: bool = False
     """`split` or `group` made nothing of it. It only goes along, to be accounted for."""
+    waiting: bool = False
+    """It waits for a batch or a person, so no later step of this attempt takes it."""
 
     @property
     def item(self) -> Item:
@@ -114,7 +116,7 @@ class ItemState(Part):
     @property
     def active(self) -> bool:
         """Whether the next step takes it."""
-        return not self.carried and (self.retrying or not self.stops)
+        return not (self.carried or self.waiting) and (self.retrying or not self.stops)
 
     @property
     def status(self) -> Status:
@@ -179,15 +181,17 @@ class ItemFile:
     path: Path
     active: int
     carried: int = 0
+    waiting: int = 0
 
     @classmethod
     def write(cls, path: Path, states: Iterable[ItemState]) -> Self:
-        active = carried = 0
+        active = carried = waiting = 0
         with path.open("wb") as file:
             for state in states:
                 active, carried = active + state.active, carried + state.carried
+                waiting += state.waiting
                 file.write(state.model_dump_json(exclude_defaults=True).encode() + b"\n")
-        return cls(path, active, carried)
+        return cls(path, active, carried, waiting)
 
     def states(self) -> Iterator[ItemState]:
         with self.path.open("rb") as file:

@@ -26,7 +26,7 @@ _MAY_BE_EMPTY = ("promote --reason", "rollback --reason", "show --item")
 
 GROUPS = {
     "Projects": ["init", "build", "doctor"],
-    "Runs": ["run", "runs", "show", "diff", "report"],
+    "Runs": ["run", "cancel", "runs", "show", "diff", "report"],
     "Rebuilding a run": ["replay", "rerun", "checkout"],
     "Actions": ["undo", "settle"],
     "Evals": ["eval", "cases"],

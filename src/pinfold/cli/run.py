@@ -54,6 +54,12 @@ def run(
     incremental: Annotated[
         bool | None, Option("--incremental/--full", help="Take only new and changed items, or all.")
     ] = None,
+    batch: Annotated[
+        bool | None, Option("--batch/--live", help="Use the provider's batch API, or do not.")
+    ] = None,
+    wait: Annotated[
+        bool, Option("--wait/--no-wait", help="Stay until the batches have ended, or exit with 5.")
+    ] = True,
     concurrency: options.ConcurrencyOpt = None,
     rate_limit: Annotated[float | None, Option(help="Model requests a minute.")] = None,
     token_limit: Annotated[float | None, Option(help="Model tokens a minute.")] = None,
@@ -90,6 +96,7 @@ def run(
     moment = options.parse_at(at)
     overrides = {"input": source, "concurrency": concurrency, "rate_limit": rate_limit}
     overrides |= {"token_limit": token_limit, "patience": patience, "incremental": incremental}
+    overrides["batch"] = batch
     overrides |= options.worker_settings(task_runner, scheduler)
     # On record, so that a resumed run writes where this one would have.
     overrides["output"] = out and inputs.absolute(out, Path.cwd())
@@ -141,8 +148,8 @@ def run(
                 locked = dvc_pipeline.locked_md5(project, Path(out)) if project and out else None
                 job, attempt = replays.reuse_or_run(job, locked, ready)
             else:
-                attempt = launcher.run_live(job, ready)
-        if metrics:
+                attempt = launcher.run_live(job, ready, wait=wait)
+        if metrics and not attempt.end.waiting:
             outputs.write_metrics(attempt.end, metrics)
         return finish_run(job, attempt, destination, asked=asked)
 
@@ -188,9 +195,13 @@ def finish_run(
             item = next((each for each in preview if each["status"] != "accepted"), preview[0])
             flag = f"--item {shlex.quote(item['id'])}"
             steps.append((f"pinfold show {short} {flag}", "one item, step by step"))
-        if end.counts.errored or not end.results:
+        if end.waiting:
+            if "approval" in end.waiting.needs:
+                steps.append((f"pinfold approve {short}", "decide what waits for a person"))
+            steps.append((f"pinfold run --resume {short}", "go on with what has come in"))
+        elif end.counts.errored or not end.results:
             steps.append((f"pinfold run --resume {short}", "try again what did not finish"))
-        if not end.unrecorded_connections:
+        if not (end.unrecorded_connections or end.waiting):
             steps.append((f"pinfold replay {short}", "the same results, with no model"))
         terminal.next_steps(*steps)
 

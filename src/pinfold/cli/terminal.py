@@ -24,7 +24,7 @@ _PIPE_WIDTH = 120
 _FOLD_PAST = 24
 _STYLES = {
     "green": {"accepted", "succeeded", "ok", "pass", "identical", "undone", "matters"},
-    "yellow": {"rejected", "warning", "undecided", "running", "interrupted", "dirty"},
+    "yellow": {"rejected", "warning", "undecided", "running", "waiting", "interrupted", "dirty"},
     "red": {"errored", "failed", "crashed", "fail", "diverged", "damaged", "missing", "harms"},
 }
 

@@ -13,7 +13,7 @@ from pinfold import hashes
 from pinfold.artifacts import code
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import activated
-from pinfold.engine import loader, outputs
+from pinfold.engine import loader, outputs, waiting
 from pinfold.engine.context import RunContext, WorkerFactory
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.engine.lineage import Lineage
@@ -39,7 +39,8 @@ from pinfold.store.fencing import Fenced, Superseded
 C = TypeVar("C", bound=RunContext)
 
 INTERRUPTED = 130
-_INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
+_FORMAT_1_STEPS = ("agent", "action", "field")
+INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
 
 @contextmanager
@@ -97,15 +98,20 @@ class AttemptRunner:
             return AttemptResult(end, Divergence(**run.secrets.clean(dict(diverged.divergence))))
         except BaseException as error:
             run.cancel()
-            if isinstance(error, Exception) and not isinstance(error, _INTERRUPTIONS):
+            if run.waits.halted and isinstance(error, Exception) and not isinstance(error, Fenced):
+                return AttemptResult(_end(run, "waiting", None))
+            if isinstance(error, Exception) and not isinstance(error, INTERRUPTIONS):
                 return AttemptResult(_end(run, "failed", _failure(run, error)))
             with suppress(ServiceError, Superseded):
-                if isinstance(error, _INTERRUPTIONS):
+                if isinstance(error, INTERRUPTIONS):
                     _end(run, "interrupted", RunFailure("it was interrupted", INTERRUPTED))
                     logger.info(f"To go on later: pinfold run --resume {run.folder.run_id}")
                 else:
                     _end(run, "failed", _failure(run, error))
             raise
+        if run.waits:
+            finished = results if run.waits.has_results else None
+            return AttemptResult(_end(run, "waiting", None, finished))
         failure = next(filter(None, (tally.failure for tally in run.tallies)), None)
         if failure and run.stopped and self.job.plan.restates:
             # Its errors must not replace answers that were good enough until now.
@@ -114,7 +120,7 @@ class AttemptRunner:
 
     def _call_flow(self, run: RunContext) -> Results:
         job, error = self.job, None
-        tape = run.tape(FLOW, "", caller=task_identity.of_caller())
+        tape = run.tape(FLOW, "", caller=task_identity.of_caller(), before_call=run.waits.halt)
         with ExitStack() as stack, scope.enter(run=run, tape=tape):
             if self._workers and job.on_workers:
                 run.workers = stack.enter_context(closing(self._workers(run)))
@@ -132,7 +138,7 @@ class AttemptRunner:
         run.check_replayed()
         if not isinstance(results, Results):
             raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
-        if job.plan.purpose != "trial":
+        if job.plan.purpose != "trial" and not run.waits:
             _warn_of_what_is_dropped(run, results._lineage)
         return results
 
@@ -201,6 +207,12 @@ def begin(job: Job) -> int:
     return earlier + 1
 
 
+def end_unstarted(job: Job, reason: str) -> None:
+    """Add an attempt that is interrupted at once. It imports none of the bundle's code."""
+    run = RunContext(job, begin(job), loader.AgentLoader(job)).with_journal()
+    _end(run, "interrupted", RunFailure(reason, INTERRUPTED))
+
+
 def _check_resumable(run: runs.Run) -> None:
     if not liveness.is_this_process(run.start.started_by):
         run.check_stopped()
@@ -228,6 +240,9 @@ def _end(
     if fenced := _check_fence(run):
         status, results = "failed", None
         failure = RunFailure(str(fenced), fenced.exit_status, cut_short=True)
+    waits = run.waits.record if status == "waiting" else None
+    if waits:
+        failure = RunFailure(waiting.describe(waits), waiting.WAITING)
     counts, file = (Counts(), None) if results is None else outputs.save(results._file, job.results)
     stored: dict[str, Any] = {"earlier": {}, "segments": []}
     if run.journal:
@@ -239,7 +254,8 @@ def _end(
             name: hashes.sha256(job.store.get(folder.prefix + name)) for name in folder.records()
         }
     end = End(
-        format=1 if all(each.kind in ("agent", "action", "field") for each in run.tallies) else 2,
+        format=2 if waits or any(each.kind not in _FORMAT_1_STEPS for each in run.tallies) else 1,
+        waiting=waits,
         run_id=job.plan.run_id,
         attempt=run.attempt,
         ended_at=now(),

@@ -15,6 +15,7 @@ from pinfold.actions.context import ActionContext
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import tracing
 from pinfold.agents.budgets import Spending
+from pinfold.engine import waiting
 from pinfold.engine.borrowing import Borrower
 from pinfold.engine.executor import Executor, LocalExecutor
 from pinfold.engine.job import Job
@@ -78,6 +79,8 @@ class RunContext:
             self.recordings = [Recording.before(self.folder, attempt)]
             if catalog.has_budget:
                 self.spending.carry_over(self.recordings[0].replies())
+        earlier = None if job.replay else waiting.earlier_wait(self.folder, attempt)
+        self.waits = waiting.Waits(job.settings, attempt, earlier)
         terms = job.borrowed
         self.borrower = Borrower(store, job.bundle, terms, self.variation) if terms else None
         FileCache(store).serve()
@@ -125,12 +128,14 @@ class RunContext:
             calls = self.recordings[0].calls_of(outcome) if outcome else []
             return Tape(step, item, calls, None, outcome, **options)
         calls, outcome = self.borrower.reusable(step, item) if self.borrower else ([], None)
+        failures_from = self.waits.earlier.first_attempt if self.waits.earlier else None
         for recording in self.recordings:
-            more, later = recording.reusable(step, item)
+            more, later = recording.reusable(step, item, failures_from)
             calls, outcome = calls + more, later or outcome
         hooks: list[Hook] = [partial(stand_ins.hook, self.variation)]
         hooks += [self.tracer.hook] if self.tracer else []
-        recorder = Recorder(self.journal.append, self.secrets, hooks, bool(self.borrower))
+        borrowed, overdue = bool(self.borrower), self.waits.overdue
+        recorder = Recorder(self.journal.append, self.secrets, hooks, borrowed, overdue)
         return Tape(step, item, calls, recorder, outcome, **options)
 
     def record(self, outcome: Outcome, live_calls: int) -> None:

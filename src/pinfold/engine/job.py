@@ -77,6 +77,11 @@ class Job:
         return self.settings.task_runner != "threads" and not alone
 
     @property
+    def in_batches(self) -> bool:
+        """An eval or an experiment decides from each answer what to ask next, so it asks live."""
+        return self.settings.batch and not (self.replay or self.plan.purpose in ("trial", "fork"))
+
+    @property
     def on_other_machines(self) -> bool:
         settings = self.settings
         return self.on_workers and settings.task_runner == "dask" and bool(settings.scheduler)

@@ -31,7 +31,11 @@ def _result_lines(items: ItemFile) -> Iterator[dict[str, Any]]:
     """An item that was not split or grouped may have the id of a part or a group."""
     carried = IdSet(each.id for each in items.states() if each.carried) if items.carried else ()
     taken = {s.id for s in items.states() if s.id in carried and not s.carried} if carried else ()
+    unfinished = (each.with_inputs() for each in items.states() if each.waiting)
+    waiting = IdSet(row for each in unfinished for row in each.input_ids) if items.waiting else ()
     for state in map(ItemState.with_inputs, items.states()):
+        if waiting and any(row in waiting for row in state.input_ids):
+            continue  # An input item has all its lines, or none.
         renamed = {"id": f"{state.id} (input)", "inputs": state.input_ids}
         yield state.result() | (renamed if state.carried and state.id in taken else {})
 

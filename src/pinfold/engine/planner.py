@@ -185,9 +185,10 @@ def rerun_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path, *, act
 
 def replay_job(run: runs.Run, overrides: Mapping[str, Any], scratch: Path) -> Job:
     audit.check_replayable(run, actions=False)
-    if run.end and run.end.cut_short:
+    if run.end and (run.end.cut_short or run.end.waiting):
+        state = "is waiting" if run.end.waiting else "was cut short"
         raise UsageError(
-            f"run {run.id} was cut short, so it has no ending to replay; finish it first: "
+            f"run {run.id} {state}, so it has no ending to replay; finish it first: "
             f"pinfold run --resume {run.id}"
         )
     return dataclasses.replace(stored_job(run, overrides, scratch), replay=run.start.attempt)

@@ -15,6 +15,7 @@ from pinfold.records.bundles import BundleFile, Kind, Manifest
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, Outcome, Usage
 from pinfold.records.runs import ActionCounts, Counts, Plan, StepSummary, action_counts
+from pinfold.records.waiting import Waiting
 from pinfold.store import liveness
 from pinfold.store.runs import Run, RunStatus
 
@@ -35,9 +36,10 @@ class RunSummary(Plan):
     started_by: str
     attempt: int
     undone: bool
+    """An undo has begun, so some or all of its actions are no longer in effect."""
     erased: int
     """How many of its items have been erased."""
-    """An undo has begun, so some or all of its actions are no longer in effect."""
+    waiting: Waiting | None
     has_results: NotInJson[bool]
 
 
@@ -123,7 +125,8 @@ def run_summary(run: Run) -> RunSummary:
         counts=end.counts if end else Counts(),
         live_calls=end.live_calls if end else 0,
         unrecorded_connections=end.unrecorded_connections if end else 0,
-        usage=end.usage if end and end.results else None,
+        usage=end.usage if end and end.results and not end.waiting else None,
+        waiting=end.waiting if end else None,
         started_at=run.start.started_at,
         ended_at=end.ended_at if end else None,
         started_by=liveness.identity_of(run.start.started_by),

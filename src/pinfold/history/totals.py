@@ -140,7 +140,7 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
 
 
 def _unfinished(run: runs.Run) -> bool:
-    return not run.end or run.end.status == "interrupted" or run.end.cut_short
+    return not run.end or run.end.status in ("interrupted", "waiting") or run.end.cut_short
 
 
 def _listed(
@@ -165,7 +165,7 @@ class _PaidUsage:
         self._calls_of: Callable[[str], set[_CallId]] = lru_cache(2)(self._read_call_ids)
 
     def of(self, run: runs.Run) -> Usage:
-        if run.end and run.end.results and run.end.attempt == 1:
+        if run.end and run.end.results and run.end.attempt == 1 and not run.end.waiting:
             return run.end.usage
         # Only the recording has the calls of a step that was cut short, or that was done again.
         try:

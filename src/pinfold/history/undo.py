@@ -7,7 +7,6 @@ from pinfold.actions import undo
 from pinfold.actions.context import ActionContext
 from pinfold.bundles import transfer
 from pinfold.bundles.bundle import activated
-from pinfold.errors import UsageError
 from pinfold.log import logger
 from pinfold.records.encoding import Part, Record
 from pinfold.store import deliveries
@@ -37,8 +36,7 @@ class UndoReport(Part):
 
 def undo_run(run: Run, confirm: Callable[[UndoReport], bool]) -> UndoReport:
     """Undo the run's actions if `confirm` accepts the plan. Otherwise return just the plan."""
-    if run.status == "running":
-        raise UsageError(f"run {run.id} is still running; stop it, or wait for it to end")
+    run.check_over()
     store = run.folder.store
     actions = undo.in_effect(store, run.id)
     plan = _plan(run, actions)

@@ -11,6 +11,7 @@ from pinfold import cache
 from pinfold.errors import ServiceError
 from pinfold.records.encoding import Record, encode
 from pinfold.records.recording import Call, Outcome
+from pinfold.records.waiting import Question
 from pinfold.store import liveness
 from pinfold.store.runs import RunFolder, segment_prefix
 
@@ -64,7 +65,7 @@ class Journal:
         self._uploaded_at = time.monotonic()
         threading.Thread(target=self._upload_periodically, daemon=True).start()
 
-    def append(self, entry: Call | Outcome) -> None:
+    def append(self, entry: Call | Outcome | Question) -> None:
         line = entry.model_dump_json().encode() + b"\n"
         with self._writing:
             if self._closed.is_set():

@@ -10,12 +10,14 @@ from typing import Any
 
 from pinfold.records.encoding import check_format
 from pinfold.records.recording import FLOW, Call, Outcome, Reply, Usage
+from pinfold.records.waiting import Question, WaitKind
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run, RunFolder
 
 _SCHEMA = """
 CREATE TABLE calls (step, item, attempt, line, id, UNIQUE (step, item, id) ON CONFLICT REPLACE);
 CREATE TABLE outcomes (step, item, attempt, line, UNIQUE (step, item) ON CONFLICT REPLACE);
+CREATE TABLE questions (id PRIMARY KEY ON CONFLICT REPLACE, waits_for, attempt, line);
 """
 _CALLS_AFTER_OUTCOME = """
 SELECT 1 FROM outcomes JOIN calls USING (step, item)
@@ -26,7 +28,10 @@ WHERE step = ? AND item = ? AND calls.attempt > outcomes.attempt
 class Recording:
     """A run's calls and outcomes. Where attempts disagree about an item, the later one wins."""
 
-    def __init__(self, folder: RunFolder, segments: Iterable[str]) -> None:
+    def __init__(
+        self, folder: RunFolder, segments: Iterable[str], *, questions: bool = False
+    ) -> None:
+        self._keeps_questions = questions
         # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
@@ -51,6 +56,13 @@ class Recording:
     def of(cls, run: Run) -> "Recording":
         return cls(run.folder, run.end.segments) if run.end else cls.so_far(run.folder)
 
+    @classmethod
+    def of_last_attempt(cls, run: Run) -> "Recording":
+        """What that attempt added, with the `questions` that it left open."""
+        names = run.end.segments if run.end else segment_names(run.folder)
+        own = [name for name in names if _attempt_of(name) == run.start.attempt]
+        return cls(run.folder, own, questions=True)
+
     def _add(self, name: str, data: bytes) -> None:
         header, *lines = gzip.decompress(data).splitlines()
         check_format(json.loads(header)["format"], name)
@@ -63,6 +75,9 @@ class Recording:
                 row += [entry["id"]] if kind == "call" else []
                 places = ", ".join("?" * len(row))
                 self._database.execute(f"INSERT INTO {kind}s VALUES ({places})", row)
+            elif kind == "question" and self._keeps_questions:
+                row = [entry["id"], entry["waits_for"], attempt, line]
+                self._database.execute("INSERT INTO questions VALUES (?, ?, ?, ?)", row)
 
     @property
     def steps(self) -> list[str]:
@@ -88,6 +103,14 @@ class Recording:
         while rows := self._rows(query, last, step):
             last = rows[-1][0]
             yield from (Outcome.model_validate_json(line) for _, line in rows)
+
+    def questions(self, waits_for: WaitKind) -> Iterator[Question]:
+        last = 0
+        query = """SELECT rowid, line FROM questions WHERE rowid > ? AND waits_for = ?
+                   ORDER BY rowid LIMIT 200"""
+        while rows := self._rows(query, last, waits_for):
+            last = rows[-1][0]
+            yield from (Question.model_validate_json(line) for _, line in rows)
 
     def replies(self) -> Iterator[tuple[str, Reply]]:
         """Every reply that the run paid for, with its step, whether or not it led to an outcome."""
@@ -116,8 +139,13 @@ class Recording:
         by_id = {call.id: call for call in self.calls(outcome.step, outcome.item)}
         return [by_id[call_id] for call_id in outcome.calls if call_id in by_id]
 
-    def reusable(self, step: str, item: str) -> tuple[list[Call], Outcome | None]:
-        """The calls that need not be made again, and the outcome. Of equal calls, the last wins."""
+    def reusable(
+        self, step: str, item: str, failures_from: int | None = None
+    ) -> tuple[list[Call], Outcome | None]:
+        """The calls that need not be made again, and the outcome. Of equal calls, the last wins.
+
+        A call that failed is made again, unless it did so in the attempt `failures_from` or later.
+        """
         calls, outcome = self.calls(step, item), self.outcome(step, item)
         if outcome and self._rows(_CALLS_AFTER_OUTCOME, step, item):
             # It came late, from an attempt that was taken for dead. The next may have acted since.
@@ -127,11 +155,14 @@ class Recording:
             return self.calls_of(outcome), outcome
         used = set(outcome.calls) if outcome else set()
         answered = (each for each in calls if not each.failure)
-        return sorted(answered, key=lambda each: each.id in used), outcome
+        recent = self.calls(step, item, failures_from) if failures_from else ()
+        failed = (each for each in recent if each.failure and not each.failure.stops_the_run)
+        return sorted([*failed, *answered], key=lambda each: each.id in used), outcome
 
-    def calls(self, step: str, item: str) -> list[Call]:
-        query = "SELECT line FROM calls WHERE step = ? AND item = ? ORDER BY rowid"
-        return [Call.model_validate_json(line) for (line,) in self._rows(query, step, item)]
+    def calls(self, step: str, item: str, from_attempt: int = 0) -> list[Call]:
+        query = "SELECT line FROM calls WHERE step = ? AND item = ? AND attempt >= ? ORDER BY rowid"
+        rows = self._rows(query, step, item, from_attempt)
+        return [Call.model_validate_json(line) for (line,) in rows]
 
 
 def _attempt_of(segment_name: str) -> int:

@@ -25,6 +25,8 @@ class Scope:
     """The `Seal` that watches the project's connections."""
     recorded: bool = False
     """Inside a call that is being recorded, which a replay does not make."""
+    question: str | None = None
+    """Inside such a call, its id among the run's questions."""
 
 
 OUTSIDE = Scope()

@@ -22,9 +22,11 @@ from pinfold.recording.deltas import DeltaEncoder
 from pinfold.recording.divergence import Diverged, Divergence, difference
 from pinfold.recording.json_values import to_json
 from pinfold.recording.time_limit import TimeLimit
+from pinfold.recording.waiting import Pending
 from pinfold.recording.wording import RecordedWording
 from pinfold.records.recording import (
     FILE_NOT_FETCHED,
+    OVERDUE,
     TIMED_OUT,
     UNAVAILABLE,
     UNREADABLE_FILE,
@@ -35,6 +37,7 @@ from pinfold.records.recording import (
     Refusal,
     Violation,
 )
+from pinfold.records.waiting import Question
 from pinfold.secrets import Secrets, map_strings
 from pinfold.threads import in_thread
 
@@ -73,11 +76,13 @@ Hook = Callable[[LiveCall], AbstractContextManager[None]]
 class Recorder:
     """What a tape needs in order to make live calls."""
 
-    write: Callable[[Call], None]
+    write: Callable[[Call | Question], None]
     secrets: Secrets
     hooks: Sequence[Hook] = ()
     borrowed: bool = False
     """The served calls are another run's, so they must be written to this one too."""
+    overdue: bool = False
+    """The run has waited for as long as it may."""
 
 
 def failure_of(error: BaseException, message: str, code: str | None = None) -> Failure:
@@ -106,15 +111,18 @@ class Tape:
         *,
         seconds: float | None = None,
         caller: Callable[[], str | None] = lambda: None,
+        before_call: Callable[[], None] = lambda: None,
     ) -> None:
         self.step, self.item, self.recorded_outcome = step, item, outcome
         self.calls: list[Call] = []
         self.refusals: list[Refusal] = []
         self.live_model_calls = 0
+        self.waiting: Failure | None = None
+        """Set once a call has no answer yet. Whatever the item's code makes of that, it waits."""
         self.file_hashes: list[str] = []
         """Those of the item's files, which a stored request then holds by hash alone."""
         self._recorded = {(call.key, call.occurrence): call for call in recorded}
-        self._recorder, self._caller = recorder, caller
+        self._recorder, self._caller, self._before_call = recorder, caller, before_call
         self._wording = RecordedWording(
             [each for line in filter(None, [outcome, *recorded]) for each in line.refusals],
             same_bundle=not (recorder and recorder.borrowed),
@@ -213,6 +221,9 @@ class Tape:
 
     def _look_up(self, kind: CallKind, name: str, request: JsonValue) -> Call:
         """The recorded call, or else a new one that has no id yet."""
+        self._before_call()
+        if self.waiting and kind == "action":
+            raise CallFailed(self.waiting)
         key = self._key(kind, name, request)
         refusals: list[Refusal] = []
         if kind in ("model", "tool"):
@@ -262,13 +273,16 @@ class Tape:
         clean, began = self._recorder.secrets.clean, time.monotonic()
         live = LiveCall(self.step, self.item, call.kind, call.name, call.request)
         fields: dict[str, Any] = {"response": None, "failure": None}
+        question = hashes.digest([self.step, self.item, call.key, call.occurrence])
         try:
-            with scope.enter(tape=None, recorded=True):
+            with scope.enter(tape=None, recorded=True, question=question):
                 yield live
             response = to_json(live.response)
             fields["response"] = clean(response)
             _note_redaction(f"the result of the {_title(call)}", response, fields["response"])
         except (Exception, SystemExit) as error:
+            if isinstance(error, Pending) and not self._recorder.overdue:
+                raise self._ask_later(call, question, error) from None
             fields["failure"] = clean(self.without_files(self._failure(call, error).model_dump()))
         fields["id"] = hashes.digest([self.step, self.item, call.key, call.occurrence, fields])
         fields["request"] = clean(call.request)
@@ -281,6 +295,14 @@ class Tape:
         stopped = made.failure and made.failure.stops_the_run
         self.live_model_calls += call.kind == "model" and not stopped
 
+    def _ask_later(self, call: Call, question: str, pending: Pending) -> CallFailed:
+        assert self._recorder
+        place = {"id": question, "step": self.step, "item": self.item, "name": call.name}
+        request = self._recorder.secrets.clean(pending.request)
+        self._write(Question(**place, waits_for=pending.waits_for, request=request))
+        self.waiting = pending.failure
+        return CallFailed(self.waiting)
+
     def _within_time_limit(self, produce: Callable[[], object]) -> object:
         if self.time_limit.seconds is None:
             return produce()
@@ -288,10 +310,10 @@ class Tape:
             raise TimeoutError
         return in_thread(produce).result(self.time_limit.left)
 
-    def _write(self, call: Call) -> None:
+    def _write(self, line: Call | Question) -> None:
         assert self._recorder
         try:
-            self._recorder.write(call)
+            self._recorder.write(line)
         except Exception as error:
             self._error = error
             raise
@@ -305,6 +327,10 @@ class Tape:
     def _failure(self, call: Call, error: BaseException) -> Failure:
         if isinstance(error, CallFailed):
             return error.failure
+        if isinstance(error, Pending):
+            what = "approval" if error.waits_for == "approval" else "answer from its batch"
+            message = f"the {_title(call)} had no {what} by the run's deadline (max_wait)"
+            return Failure(kind="stopped", message=message, code=OVERDUE)
         if isinstance(error, ServiceError):
             given_up = UNAVAILABLE if isinstance(error, ProviderUnavailable) else None
             return Failure(kind="service", message=str(error), code=given_up)

@@ -23,6 +23,8 @@ UNREADABLE_FILE = "unreadable_file"
 """The code of an item whose file is missing, empty, damaged, encrypted or too large."""
 FILE_NOT_FETCHED = "file_not_fetched"
 """The code of an item whose file the store could not give, for an outage or damage."""
+OVERDUE = "overdue"
+"""The code of a call that had no answer by the deadline of a run that waited for it."""
 GROUP_TOO_LARGE = "group_too_large"
 
 Code = Annotated[str | None, Field(exclude_if=lambda code: code is None)]

@@ -11,11 +11,12 @@ from pinfold.records.bundles import Blob
 from pinfold.records.encoding import Md5, Part, Record, Sha256
 from pinfold.records.recording import ActionResult, OmittedIfZero, Status, Usage
 from pinfold.records.restatements import Restatement
+from pinfold.records.waiting import Waiting
 
 Purpose = Literal["run", "rerun", "fork", "trial"]
 """A `trial` is one part of an eval or an experiment, and is not listed among the runs."""
 StepKind = Literal["agent", "action", "field", "output", "split", "join", "group"]
-Ending = Literal["succeeded", "failed", "interrupted"]
+Ending = Literal["succeeded", "failed", "interrupted", "waiting"]
 
 OMITTED_IF_NONE = Field(exclude_if=lambda value: value is None)
 """An older record must encode to its own bytes again, since other records hold their hash."""
@@ -214,6 +215,8 @@ class End(Record):
     results: ResultsFile | None
     grouped_by: Annotated[list[str | None], Field(exclude_if=lambda columns: not columns)] = []
     """Where a result stands for several input items: the input column that says which, or None."""
+    waiting: Annotated[Waiting | None, OMITTED_IF_NONE] = None
+    """With the status `waiting`. The counts and the results then lack the items that wait."""
     earlier: dict[str, Sha256]
     """Every start record so far, and the end records of earlier attempts, by name."""
     segments: list[str]

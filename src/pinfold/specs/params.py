@@ -42,6 +42,10 @@ class RunSettings(Spec):
     """Model tokens a minute, for each endpoint and key."""
     patience: Annotated[float, Field(ge=0)] = 900
     """Seconds to wait for a provider that is throttling, or has answered and then gone down."""
+    batch: bool = False
+    """Send model requests through the provider's batch API, and wait for the answers."""
+    max_wait: Annotated[float, Field(gt=0, le=365 * 86400)] = 7 * 86400
+    """Seconds that a run may wait for batches and approvals, from when it first does."""
     timeout: PositiveFloat = 120
     """Seconds that one model request may take."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3

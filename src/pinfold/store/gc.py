@@ -131,8 +131,7 @@ def claimed_keys(store: Store) -> set[str]:
 
 def check_erasable(folder: runs.RunFolder, claimed: Collection[str]) -> None:
     with suppress(DamageError):
-        if runs.load(folder.store, folder.run_id).status == "running":
-            raise UsageError(f"run {folder.run_id} is still running; stop it first")
+        runs.load(folder.store, folder.run_id).check_over()
     if folder.input_key in claimed:
         raise UsageError(
             f"run {folder.run_id} is being started, or a process was killed while starting it; "
@@ -154,7 +153,7 @@ def _runs_to_keep(
             or (listed and newer[run.plan.flow] <= retention.last)
             or (run.id if listed else run.plan.parent) in cited
             or run.folder.input_key in claimed
-            or run.status == "running"
+            or run.status in ("running", "waiting")
         ):
             kept.append(run)
     return kept

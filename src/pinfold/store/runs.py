@@ -253,6 +253,15 @@ class Run:
                 f"crashed after {liveness.HEARTBEAT_TIMEOUT.seconds} seconds without a heartbeat"
             )
 
+    def check_over(self) -> None:
+        """Refuse a run that is going on, or that will."""
+        if self.status == "running":
+            raise UsageError(f"run {self.id} is still running; stop it, or wait for it to end")
+        if self.status == "waiting":
+            raise UsageError(
+                f"run {self.id} is waiting; let it end, or stop it: pinfold cancel {self.id}"
+            )
+
     def check_has_input(self) -> None:
         if not self.plan.input.read:
             raise UsageError(

@@ -81,6 +81,8 @@ class ActionStep(Step):
             self._without_output += not item.outputs
             return bool(item.outputs) and where(item)
 
+        # A later step's tool may read what the action wrote, for any item.
+        self.run.waits.halt_for("batch")
         if self.run.journal and self.run.job.plan.actions:
             self.run.journal.flush()  # A later attempt must find the outcomes that were acted on.
         return super().map(items, selects)

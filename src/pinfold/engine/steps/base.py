@@ -16,7 +16,7 @@ from pinfold.engine.executor import Executor, ItemResult
 from pinfold.engine.tally import StepTally, ValueTally
 from pinfold.errors import DamageError, ServiceError
 from pinfold.items import Item, ItemFile, ItemState, Stop
-from pinfold.recording import scope
+from pinfold.recording import scope, waiting
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
 from pinfold.records.recording import FILE_NOT_FETCHED, TIMED_OUT, ActionResult, Outcome, Usage
@@ -62,6 +62,7 @@ class Step(ABC):
 
     def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
         """Run the step on the accepted items that `where` selects. All others pass unchanged."""
+        self.run.waits.halt_for()
         # `where` is called once for each item, since it may call a tool.
         chosen = (each for each in items.states() if self.takes(each) and where(each.item))
         selected = ItemFile.write(self.run.new_file(), chosen)
@@ -97,6 +98,12 @@ class Step(ABC):
                     await self._replay_until_last_call(item, tape)
                     return ItemResult(item.id, recorded)
                 outcome = await self.work(item, tape)
+            if tape.waiting:
+                tape.check()
+                waits = Outcome(
+                    step=self.label, item=item.id, status="errored", failure=tape.waiting
+                )
+                return ItemResult(item.id, waits, tape.live_model_calls)
             if recorded and (failure := outcome.failure) and failure.code == FILE_NOT_FETCHED:
                 raise (ServiceError if failure.kind == "service" else DamageError)(failure.message)
             outcome = tape.finish(_with_effects(outcome, tape), self.run.secrets)
@@ -134,6 +141,10 @@ class Step(ABC):
             raise outcome
         if self.run.fence:
             self.run.fence.poll()
+        if kind := waiting.waits_for(outcome.failure):
+            self.run.live_calls += result.live_calls
+            self.run.waits.add(kind)
+            return state.but(waiting=True)
         self.run.record(outcome, result.live_calls)
         self.run.seal.count(result.unrecorded)
         tally.add(outcome)

@@ -34,6 +34,8 @@ def group(run: RunContext, items: ItemFile, field: str | None) -> ItemFile:
             "a group would lack the items that an incremental run leaves out; run this flow in "
             f"full, or group in a second flow whose input is results:{run.job.plan.flow}"
         )
+    if items.waiting:
+        run.waits.halt()
     run.tallies.append(tally := StepTally(run.step_label("group"), "group", tolerance=0))
     with closing(sqlite3.connect("")) as table:
         table.executescript(_SCHEMA)

@@ -26,11 +26,17 @@ class Items:
         self._file, self._lineage = file, lineage or Lineage()
 
     def __len__(self) -> int:
+        self._wait_for_all()
         return len(self._file)
 
     def __iter__(self) -> Iterator[Item]:
+        self._wait_for_all()
         self._lineage.mark_read()
         return iter(self._file)
+
+    def _wait_for_all(self) -> None:
+        if self._file.waiting:
+            RunContext.current("a look at the items").waits.halt()
 
     def with_field(
         self, name: str, function: Callable[[Item], Any], *, seconds: float | None = 300

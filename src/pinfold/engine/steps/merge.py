@@ -23,11 +23,13 @@ def stopped(run: RunContext, items: ItemFile, status: Status) -> ItemFile:
         lacks_members = any(s.failure and s.failure.code == GROUP_TOO_LARGE for s in state.stops)
         return state.status == status and not (state.carried or lacks_members)
 
-    found = filter(can_be_retried, items.positioned())
-    again = (
-        each.but(retrying=True, escalated=each.escalated + _stopped_at(each)) for each in found
-    )
-    return ItemFile.write(run.new_file(), again)
+    def handed_on(state: ItemState) -> ItemState:
+        if state.waiting:  # It may yet get this status.
+            return state
+        return state.but(retrying=True, escalated=state.escalated + _stopped_at(state))
+
+    found = (each for each in items.positioned() if each.waiting or can_be_retried(each))
+    return ItemFile.write(run.new_file(), map(handed_on, found))
 
 
 def _stopped_at(state: ItemState) -> list[tuple[str, str]]:
@@ -39,6 +41,8 @@ def merge(run: RunContext, ours: ItemFile, theirs: ItemFile, last: Collection[st
     overruled = Counter[str]()
 
     def combined(first: ItemState, second: ItemState) -> ItemState:
+        if first.waiting or second.waiting:
+            return first if first.waiting else second
         state = _better(run, first, second)
         stops = first.stops or second.stops
         retried = first.escalated != second.escalated

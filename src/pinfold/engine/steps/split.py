@@ -114,7 +114,7 @@ def join(
     def joined(parent: ItemState) -> ItemState:
         if not parent.active:
             return parent
-        outputs, stops = [], []
+        outputs, stops, waits = [], [], False
         for number in range(1, parent.parts + 1):
             if (part := next(left, None)) is None or part.id != f"{parent.id}/{number}":
                 raise UsageError(
@@ -123,8 +123,11 @@ def join(
                 )
             outputs.append(None if part.stops or part.inherits else part.item.output)
             stops += part.stops
+            waits |= part.waiting
             if not part.stops:
                 dropped.update({*list(part.outputs)[:-1]} - parent.outputs.keys())
+        if waits:
+            return parent.but(waiting=True)
         failed = sum(each is None for each in outputs) if stops else 0
         if stops and not (allow_failed and failed < len(outputs)):
             # An error comes first, since a resume may yet mend it.

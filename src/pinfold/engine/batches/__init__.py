@@ -1,0 +1,1 @@
+"""Answering the model requests of a run through the batch API of its provider."""
