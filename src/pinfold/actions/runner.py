@@ -17,6 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from pinfold.actions import ledger
 from pinfold.actions.action import Action
+from pinfold.actions.approvals import Approvals
 from pinfold.actions.context import ActionContext
 from pinfold.actions.ledger import KeyHistory, Owner
 from pinfold.actions.slots import RequestSlots
@@ -85,6 +86,7 @@ class ActionRunner:
     ) -> None:
         self._store, self._context, self._secrets, self._fence = store, context, secrets, fence
         self._owner = Owner(context.run_id, attempt)
+        self.approvals = Approvals(store, context, attempt, secrets, live=fence is not None)
         self._context_of = cache(self._read_context)
         self._flush_answers: Callable[[], None] = lambda: None
         self._slots: dict[str, RequestSlots] = {}
@@ -100,13 +102,25 @@ class ActionRunner:
         return bound
 
     async def take(
-        self, tape: Tape, action: Action, arguments: Mapping[str, Any], cap: int
+        self,
+        tape: Tape,
+        action: Action,
+        arguments: Mapping[str, Any],
+        cap: int,
+        *,
+        cleared: bool = True,
     ) -> None:
+        """Unless it is `cleared`, no effect begins: only its key being done spared it approval."""
+
         def perform() -> JsonValue:
             with self._context.entered():
                 key = action.key(arguments, self._context.channel)
-                off = ActionResult(key=key, effect="off")
-                effect = self.once(action, key, arguments, tape.item, cap) if self._fence else off
+                if not self._fence:
+                    effect = ActionResult(key=key, effect="off")
+                elif cleared:
+                    effect = self.once(action, key, arguments, tape.item, cap)
+                else:
+                    effect = self._still_done(action, key, tape.item)
             return effect.model_dump()
 
         def produce() -> Awaitable[JsonValue]:
@@ -166,6 +180,12 @@ class ActionRunner:
             with suppress(ServiceError):
                 withdraw()
             raise
+
+    def _still_done(self, action: Action, key: str, item: str) -> ActionResult:
+        last = KeyHistory.of(self._store, action.name, key).last
+        if not (last and last.state == "done"):
+            raise _stopped(f'the key "{key}" has just been undone, so it needs approval; resume')
+        return self._found_done(key, last, item)
 
     def _found_done(self, key: str, entry: LedgerEntry, item: str) -> ActionResult:
         if entry.run_id != self._owner.run_id:

@@ -19,6 +19,7 @@ from pinfold.client import input_rows, results
 from pinfold.engine import inputs
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.history import listing, totals
+from pinfold.history.approvals import ApprovalReport, ApprovalRequest, Ballot, Choice, list_requests
 from pinfold.history.item_versions import ItemVersions
 from pinfold.history.queries import RunSummary, run_summary
 from pinfold.history.run_filter import RunFilter, Since, parse_since
@@ -36,6 +37,7 @@ class ArrowStream(Protocol):
 
 
 Place = str | os.PathLike[str]
+Requests = ApprovalRequest | Iterable[ApprovalRequest] | str | int
 
 
 class Client:
@@ -81,13 +83,15 @@ class Client:
         resume: str | None = None,
         dry_run: bool = False,
         incremental: bool | None = None,
+        batch: bool | None = None,
+        wait: bool = True,
         concurrency: int | None = None,
         env: Literal["locked", "current", "recorded"] | None = None,
     ) -> "RecordedRun":
         """Do what `pinfold run` does with these options, and wait for it.
 
-        A run that fails is returned too. `PinfoldError` is raised where none could start, or its
-        results could not be delivered.
+        A run that fails is returned too, as is one that waits for a person, or without `wait` for
+        a batch. `PinfoldError` is raised where none could start, or its results were not delivered.
         """
         if not (self._project or channel or resume):
             raise UsageError(f"{self!r} has no project to build a bundle from; give a channel")
@@ -108,6 +112,9 @@ class Client:
         options |= {"out": None if out is None else _from_here(out)}
         if incremental is not None:
             options["incremental" if incremental else "full"] = True
+        if batch is not None:
+            options["batch" if batch else "live"] = True
+        options["no_wait"] = not wait
         variables = dict(os.environ) | _prefect_connection()
         root = self._project.root if self._project else None
         if root:
@@ -120,7 +127,7 @@ class Client:
                 options["input"], variables[input_rows.VARIABLE] = input_rows.SOURCE, str(path)
             answer = self._run_command(flow, options, root, variables)
         run = self.get_run(answer["run_id"])
-        if run.status != "succeeded":
+        if run.status not in ("succeeded", "waiting"):
             logger.warning(f"run {run.id} {run.status}: {run.reason}")
         return run
 
@@ -156,6 +163,40 @@ class Client:
         only = RunFilter(flow, channel, parse_since(since))
         found = listing.list_runs(self._store, limit, only, None if item is None else str(item))
         return [self._recorded(each, each.item) for each in found]
+
+    def approvals(self, run: str) -> list[ApprovalRequest]:
+        """The run's actions that wait for a person, as `pinfold approve RUN` lists them."""
+        return list_requests(runs.find(self._store, run)).pending
+
+    def approve(
+        self,
+        run: str,
+        what: Requests,
+        *,
+        set: Mapping[str, Any] | None = None,
+        reason: str | None = None,
+    ) -> ApprovalReport:
+        """Approve requests as `approvals` gave them, or an item by its id. `set` corrects one.
+
+        The run acts when it is resumed. `PinfoldError` is raised if another decision came first.
+        """
+        return self._decide(run, what, changes=set, reason=reason)
+
+    def deny(self, run: str, what: Requests, *, reason: str | None = None) -> ApprovalReport:
+        """Like `approve`. The item is rejected, and its actions are not taken."""
+        return self._decide(run, what, deny=True, reason=reason)
+
+    def _decide(self, run: str, what: Requests, **verdict: Any) -> ApprovalReport:
+        found = runs.find(self._store, run)
+        if isinstance(what, str | int):
+            choice = Choice(item=str(what), **verdict)
+        elif ids := [x.id for x in ([what] if isinstance(what, ApprovalRequest) else what)]:
+            choice = Choice(requests=ids, **verdict)
+        else:
+            return ApprovalReport(run_id=found.id, pending=self.approvals(found.id))
+        if (report := Ballot(found, choice).cast()).error:
+            raise report.error
+        return report
 
     def totals(
         self,

@@ -143,6 +143,9 @@ def _actions(policy: Policy) -> Iterator[str]:
     for name, allowance in policy.actions.items():
         times = counted(allowance.max_per_run, "time")
         yield f"It sets off {name} only for an accepted output, and at most {times} in a run."
+        if condition := " ".join((allowance.approve or "").split()):
+            unless = "" if condition == "true" else f", unless this is false: {condition}"
+            yield f"It never sets off {name} without a person's approval{unless or '.'}"
 
 
 def _limits(policy: Policy, *, splits: bool) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic import BaseModel, JsonValue
@@ -12,8 +12,10 @@ from pinfold import hashes
 from pinfold.artifacts.templates import Templates
 from pinfold.artifacts.variables import Shape, TemplateChecker
 from pinfold.gate import check_options, parsing
+from pinfold.gate.approval import ApprovalConditions
 from pinfold.gate.draft import CONTEXT, Draft
 from pinfold.gate.expressions import Condition, ConditionError
+from pinfold.records.approvals import Constraints
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Correction, Violation, coded
 from pinfold.specs import Check, JudgeCheck, Policy, Rule
@@ -98,6 +100,7 @@ class Gate:
             tool: _Rules(rules, where, "tool_rules", tool)
             for tool, rules in policy.tool_rules.items()
         }
+        self.approvals = ApprovalConditions(policy, where)
         fields = parsing.field_names(model)
         self._checks = {
             name: check_options.bind_check(check, where("checks", name), fields)
@@ -115,6 +118,7 @@ class Gate:
                 self._tool_rules[tool].conditions.values() if tool in self._tool_rules else ()
             ):
                 condition.check_names({**scope, "arguments": arguments})
+        self.approvals.check_names(scope.get("params"), output, tools)
 
     def judge_call(self, tool: str, arguments: JsonValue, given: Draft) -> list[Violation]:
         rules = self._tool_rules.get(tool)
@@ -143,6 +147,26 @@ class Gate:
         ]
         violations += self._rules.violations(_values(given) | {"output": output})
         return Verdict(violations=violations) if violations else Verdict(output, [], corrections)
+
+    def judge_correction(
+        self, output: Any, given: Draft, choices: Mapping[str, Sequence[JsonValue]] | None = None
+    ) -> Verdict:
+        """A check may not replace a value here, since the person would never have seen it."""
+        verdict = self.judge(dumps(parsing.as_written(output, self._model)), given, choices)
+        violations = verdict.violations + [
+            Violation.of(each.check, f"this check would set {each.field} to {dumps(each.derived)}")
+            for each in verdict.corrections
+        ]
+        return Verdict(violations=violations) if violations else verdict
+
+    def constraints(self, choices: Mapping[str, list[JsonValue]]) -> Constraints:
+        """Those on an output that can be tested without the project's code."""
+        rules = {name: rule.require for name, rule in self._policy.rules.items()}
+        return Constraints(json_schema=self._schema, rules=rules, choices=dict(choices))
+
+    @cached_property
+    def _schema(self) -> dict[str, Any]:
+        return self._model.model_json_schema(mode="serialization")
 
     def _parse(self, text: str) -> dict[str, Any]:
         return parsing.parse_output(text, self._model, self._policy.limits.output_bytes)

@@ -7,6 +7,7 @@ from pydantic import (
     JsonValue,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -79,6 +80,13 @@ class JudgeCheck(Spec):
 
 class ActionLimit(Spec):
     max_per_run: Annotated[int, Field(ge=0)]
+    approve: Annotated[str | None, Field(exclude_if=lambda source: source is None)] = None
+    """A CEL expression. Where it is not false, the action waits for a person."""
+
+    @field_validator("approve", mode="before", json_schema_input_type=str | bool | None)
+    @classmethod
+    def _as_expression(cls, value: object) -> object:
+        return ("true" if value else None) if isinstance(value, bool) else value
 
 
 class FieldMonitor(Spec):

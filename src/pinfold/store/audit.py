@@ -13,7 +13,7 @@ from pinfold.records.encoding import R, Record, unseal
 from pinfold.records.erasures import RewriteCommit, StoredStart
 from pinfold.records.ledger import requests_prefix
 from pinfold.records.runs import End, Input, Marker
-from pinfold.store import input_files, rewrites, runs
+from pinfold.store import decisions, input_files, rewrites, runs
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import IDENTITY, Store, bundle_key, file_key, in_parallel
 from pinfold.store.runs import RunFolder
@@ -22,7 +22,7 @@ T = TypeVar("T")
 Fault = Literal["missing", "damaged", "unfinished"]
 
 _RUNS_AT_ONCE = 256
-_SEQUENCES = ("ledger/", "channels/")
+_SEQUENCES = ("ledger/", "channels/", decisions.PREFIX)
 _SEALED = (
     *_SEQUENCES,
     "evals/",
@@ -193,6 +193,9 @@ class Audit:
         yield key
         if not (end := self._unseal(key, End, what)):
             return
+        if self._actions and end.waiting and "approval" in end.waiting.needs:
+            for name in self._store.keys(decisions.run_prefix(folder.run_id)):
+                yield self._queue_record(name, f"a decision on run {folder.run_id}")
         for name, sha256 in end.earlier.items():
             yield self._queue(folder.prefix + name, sha256, f"a record of run {folder.run_id}")
         for name in end.segments:
@@ -295,19 +298,20 @@ def begun_runs(store: Store) -> dict[str, list[ListEntry]]:
 
 
 def by_run(listed: Mapping[str, ListEntry]) -> dict[str, list[ListEntry]]:
-    """Those of the entries that are in a run's folder, or list it."""
+    """Those of the entries that are in a run's folder, list it, or are decisions on it."""
     found = defaultdict(list)
     for key, entry in listed.items():
-        if key.startswith(("runs/", "listings/")):
-            run_id = key.split("/")[1] if key.startswith("runs/") else runs.listed_run(key)
-            found[run_id].append(entry)
+        if key.startswith(("runs/", decisions.PREFIX)):
+            found[key.split("/")[1]].append(entry)
+        elif key.startswith("listings/"):
+            found[runs.listed_run(key)].append(entry)
     return found
 
 
 def check_replayable(run: runs.Run, *, actions: bool = True) -> list[str]:
     """Check that a run has ended and is undamaged, and return its keys.
 
-    `actions` are the stored requests, which only an undo reads.
+    `actions` are the stored requests and decisions, which no replay reads.
     """
     audit = Audit(run.folder.store, actions=actions)
     keys = audit.run(run.id)

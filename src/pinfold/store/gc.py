@@ -21,6 +21,8 @@ SETTLE_SECONDS = 2.0
 """For a shared folder, whose listings may lag behind a write. S3's never do."""
 _CLAIM_TTL = timedelta(days=1)
 _RUNS_AT_ONCE = 500
+_OF_RUNS = ("listings/", "decisions/", "runs/")
+"""In the order in which they are deleted."""
 
 _Loaded = Mapping[tuple[ListEntry, ...], runs.Run]
 """Runs, by the keys that each had when it was read."""
@@ -70,7 +72,7 @@ class Garbage:
 def survey(store: Store, retention: Retention, earlier: Garbage | None = None) -> Garbage:
     """What nothing needs. Ended runs that are unchanged since `earlier` are not read again."""
     # Runs are listed again below, after the objects, so a new one is never taken for an orphan.
-    listed = store.list_each(("files/", "bundles/", "claims/", "sweeps/", "runs/", "listings/"))
+    listed = store.list_each(("files/", "bundles/", "claims/", "sweeps/", *_OF_RUNS))
     by_run = {run_id: [e.key for e in each] for run_id, each in audit.by_run(listed).items()}
     try:
         # Claims before runs: a claim is withdrawn only once its run can be seen.
@@ -218,7 +220,7 @@ def sweep(store: Store, retention: Retention, planned: Garbage, *, locked: bool 
             notices = [f"erasing/{run_id}" for run_id in run_ids]
             in_parallel(lambda key: store.create(key, Record()), notices)
             keys = [*(key for run_id in run_ids for key in to_erase[run_id]), *notices]
-            for place in "listings/", "runs/", "erasing/":
+            for place in *_OF_RUNS, "erasing/":
                 delete(keys, place)
         delete(others, "bundles/")
         delete(others, "files/", "claims/", "sweeps/")

@@ -4,16 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import JsonValue
+
+from pinfold import threads
 from pinfold.actions.action import Action, KeyScope
+from pinfold.actions.approvals import ActionCall, Denied
+from pinfold.agents.tool_actions import corrections_of
 from pinfold.engine.context import RunContext
+from pinfold.engine.executor import ItemResult
 from pinfold.engine.steps.base import Predicate, Step, every_item
+from pinfold.engine.steps.decided import Decided
+from pinfold.engine.steps.held_item import HeldItem
 from pinfold.engine.steps.items import Results
-from pinfold.engine.tally import StepTally
+from pinfold.engine.tally import RunFailure, StepTally
 from pinfold.errors import UsageError
+from pinfold.gate.approval import ApprovalConditions
 from pinfold.gate.verdict import Locate
 from pinfold.items import Item, ItemFile, ItemState
 from pinfold.recording.tape import CallFailed, Tape
-from pinfold.records.recording import Outcome
+from pinfold.records.recording import OVERDUE, Outcome
 from pinfold.records.runs import ActionCounts
 from pinfold.specs import Policy
 
@@ -68,19 +77,48 @@ class ActionHandle:
             return results  # An experiment has left out an agent that the action may depend on.
         step = ActionStep(run, self._action)
         results._lineage.mark_read()
-        return Results(step.map(results._file, where), results._lineage)
+        acted = step.map(results._file, where)
+        # A flow may go on with the results that it passed in, and must not lose a person's word.
+        results._file = step.decided.applied_to(results._file, run.new_file())
+        return Results(acted, results._lineage)
+
+
+class ActionTally(StepTally):
+    """One failed effect fails the run. Only a person rejects an item here, and that does not."""
+
+    def __init__(self, name: str, decided: Decided) -> None:
+        super().__init__(name, "action", tolerance=0)
+        self.decided = decided
+
+    @property
+    def failure(self) -> RunFailure | None:
+        return super().failure if self.counts.errored else None
+
+
+def with_decisions(run: RunContext, results: Results) -> Results:
+    """What a flow returns may have been made before an action's step, or beside it."""
+    items = results._file
+    for tally in run.tallies:
+        if isinstance(tally, ActionTally):
+            items = tally.decided.applied_to(items, run.new_file())
+    return Results(items, results._lineage)
 
 
 class ActionStep(Step):
     def __init__(self, run: RunContext, declared: Action) -> None:
         super().__init__(run, declared.name)
         self._action, self._without_output = declared, 0
+        self._where: Predicate = every_item
+        self._conditions: dict[str, ApprovalConditions] = {}
+        self._params = run.job.bundle.manifest.flow_params(run.job.plan.flow)
+        self.decided = Decided()
 
     def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
         def selects(item: Item) -> bool:
             self._without_output += not item.outputs
             return bool(item.outputs) and where(item)
 
+        self._where = where
         # A later step's tool may read what the action wrote, for any item.
         self.run.waits.halt_for("batch")
         if self.run.journal and self.run.job.plan.actions:
@@ -91,7 +129,7 @@ class ActionStep(Step):
         return state.active and not state.retrying
 
     def tally(self) -> StepTally:
-        tally = StepTally(self.label, "action", tolerance=0)
+        tally = ActionTally(self.label, self.decided)
         tally.actions[self.name] = ActionCounts(without_output=self._without_output)
         return tally
 
@@ -107,15 +145,42 @@ class ActionStep(Step):
                 f"{where('tool_rules', name)}: these judge a model's calls, and would "
                 f'not hold {name}.map back; move them to "rules", or to its where=…'
             )
+        if source not in self._conditions:
+            self._conditions[source] = ApprovalConditions(policy, where)
 
     async def work(self, item: Item, tape: Tape) -> Outcome:
-        cap = self._policy(item)[1].actions[self.name].max_per_run
-        arguments = {next(iter(self._action.signature.parameters)): item}
+        source, policy, _ = self._policy(item)
+        call = ActionCall(self._action, {next(iter(self._action.signature.parameters)): item})
+        output, terms = item.outputs[source], (self._conditions[source], self._params)
+        held = HeldItem(self.label, item, source, output, [call], *terms, self.run)
+        fields: dict[str, Any] = {"status": "accepted"}
         try:
-            await self.run.actions.take(tape, self._action, arguments, cap)
+            [call], edit, done = await self.run.actions.approvals.clear(tape, held)
+            if edit:
+                fields["corrections"] = corrections_of(output, edit.output)
+            # A correction may be one for which the flow would not have taken the action.
+            if not edit or await threads.to_thread(lambda: self._where(held.with_edit(edit))):
+                cap = policy.actions[self.name].max_per_run
+                await self.run.actions.take(tape, *call, cap, cleared=not done)
+            fields["output"] = edit and edit.output
+        except Denied as denial:
+            fields |= {"status": "rejected", "violations": denial.violations}
         except CallFailed as error:
-            return Outcome(step=self.label, item=item.id, status="errored", failure=error.failure)
-        return Outcome(step=self.label, item=item.id, status="accepted")
+            fields |= {"status": "errored", "failure": error.failure}
+        return Outcome(step=self.label, item=item.id, **fields)
+
+    def apply(self, state: ItemState, output: JsonValue) -> ItemState:
+        return state if output is None else state.with_output([*state.outputs][-1], output)
+
+    def _next_state(
+        self, state: ItemState, result: ItemResult | None, tally: StepTally
+    ) -> ItemState:
+        after = super()._next_state(state, result, tally)
+        if result and isinstance(outcome := result.outcome, Outcome):
+            overdue = outcome.failure and outcome.failure.code == OVERDUE
+            if after.waiting or overdue or outcome.violations or outcome.corrections:
+                self.decided.note(state, after)
+        return after
 
     def _policy(self, item: Item) -> tuple[str, Policy, Locate]:
         """Which actions may follow: the last output says so that has a policy, or is an agent's."""

@@ -17,9 +17,10 @@ from pinfold.history.erasure.search import ItemSearch, upstream_runs
 from pinfold.history.erasure.terms import Terms, is_identifying
 from pinfold.log import logger
 from pinfold.progress import counted
+from pinfold.records.approvals import Decision
 from pinfold.records.encoding import Part, now, seal
 from pinfold.records.erasures import Erasure, RunErasure
-from pinfold.store import Store, audit, gc, liveness, runs
+from pinfold.store import Store, audit, decisions, gc, liveness, runs
 from pinfold.store.backend import ListEntry, Missing
 from pinfold.store.objects import INPUT_FILES, SWEEP_TTL, in_parallel
 from pinfold.store.rewrites import Rewrite
@@ -94,6 +95,7 @@ def _plan(store: Store, condition: FieldMatch, scratch: Path) -> ErasurePlan:
         for done, run_id in enumerate(erasure.runs, 1):
             rewriter = RunRewriter(derivations[run_id], terms, rewrite)
             by_run[run_id] = rewriter.rewrite(key, erasure.at)
+            rewrite.deletes += _decisions_on(derivations[run_id])
             harmless |= rewriter.harmless
             quoting = sorted(rewriter.mentions.difference(search.inputs[run_id].mentions))
             mentions += (
@@ -129,6 +131,14 @@ def check_still_holds(store: Store, plan: ErasurePlan) -> None:
     for run in new:
         if run.id in plan.search.derivations:
             raise UsageError(f"run {run.id} has taken such an item {again}")
+
+
+def _decisions_on(derived: Derivation) -> list[str]:
+    """Each holds what its person was shown of the item."""
+    store = derived.run.folder.store
+    keys = list(store.keys(decisions.run_prefix(derived.run.id)))
+    shown = in_parallel(lambda key: store.read(key, Decision).proposal, keys)
+    return [key for key, x in zip(keys, shown, strict=True) if derived.covers(x.step, x.item)]
 
 
 def _record_keys(store: Store) -> set[str]:
@@ -174,7 +184,7 @@ def _check_undamaged(store: Store, run_ids: Iterable[str]) -> None:
     for run_id in run_ids:
         checked.run(run_id)
     for problem in checked.problems:
-        if problem.key.startswith(("runs/", "listings/")):
+        if problem.key.startswith(("runs/", "listings/", decisions.PREFIX)):
             raise DamageError(str(problem))
 
 
