@@ -24,7 +24,10 @@ WRITES = {
     "worker": [*_RUNS, "experiments/shadows/*"],
     # The watcher acts on a stored diagnosis, so writing one is as good as moving a channel.
     "releaser": [*_RUNS, "evals/*", "experiments/*", "channels/*"],
+    # No role that runs a bundle's code may write a decision. Every writer probes `store.json`.
+    "approver": ["store.json", "decisions/*"],
 }
+_RUN_CODE = ("worker", "releaser")
 # Objects, inputs and results are left out: a copy or a multipart upload carries no condition.
 _ALWAYS_CONDITIONAL = ["*.json", "runs/*/recording/*", "listings/*"]
 
@@ -54,10 +57,10 @@ def policy(role: str, store: str, *, write_once: bool = False) -> dict[str, Any]
         allow(["s3:GetObject"], on(["*"])),
     ]
     if WRITES[role]:
-        statements += [
-            allow(["s3:PutObject", "s3:AbortMultipartUpload"], on(WRITES[role])),
-            allow(["s3:DeleteObject"], on(["claims/*", "runs/*/work/*", "incremental/*"])),
-        ]
+        statements.append(allow(["s3:PutObject", "s3:AbortMultipartUpload"], on(WRITES[role])))
+    if role in _RUN_CODE:
+        passing = ["claims/*", "runs/*/work/*", "incremental/*"]
+        statements.append(allow(["s3:DeleteObject"], on(passing)))
     if WRITES[role] and write_once:
         statements.append(
             {
@@ -88,7 +91,8 @@ def variables(values: Mapping[str, str], role: str) -> dict[str, str]:
         "PINFOLD_STORE": f"{STORE}?endpointurl=http://127.0.0.1:{values['S3_PORT']}",
         "AWS_DEFAULT_REGION": "us-east-1",
     }
-    if role != "reader":
+    # Whoever has Prefect's password can have the releaser's pool run a command.
+    if role in (*_RUN_CODE, "admin"):
         found["PREFECT_API_URL"] = f"http://127.0.0.1:{values['PREFECT_PORT']}/api"
         found["PREFECT_API_AUTH_STRING"] = f"pinfold:{password(values, 'prefect')}"
     if role in ("releaser", "admin"):
@@ -142,6 +146,9 @@ def provision(endpoint: str, store: str, values: Mapping[str, str]) -> None:
 
         mc("mb", "--ignore-existing", f"store/{bucket}")
         for role in WRITES:
+            if role == "approver" and not values.get("APPROVER_PASSWORD"):
+                print("APPROVER_PASSWORD is not set, so there is no user for approvers")
+                continue
             user, secret = keys(values, role, store).values()
             (file := Path(scratch, "policy.json")).write_text(json.dumps(policy(role, store)))
             mc("admin", "policy", "create", "store", user, str(file))

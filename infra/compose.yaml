@@ -85,6 +85,7 @@ services:
     environment:
       ADMIN_PASSWORD: *admin
       READER_PASSWORD: ${READER_PASSWORD:?run python infra/access.py passwords}
+      APPROVER_PASSWORD: ${APPROVER_PASSWORD:?run python infra/access.py passwords}
       WORKER_PASSWORD: &worker-key ${WORKER_PASSWORD:?run python infra/access.py passwords}
       RELEASER_PASSWORD: &releaser-key ${RELEASER_PASSWORD:?run python infra/access.py passwords}
     depends_on:

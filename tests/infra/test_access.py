@@ -10,10 +10,10 @@ import pytest
 
 from harness.projects import REPOSITORY
 from pinfold.errors import ServiceError
-from pinfold.store import Address
+from pinfold.store import Address, decisions
 
 ACCESS = [sys.executable, REPOSITORY / "infra" / "access.py"]
-ROLES = ("reader", "worker", "releaser")
+ROLES = ("reader", "worker", "releaser", "approver")
 OF_RUNS = {
     "store.json",
     "files/md5/ab/cdef",
@@ -32,6 +32,7 @@ OF_RELEASES = {
     "evals/flow/a/1-a.json",
     "experiments/diagnoses/flow/a/1-a.json",
 }
+OF_PEOPLE = {f"{decisions.run_prefix('a')}b/000001.json"}
 OF_GC = {"sweeps/a.json", "erasing/a", "erasures/1-a.json", "rewriting/commit.json"}
 
 
@@ -50,7 +51,7 @@ def allowed(operation, keys):
 def test_each_role_writes_and_deletes_only_its_keys(minio_bucket):
     if not shutil.which("mc"):
         pytest.skip("needs mc on PATH")
-    bucket, keys = minio_bucket, OF_RUNS | OF_RELEASES | OF_GC
+    bucket, keys = minio_bucket, OF_RUNS | OF_RELEASES | OF_PEOPLE | OF_GC
     url = f"{bucket.url}/team/pinfold?endpointurl={bucket.endpoint_url}"
     passwords = {f"{role.upper()}_PASSWORD": f"secret-of-{role}" for role in ROLES} | {
         "ADMIN_USER": os.environ["AWS_ACCESS_KEY_ID"],
@@ -73,6 +74,7 @@ def test_each_role_writes_and_deletes_only_its_keys(minio_bucket):
     passing = {"claims/a.json", "runs/a/work/1/queues/a/0.claim", "incremental/flow/a.json"}
     assert rights("worker") == (OF_RUNS, passing)
     assert rights("releaser") == (OF_RUNS | OF_RELEASES, passing)
+    assert rights("approver") == ({"store.json", *OF_PEOPLE}, set())
 
 
 def test_write_once_adds_a_denial_and_nothing_else():
