@@ -29,6 +29,15 @@ def listed(root, policy, spec):
     return guarantees.describe(Catalog.read(root), root, ["it"])["it"]
 
 
+def test_what_needs_a_person_is_put_in_words(tmp_path):
+    conditions = {"pay": "output.n >\n 100", "mail": True, "file": False}
+    actions = {name: {"max_per_run": 1, "approve": each} for name, each in conditions.items()}
+    assert [each for each in listed(tmp_path, {"actions": actions}, {}) if "person" in each] == [
+        "It never sets off pay without a person's approval, unless this is false: output.n > 100",
+        "It never sets off mail without a person's approval.",
+    ]
+
+
 def test_every_part_of_a_policy_is_put_in_words_without_importing_the_project(tmp_path):
     own = {
         "short": {"use": "tasks.own:short", "options": {"words": 9}},

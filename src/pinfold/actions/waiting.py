@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from pinfold.recording.reader import Recording
@@ -23,6 +24,10 @@ class OpenRequest:
     @property
     def proposal(self) -> Proposal:
         return self.question.proposal
+
+    @cached_property
+    def id(self) -> str:
+        return self.proposal.id
 
     @property
     def decision(self) -> Decision | None:

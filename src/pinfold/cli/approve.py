@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -45,7 +46,9 @@ def approve(
     if not (every or named):
         listing = approvals.list_requests(found)
         return Output(listing, lambda: _print_listing(listing, found.status))
-    ballot = approvals.Ballot(found, approvals.Choice(item, requests or (), deny, changes, reason))
+    ballot = approvals.Ballot(
+        found, approvals.Choice(item, frozenset(requests or ()), deny, changes, reason)
+    )
 
     def print_plan(chosen: "list[ApprovalRequest]") -> None:
         _print_requests(chosen)
@@ -80,12 +83,16 @@ def _print_listing(report: "ApprovalReport", status: str) -> None:
         terminal.line(f"Run {report.run_id} waits for no person. Its status is ", status, ".")
         return
     until = terminal.local_time(report.deadline)
+    if report.deadline <= datetime.now(UTC):
+        terminal.line(f"Run {report.run_id} took decisions until {until}.")
+        terminal.next_steps((f"pinfold run --resume {short}", "carry those out; the rest fail"))
+        return
     terminal.line(f"Run {report.run_id} has {_counted(report.pending)} to decide, until {until}.")
     _print_requests(report.pending)
     steps = []
     if report.pending:
         first = report.pending[0]
-        decide = f"pinfold approve {short} --request {first.id[:12]}"
+        decide = f"pinfold approve {short} --request {first.request_id}"
         steps += [
             (f"pinfold show {short} --item {shlex.quote(first.item)}", "how it came about"),
             (decide, f"approve {first.item}, as shown"),
@@ -103,7 +110,7 @@ def _print_listing(report: "ApprovalReport", status: str) -> None:
 def _print_requests(requests: "list[ApprovalRequest]") -> None:
     """Nothing is cut short, since a person answers for all of it."""
     for request in requests[:_MOST_LISTED]:
-        terminal.heading(f"{request.item}  (request {request.id[:12]})")
+        terminal.heading(f"Item {_quoted(request.item)}, request {request.request_id}")
         terminal.table(None, ([f"  {label}", text] for label, text in _evidence(request)))
     if len(requests) > _MOST_LISTED:
         terminal.line(f"\n… and {len(requests) - _MOST_LISTED:,} more, which --json lists")
@@ -111,7 +118,7 @@ def _print_requests(requests: "list[ApprovalRequest]") -> None:
 
 def _evidence(request: "ApprovalRequest") -> Iterator[tuple[str, str]]:
     for action in request.actions:
-        yield "action", f"{action.name}, key {terminal.compact_json(action.key)}"
+        yield "action", f"{action.name}, key {_quoted(action.key)}"
         yield from () if request.mapped else _fields("arguments", action.arguments)
     yield from (("held by", each) for each in request.reasons)
     yield from _fields("output", request.output)
@@ -122,13 +129,17 @@ def _evidence(request: "ApprovalRequest") -> Iterator[tuple[str, str]]:
 
 
 def _fields(root: str, value: Any) -> Iterator[tuple[str, str]]:
-    """As JSON, so that no text can pass for another row."""
     if not isinstance(value, dict):
-        yield root, terminal.compact_json(value)
+        yield root, _quoted(value)
         return
     for name, each in value.items():
-        label = name if name.isidentifier() else terminal.compact_json(name)
-        yield f"{root}.{label}", terminal.compact_json(each)
+        label = name if name.isidentifier() else _quoted(name)
+        yield f"{root}.{label}", _quoted(each)
+
+
+def _quoted(value: Any) -> str:
+    """As JSON, with all that is invisible spelled out, so that no text can pass for another."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in terminal.compact_json(value))
 
 
 def _print_decisions(requests: "list[ApprovalRequest]") -> None:

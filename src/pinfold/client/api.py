@@ -190,7 +190,7 @@ class Client:
         found = runs.find(self._store, run)
         if isinstance(what, str | int):
             choice = Choice(item=str(what), **verdict)
-        elif ids := [x.id for x in ([what] if isinstance(what, ApprovalRequest) else what)]:
+        elif ids := {x.request_id for x in ([what] if isinstance(what, ApprovalRequest) else what)}:
             choice = Choice(requests=ids, **verdict)
         else:
             return ApprovalReport(run_id=found.id, pending=self.approvals(found.id))

@@ -1,46 +1,36 @@
 """Between a run's attempts: announcing the actions that wait, and looking for decisions."""
 
+from collections.abc import Iterable
+
 from pinfold import hashes
-from pinfold.actions.waiting import OpenRequest, WaitingActions
+from pinfold.actions.waiting import WaitingActions
 from pinfold.engine.job import Job
-from pinfold.prefect_api import events
+from pinfold.prefect_api import approval_events
 from pinfold.records.approvals import Announcement
 from pinfold.store.runs import Run
 
 
 def advance(job: Job, run: Run) -> bool:
     """Whether a person has decided anything that the run's last attempt waits for."""
-    waiting = WaitingActions(run)
-    undecided: dict[str, list[str]] = {}
-    ready = False
+    store, prefix, waiting = job.store, f"{run.folder.prefix}announced/", WaitingActions(run)
+    told = {name for each in store.read_all(prefix, Announcement) for name in each.names}
+    new, decided, pending, ready = {}, {}, 0, False
     for request in waiting:
-        if request.is_open:
-            undecided[_name(request)] = [each.name for each in request.proposal.actions]
-        else:
-            ready = True
-    _announce(run, undecided, waiting)
+        pending, ready = pending + request.is_open, ready or not request.is_open
+        # By number, so that one that is open again after a decision is announced again.
+        if request.is_open and (name := f"{request.id}/{request.next_number}") not in told:
+            new[name] = request
+        made = request.latest
+        if made and not made.announced and (name := f"{request.id}/{made.number}/made") not in told:
+            decided[name] = made
+
+    def note(names: Iterable[str]) -> None:
+        """Only once a server has taken the event, so that a later look makes up for an outage."""
+        record = Announcement(names=sorted(names))
+        store.create(f"{prefix}{hashes.digest(record.names)}.json", record)
+
+    if decided and approval_events.decided(run.plan, [*decided.values()], pending):
+        note(decided)
+    if new and approval_events.requested(run.plan, [*new.values()], pending, waiting):
+        note(new)
     return ready
-
-
-def _name(request: OpenRequest) -> str:
-    """A request that is open again after a decision is announced again."""
-    return f"{request.proposal.id}/{request.next_number}"
-
-
-def _announce(run: Run, undecided: dict[str, list[str]], waiting: WaitingActions) -> None:
-    """It is noted once a server has taken it, so a later look makes up for an outage."""
-    store, prefix = run.folder.store, f"{run.folder.prefix}announced/"
-    told = {name for each in store.read_all(prefix, Announcement) for name in each.requests}
-    if not (new := sorted(undecided.keys() - told)):
-        return
-    payload = {
-        "run_id": run.id,
-        "bundle_id": run.plan.bundle_id,
-        "new": len(new),
-        "pending": len(undecided),
-        "actions": sorted({action for name in new for action in undecided[name]}),
-        "rolled_back": waiting.rollback is not None,
-        "deadline": waiting.deadline.isoformat(),
-    }
-    if events.emit("approval.requested", run.plan.flow, run.plan.channel or "-", payload):
-        store.create(f"{prefix}{hashes.digest(new)}.json", Announcement(requests=new))

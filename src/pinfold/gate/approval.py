@@ -81,9 +81,10 @@ def _broken(
         if allowed is not None and any(each not in allowed for each in entries):
             yield Violation(rule="choices", message=f"{name} must be one of {dumps(allowed)}")
     for name, source in constraints.rules.items():
-        # A rule on what was retrieved or looked up cannot be evaluated here.
+        # The old value passed the gate. If it fails here, the rule needs more than is given.
         with suppress(ConditionError):
-            if not Condition(source, f"the rule {name}").holds(given | {root: new}):
+            holds = Condition(source, f"the rule {name}").holds
+            if holds(given | {root: old}) and not holds(given | {root: new}):
                 yield Violation(rule=name, message=f"this must hold: {source}")
 
 

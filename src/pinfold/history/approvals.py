@@ -1,8 +1,8 @@
 """`pinfold approve`: listing the actions that wait for a person, and storing a decision on them."""
 
 import secrets
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +11,7 @@ from pydantic import JsonValue
 from pinfold.actions.waiting import OpenRequest, WaitingActions
 from pinfold.errors import PinfoldError, UsageError, suggest
 from pinfold.history import edits
-from pinfold.prefect_api import events
+from pinfold.prefect_api import approval_events, events
 from pinfold.records.approvals import Decision, Edit, ProposedAction
 from pinfold.records.encoding import Part, now
 from pinfold.records.recording import Violation
@@ -42,7 +42,7 @@ class DecisionSummary(Part):
 class ApprovalRequest(Part):
     """An item whose actions wait for a person, with the evidence."""
 
-    id: str
+    request_id: str
     """A hash of what is shown. It changes if any argument does."""
     item: str
     step: str
@@ -60,15 +60,15 @@ class ApprovalRequest(Part):
     """On a pending request, an earlier one that no longer stands."""
 
     @classmethod
-    def of(cls, request: OpenRequest, decision: Decision | None = None) -> "ApprovalRequest":
-        reasons, decision = list(request.question.conditions), decision or request.latest
+    def of(cls, request: OpenRequest) -> "ApprovalRequest":
+        reasons = list(request.question.conditions)
         if back := request.rollback:
             why = f": {back.reason}" if back.reason else ""
             reasons.append(
                 f"its bundle was rolled back in release {back.number} of {back.channel}{why}"
             )
-        shown = {"id": request.proposal.id, "reasons": reasons, "refused": request.question.refused}
-        summary = decision and DecisionSummary.of(decision)
+        shown = {"request_id": request.id, "reasons": reasons, "refused": request.question.refused}
+        summary = request.latest and DecisionSummary.of(request.latest)
         return cls.model_validate(dict(request.proposal) | shown | {"decision": summary})
 
 
@@ -99,23 +99,22 @@ class Choice:
     """Which requests, and what to make of them. With no `item` or `requests`, it is all."""
 
     item: str | None = None
-    requests: Collection[str] = ()
-    """Their ids, or the beginnings of those."""
+    requests: Set[str] = frozenset()
+    """Their ids."""
     deny: bool = False
     changes: Mapping[str, Any] | None = None
     reason: str | None = None
 
     def names(self, request: OpenRequest) -> bool:
-        listed = not self.requests or request.proposal.id.startswith(tuple(self.requests))
+        listed = not self.requests or request.id in self.requests
         return listed and self.item in (None, request.proposal.item)
 
 
 def list_requests(run: Run) -> ApprovalReport:
     if not (waited := _last_wait(run)):
         return ApprovalReport(run_id=run.id)
-    requests = _in_order(waiting := WaitingActions(waited))
-    decided = [ApprovalRequest.of(each) for each in requests if each.decision]
-    return _report(run, waiting, decided, [each for each in requests if each.is_open])
+    waiting = WaitingActions(waited)
+    return _report(run, waiting, _in_order(waiting))
 
 
 class Ballot:
@@ -143,11 +142,11 @@ class Ballot:
         return edits.checked(request.question, changes) if changes else None
 
     def cast(self) -> ApprovalReport:
-        run, store, by = self._run, self._run.folder.store, liveness.identity()
+        run, store, clean = self._run, self._run.folder.store, Secrets.from_env().clean
         _still_waiting(runs.load(store, run.id))  # A person may have taken their time.
-        clean = Secrets.from_env().clean
+        by, has_server = liveness.identity(), events.has_server()
 
-        def add(pair: tuple[OpenRequest, Edit | None]) -> tuple[bool, ApprovalRequest]:
+        def add(pair: tuple[OpenRequest, Edit | None]) -> tuple[bool, OpenRequest]:
             request, edit = pair
             decision = Decision(
                 proposal=request.proposal,
@@ -158,22 +157,22 @@ class Ballot:
                 at=now(),
                 reason=clean(self._choice.reason),
                 rollback=decisions.rollback_name(request.rollback),
+                announced=has_server,
                 writer=secrets.token_hex(8),
             )
             won = decisions.append(store, decision)
             stored = decision if won else decisions.latest(store, request.proposal)
-            return won, ApprovalRequest.of(request, stored)
+            return won, replace(request, latest=stored)
 
         results = in_parallel(add, zip(self._chosen, self._edits, strict=True))
-        report = _report(run, self._waiting, [each for won, each in results if won], self._others)
-        lost = [*map(ApprovalRequest.of, self._late), *(each for won, each in results if not won)]
-        if report.approved or report.denied:
-            counts = {
-                name: len(getattr(report, name)) for name in ("approved", "denied", "pending")
-            }
-            payload = {"run_id": run.id, "by": by, **counts}
-            events.emit("approval.decided", run.plan.flow, run.plan.channel or "-", payload)
-        return report.model_copy(update={"lost": lost})
+        made = [each for won, each in results if won]
+        lost = self._late + [each for won, each in results if not won]
+        if made and has_server:
+            approval_events.decided(
+                run.plan, [x.latest for x in made if x.latest], len(self._others)
+            )
+        report = _report(run, self._waiting, made + self._others)
+        return report.model_copy(update={"lost": [ApprovalRequest.of(each) for each in lost]})
 
 
 def _in_order(waiting: WaitingActions) -> list[OpenRequest]:
@@ -181,15 +180,14 @@ def _in_order(waiting: WaitingActions) -> list[OpenRequest]:
     return sorted(waiting, key=lambda each: (each.proposal.item, each.proposal.step))
 
 
-def _report(
-    run: Run, waiting: WaitingActions, decided: list[ApprovalRequest], pending: list[OpenRequest]
-) -> ApprovalReport:
+def _report(run: Run, waiting: WaitingActions, requests: list[OpenRequest]) -> ApprovalReport:
+    decided = [(x.decision.approved, ApprovalRequest.of(x)) for x in requests if x.decision]
     return ApprovalReport(
         run_id=run.id,
         deadline=waiting.deadline,
-        approved=[each for each in decided if each.decision and each.decision.approved],
-        denied=[each for each in decided if each.decision and not each.decision.approved],
-        pending=[ApprovalRequest.of(each) for each in pending],
+        approved=[each for approved, each in decided if approved],
+        denied=[each for approved, each in decided if not approved],
+        pending=[ApprovalRequest.of(each) for each in requests if each.is_open],
     )
 
 
@@ -220,11 +218,8 @@ def _check_found(
     run: Run, choice: Choice, requests: list[OpenRequest], named: list[OpenRequest]
 ) -> None:
     see = f"see: pinfold approve {run.id}"
-    for start in choice.requests:
-        if len(start) < 12:
-            raise UsageError(f'"{start}" is too short for the id of a request; {see}')
-        if not any(each.proposal.id.startswith(start) for each in named):
-            raise UsageError(f"no request {start} waits, so what you saw may have changed; {see}")
+    if unknown := choice.requests - {each.id for each in named}:
+        raise UsageError(f"no request {min(unknown)} waits; what you saw may have changed; {see}")
     if choice.item is not None and not named:
         items = {each.proposal.item for each in requests if each.is_open}
         raise UsageError(

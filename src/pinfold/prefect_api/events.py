@@ -20,19 +20,25 @@ def _may_have_a_server() -> bool:
     return bool(variables) or any(place.exists() for place in places)
 
 
+def has_server() -> bool:
+    if not _may_have_a_server():
+        return False
+    from pinfold.prefect_api import server
+
+    return bool(server.configured_url())
+
+
 def emit(name: str, flow: str, channel: str, payload: dict[str, Any]) -> bool:
     """Whether a server took it. The store has the fact, so one that is down costs a warning."""
-    if not _may_have_a_server():
+    if not has_server():
         return False
 
     import httpx
     from prefect.events import Event, Resource
     from prefect.exceptions import PrefectException
 
-    from pinfold.prefect_api import outages, server
+    from pinfold.prefect_api import outages
 
-    if not server.configured_url():
-        return False
     resource = {
         "prefect.resource.id": f"pinfold.channel.{flow}.{channel}",
         "prefect.resource.name": f"{flow}/{channel}",

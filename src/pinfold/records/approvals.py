@@ -94,6 +94,8 @@ class Decision(Record):
     reason: str | None
     rollback: str | None
     """The rollback of the run's bundle that the person was told of, as CHANNEL/RELEASE."""
+    announced: bool
+    """Whether its maker had a Prefect server to tell. If not, the run tells its own."""
     writer: str
 
 
@@ -111,6 +113,6 @@ class ApprovalResult(Part):
 
 
 class Announcement(Record):
-    """The requests that a Prefect event has told of."""
+    """The requests or the decisions that a Prefect event has told of."""
 
-    requests: list[str]
+    names: list[str]

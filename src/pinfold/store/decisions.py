@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import groupby
 
+from pinfold.errors import DamageError
 from pinfold.records.approvals import Decision, Proposal
 from pinfold.records.releases import Release
 from pinfold.records.runs import Start
@@ -27,8 +28,11 @@ def decided(store: Store, run_id: str) -> set[str]:
 
 
 def latest(store: Store, proposal: Proposal) -> Decision | None:
-    key = max(store.keys(_prefix(proposal)), default=None)
-    return store.read(key, Decision) if key else None
+    if not (key := max(store.keys(_prefix(proposal)), default=None)):
+        return None
+    if (decision := store.read(key, Decision)).proposal != proposal:
+        raise DamageError(f"{key} is a decision on other arguments than its name says")
+    return decision
 
 
 def append(store: Store, decision: Decision) -> bool:
