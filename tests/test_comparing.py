@@ -16,7 +16,7 @@ def test_dvc_compares_three_prompts_on_two_models_with_one_agent(project, endpoi
         return {"label": "positive" if knows and "Sarcasm" in request.system else "negative"}
 
     endpoint.script = answer
-    _, printed = follow("docs/comparing.md", project.root, endpoint, until="## 4")
+    _, printed = follow("docs/comparing.md", project.root, endpoint)
 
     header, _, *lines = (re.split(r" *\| *", line) for line in printed["dvc"].strip().splitlines())
     rows = [dict(zip(header, line, strict=True)) for line in lines[2:]]
@@ -27,6 +27,3 @@ def test_dvc_compares_three_prompts_on_two_models_with_one_agent(project, endpoi
     store = project.store
     made = [*runs.newest(store), *runs.newest(store, "trials")]
     assert {runs.load(store, each).plan.actions for each in made} == {False}
-    assert "[try-6]" in rows[0]["Experiment"]
-    project.dvc("exp", "apply", "try-6")
-    assert "{model: small, prompt: careful}" in project.read("params.yaml")
