@@ -3,11 +3,11 @@
 import argparse
 import math
 import random
-import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 from scipy.stats import binom
@@ -15,6 +15,11 @@ from scipy.stats import binom
 from pinfold.stats.attribution import BayesianSearch, Conclusion
 
 CASES = 50
+COLUMNS = (
+    *("factors", "budget", "runs", "mean trials", "exact", "wrong factor", "complete, not exact"),
+    *("leave-one-out exact", "targets met"),
+    *("planted covered", "others covered", "others idle", "bound broken"),
+)
 
 # A term is a string with a letter for each factor. Perturbing them all gives its pass rate.
 Terms = dict[str, float]
@@ -32,6 +37,7 @@ class Scenario:
     wave: int = 1
     unequal: bool = False
     smallest: float = 0.3
+    thorough: bool = False
     least_exact: float = 0.0
     most_wrong: float = 1.0
     most_trials: float = math.inf
@@ -70,6 +76,9 @@ class Simulator:
         return self.base - self.rate(term) if term else 0.0
 
 
+Runs = list[tuple[Simulator, Conclusion]]
+
+
 def scenarios() -> Iterator[Scenario]:
     for factors, trials in ((12, 35), (40, 42)):
         basic = partial(
@@ -87,20 +96,39 @@ def scenarios() -> Iterator[Scenario]:
     yield hard("harmful factor, 0.5 to 0.9", terms={"a": 0.9}, base=0.5, budget=500)
     yield hard("`any` pair, eight at a time", terms={"a": 0.1, "b": 0.1}, wave=8)
     yield hard("`all` pair, eight at a time", terms={"ab": 0.1}, wave=8)
-    other = partial(Scenario, factors=12, budget=500, runs=20, wave=8)
+    other = partial(Scenario, factors=12, budget=500, runs=30, wave=8)
     yield other("no cause, unequal cases", terms={}, unequal=True, base=0.7, most_wrong=0.02)
-    yield other("five causes, 0.1 to 0.5", terms={"a": 0.1, "b": 0.2, "c": 0.3, "d": 0.4, "e": 0.5})
+    graded = partial(other, least_exact=0.9, most_wrong=0.05)
+    yield graded("five causes, 0.1 to 0.5", terms=evenly(5, 0.1, 0.5), runs=200)
+    yield other("four causes, 0.1 to 0.5", terms=evenly(4, 0.1, 0.5))
+    yield other("six causes, 0.1 to 0.5", terms=evenly(6, 0.1, 0.5))
+    yield other("five causes, 0.3 to 0.6", terms=evenly(5, 0.3, 0.6))
+    yield other("five causes among many, 0.1 to 0.5", terms=evenly(5, 0.1, 0.5), factors=40)
     yield other("a cause and a harmful factor", terms={"a": 0.1, "b": 0.9}, base=0.5)
     yield other("two overlapping `all` pairs", terms={"ab": 0.1, "ac": 0.1})
     yield other("a strong and a weak cause", terms={"a": 0.1, "b": 0.6})
-    yield other("0.9 to 0.7, `smallest=0.2`", terms={"a": 0.7}, smallest=0.2)
-    yield other("`all` of five", terms={"abcde": 0.1})
+    yield other("0.9 to 0.7, `smallest=0.2`", terms={"a": 0.7}, smallest=0.2, runs=20)
+    yield other("`all` of five", terms={"abcde": 0.1}, runs=20)
     yield other("`all` pair among many", terms={"ab": 0.1}, factors=100)
+    thorough = partial(other, thorough=True)
+    yield thorough("thorough: one cause", terms={"a": 0.1})
+    yield thorough("thorough: a strong and a weak cause", terms={"a": 0.1, "b": 0.6})
+    yield thorough("thorough: a cause and a harmful factor", terms={"a": 0.1, "b": 0.9}, base=0.5)
+    yield thorough("thorough: a strong cause, and 0.9 to 0.7", terms={"a": 0.1, "b": 0.7})
+
+
+def evenly(causes: int, lowest: float, highest: float) -> Terms:
+    return dict(zip("abcdef", np.linspace(lowest, highest, causes).tolist(), strict=False))
 
 
 def search(scenario: Scenario, simulator: Simulator, seed: int) -> Conclusion:
     search = BayesianSearch(
-        scenario.factors, CASES, seed=seed, budget=scenario.budget, smallest=scenario.smallest
+        scenario.factors,
+        CASES,
+        seed=seed,
+        budget=scenario.budget,
+        smallest=scenario.smallest,
+        thorough=scenario.thorough,
     )
     while probes := search.ask(scenario.wave):
         for probe in probes:
@@ -132,36 +160,55 @@ def leave_one_out(scenario: Scenario, simulator: Simulator, trials: float) -> fl
     return float(right.clip(0).prod(axis=-1).max())
 
 
-def measure(scenario: Scenario, seeds: range) -> bool:
-    worlds = [Simulator(scenario, seed) for seed in seeds]
-    runs = [(w, search(scenario, w, seed)) for w, seed in zip(worlds, seeds, strict=True)]
-    exact = [c.verdict != "undecided" and findings(c) == w.findings for w, c in runs]
-    wrong = statistics.fmean(
+def accuracy(scenario: Scenario, runs: Runs) -> tuple[list[str], bool]:
+    """A row's cells on what was named, and whether they meet its targets."""
+    exact = fmean(c.verdict != "undecided" and findings(c) == w.findings for w, c in runs)
+    wrong = fmean(
         any(e.state in ("matters", "harms") and not w.loss(i) for i, e in enumerate(c.effects))
         for w, c in runs
     )
-    mistaken = statistics.fmean(c.complete and findings(c) != w.findings for w, c in runs)
-    covered = statistics.fmean(
-        e.interval[0] <= w.loss(i) <= e.interval[1]
-        for w, c in runs
-        for i, e in enumerate(c.effects)
-    )
-    trials = statistics.fmean(c.trials for _, c in runs)
+    mistaken = fmean(c.complete and findings(c) != w.findings for w, c in runs)
+    trials = fmean(c.trials for _, c in runs)
     met = (
-        statistics.fmean(exact) >= scenario.least_exact
+        exact >= scenario.least_exact
         and max(wrong, mistaken) <= scenario.most_wrong
         and trials <= scenario.most_trials
     )
-    rival = f"{leave_one_out(scenario, worlds[0], trials):.0%}"
-    cells = [
-        scenario.name,
-        *map(str, (scenario.factors, scenario.budget, len(seeds))),
+    has_rival = scenario.terms and not scenario.unequal
+    return [
+        *map(str, (scenario.factors, scenario.budget, len(runs))),
         f"{trials:.1f}",
-        *(f"{share:.1%}" for share in (statistics.fmean(exact), wrong, mistaken)),
-        *(["", ""] if scenario.unequal else [f"{covered:.1%}", rival if scenario.terms else ""]),
+        *(f"{each:.1%}" for each in (exact, wrong, mistaken)),
+        f"{leave_one_out(scenario, runs[0][0], trials):.0%}" if has_rival else "",
         "" if scenario.most_wrong == 1 else "yes" if met else "NO",
+    ], met
+
+
+def coverage(runs: Runs) -> list[str]:
+    """A row's cells on intervals and bounds. The few planted factors are counted apart."""
+    effects = [(w.loss(i), e) for w, c in runs for i, e in enumerate(c.effects)]
+    shares = [
+        [e.interval[0] <= loss <= e.interval[1] for loss, e in effects if loss],
+        [e.interval[0] <= loss <= e.interval[1] for loss, e in effects if not loss],
+        [e.state == "idle" for loss, e in effects if not loss],
+        [
+            any(e.state == "idle" and abs(w.loss(i)) > e.bound for i, e in enumerate(c.effects))
+            for w, c in runs
+        ],
     ]
+    return [f"{fmean(each):.1%}" if each else "" for each in shares]
+
+
+def print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def measure(scenario: Scenario, seeds: range) -> bool:
+    worlds = {seed: Simulator(scenario, seed) for seed in seeds}
+    runs = [(world, search(scenario, world, seed)) for seed, world in worlds.items()]
+    cells, met = accuracy(scenario, runs)
+    # With unequal cases, the planted rates are not the rates over the whole suite.
+    print_row(scenario.name, *cells, *([""] * 4 if scenario.unequal else coverage(runs)))
     return met
 
 
@@ -169,14 +216,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, help="this many runs of each scenario")
     parser.add_argument("--only", default="", help="run the scenarios whose name holds this")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of each scenario's first run")
     args = parser.parse_args()
-    print(
-        "| planted | factors | budget | runs | mean trials | exact | wrong factor"
-        " | complete, not exact | intervals cover | leave-one-out exact | targets met |"
-    )
-    print(f"|---|{'--:|' * 9}---|")
+    print_row("planted", *COLUMNS)
+    print(f"|---|{'--:|' * len(COLUMNS)}")
     chosen = [scenario for scenario in scenarios() if args.only in scenario.name]
-    met = [measure(scenario, range(args.runs or scenario.runs)) for scenario in chosen]
+    met = [measure(each, range(args.seed, args.seed + (args.runs or each.runs))) for each in chosen]
     return 0 if all(met) else 1
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pinfold.stats.attribution import hypotheses, rates
+from pinfold.stats.attribution.hypotheses import Explanations
 from pinfold.stats.attribution.posterior import PosteriorSampler
 from pinfold.stats.attribution.rates import RatePrior
 
@@ -77,6 +78,19 @@ def test_the_sample_follows_the_exact_posterior(sampler):
     assert sampled.keys() <= exact.keys()
     for terms, chance in exact.items():
         assert sampled[terms] == pytest.approx(chance / exact.total(), abs=0.015)
+
+
+def test_splitting_and_merging_terms_keeps_the_prior():
+    rng = np.random.default_rng(0)
+    sample = Explanations.from_prior(6, 6_000, rng)
+    before = sample = sample.select(np.flatnonzero(sample.valid() & (sample.lengths < 8)))
+    for _ in range(10):
+        edited, odds = sample.split_or_merge(rng)
+        sample = edited.where(edited.valid() & (rng.random(len(odds)) < odds), sample)
+    assert (sample.involves() == before.involves()).all()
+    assert (sample.lengths != before.lengths).mean() > 0.2
+    shares = [np.bincount(each.lengths)[:4] / len(each) for each in (before, sample)]
+    assert shares[1] == pytest.approx(shares[0], abs=0.02)
 
 
 def test_the_trials_are_foretold_as_the_whole_mixture_foretells_them(sampler):

@@ -1,4 +1,6 @@
+import math
 import random
+from collections import Counter
 
 import pytest
 
@@ -40,13 +42,52 @@ def conclude(run, factors=12, *, wave=1, budget=200, **options):
     ],
     ids=str,
 )
-def test_planted_causes_are_named_and_other_factors_are_idle(terms, causes):
+def test_planted_causes_are_named_and_other_factors_are_idle_only_within_a_narrow_bound(
+    terms, causes
+):
     found = conclude(pipeline(*terms), wave=4)
     assert (found.verdict, found.causes, found.complete) == ("found", causes, True)
     for factor, effect in enumerate(found.effects):
-        state, loss = ("matters", 0.9) if factor in set().union(*terms) else ("idle", 0)
+        other = "idle" if effect.bound <= 0.3 else "unknown"
+        state, loss = ("matters", 0.9) if factor in set().union(*terms) else (other, 0)
         assert effect.state == state
         assert effect.interval[0] <= loss <= effect.interval[1]
+
+
+@pytest.mark.parametrize("smallest", [0.3, 0.5])
+def test_a_thorough_search_goes_on_from_the_same_trials_until_the_rest_are_idle(smallest):
+    quick, thorough = (
+        BayesianSearch(6, 20, seed=0, budget=200, smallest=smallest, thorough=each)
+        for each in (False, True)
+    )
+    first, longer = (drive(each, pipeline({3}), wave=4) for each in (quick, thorough))
+    assert longer[: len(first)] == first
+    assert len(first) < len(longer) < 200
+    assert "unknown" in {effect.state for effect in quick.conclusion().effects}
+    effects = thorough.conclusion().effects
+    assert effects.pop(3).state == "matters"
+    assert all(effect.state == "idle" and effect.bound <= smallest for effect in effects)
+
+
+def test_a_thorough_search_obeys_the_budget_and_does_not_wait_for_an_excluded_factor():
+    found = conclude(pipeline({3}), 6, wave=4, budget=26, thorough=True)
+    assert (found.verdict, found.trials, found.effects[0].state) == ("found", 26, "unknown")
+    search = BayesianSearch(3, 20, seed=0, budget=200, thorough=True)
+    search.exclude(0)
+    assert len(drive(search, pipeline({1}), wave=4)) < 200
+
+
+def test_causes_of_differing_strength_are_told_apart_by_trying_each_alone():
+    chance, rates = random.Random(0), {0: 0.1, 2: 0.2, 4: 0.3, 5: 0.4, 7: 0.5}
+
+    def compounding(mask):
+        return chance.random() < 0.9 * math.prod(rates.get(each, 0.9) / 0.9 for each in mask)
+
+    search = BayesianSearch(8, 20, seed=0, budget=500)
+    tried = Counter(probe.mask for probe, _ in drive(search, compounding, wave=8)[80:])
+    found = search.conclusion()
+    assert (found.causes, found.complete) == ([FactorGroup(tuple(rates), "any")], True)
+    assert all(tried[frozenset(mask)] for mask in [(), *zip(rates)])
 
 
 def test_a_pair_is_found_among_a_hundred_factors():

@@ -1,7 +1,7 @@
 """Which factors carry a pass rate: adaptive Bayesian group testing, for ablate and bisect.
 
 `hypotheses` defines the explanations and `rates` their likelihood. `posterior` samples them,
-`design` picks the most informative trial, and `search` loops until there is a `conclusion`.
+`design` picks the next trial, and `search` loops until there is a `conclusion`.
 """
 
 from pinfold.stats.attribution.conclusion import Conclusion

@@ -11,11 +11,6 @@ from pinfold.stats.attribution.bits import Flags
 from pinfold.stats.attribution.effects import EffectEstimate, PassCount, contrast
 from pinfold.stats.attribution.posterior import PosteriorSampler, SignedTerm
 
-# In an unfinished search, a factor this likely to play a part is not called idle,
-_SUSPICIOUS = 0.05
-# and nor is one that may have an effect above this.
-_LOOSEST_BOUND = 0.5
-
 
 @dataclass(frozen=True)
 class FactorGroup:
@@ -60,11 +55,15 @@ def causes_of(findings: Iterable[SignedTerm], names: Sequence[int]) -> list[Fact
 
 
 def effects_of(
-    sampler: PosteriorSampler, findings: Sequence[SignedTerm], complete: bool
+    sampler: PosteriorSampler, findings: Sequence[SignedTerm], smallest: float
 ) -> list[EffectEstimate]:
-    """Each factor's effect, from the trials in which no other known or suspected cause acted."""
+    """Each factor's effect, from the trials in which no other known or suspected cause acted.
+
+    A factor is idle only where those trials rule out an effect above `smallest`. That the search
+    has ended is not enough, since it leans on a prior in which few factors matter.
+    """
     masks = sampler.masks
-    suspects = _suspects(sampler) - {factor for term, _ in findings for factor in term}
+    suspects = sampler.posterior.suspects - {factor for term, _ in findings for factor in term}
     terms = [term for term, _ in findings] + [frozenset({factor}) for factor in suspects]
     fired = {term: masks[:, sorted(term)].all(axis=1) for term in terms}
     firing = sum(fired.values(), np.zeros(len(masks), dtype=int))
@@ -81,16 +80,8 @@ def effects_of(
             return replace(measured, state="matters")
         if SignedTerm(term, helps=True) in findings:
             return replace(measured, state="harms")
-        if complete or (factor not in suspects and measured.bound <= _LOOSEST_BOUND):
+        if factor not in suspects and measured.bound <= smallest:
             return replace(measured, state="idle")
         return measured
 
     return [effect(factor) for factor in range(masks.shape[1])]
-
-
-def _suspects(sampler: PosteriorSampler) -> set[int]:
-    chances: dict[int, float] = defaultdict(float)
-    for term_set, chance in sampler.posterior.term_sets.items():
-        for factor in {factor for term, _ in term_set for factor in term}:
-            chances[factor] += chance
-    return {factor for factor, chance in chances.items() if chance >= _SUSPICIOUS}

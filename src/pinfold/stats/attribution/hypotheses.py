@@ -63,17 +63,24 @@ class Explanations:
         rows = self.members[:, : self.lengths[explanation], explanation].T.tolist()
         return [frozenset(row) - {self.factors} for row in rows]
 
+    def involves(self) -> Flags:
+        """Whether a factor is in any term, by factor and explanation."""
+        involved = np.zeros((self.factors + 1, len(self)), dtype=bool)
+        involved[self.members, np.arange(len(self))] = True
+        return involved[:-1]
+
     def select(self, chosen: Indices) -> Self:
         depth = max(self.lengths[chosen].max(), 1)
         return type(self)(self.factors, self.members[:, :depth].take(chosen, axis=-1))
 
     def distinct(self) -> tuple[Indices, Indices]:
         """One example of each different explanation, and which of those each one equals."""
-        width, depth, number = self.members.shape
-        rows = np.ascontiguousarray(self.members.reshape(width * depth, number).T)
-        keys = rows.view(f"V{rows.strides[0]}").ravel()
-        _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
-        return examples, kinds
+        return distinct_columns(self.codes)
+
+    @cached_property
+    def codes(self) -> Indices:
+        """A number that identifies each term, by term and explanation."""
+        return np.asarray(np.ravel_multi_index(tuple(self.members), (self.factors + 1,) * _WIDEST))
 
     def valid(self) -> Flags:
         """No factor is in a term twice, and no term lies within another."""
@@ -107,24 +114,36 @@ class Explanations:
     def add_or_drop_term(self, rng: np.random.Generator) -> tuple[Self, Floats]:
         adding = rng.random(len(self)) < 0.5
         place = _randint(self.lengths + adding, rng)
-        slots = np.arange(len(self.used) + 1)[:, None]
-        members = self._padded(len(slots))
-        added = np.where(slots < place, members, np.roll(members, 1, axis=1))
-        added = np.where(slots == place, _random_terms(self.factors, (1, len(self)), rng), added)
-        dropped = np.where(slots < place, members, np.roll(members, -1, axis=1))
-        dropped[:, -1] = self.factors
-        prior = np.append(_LENGTHS, 0)
-        odds = prior[self.lengths + np.where(adding, 1, -1)] / prior[self.lengths]
-        return type(self)(self.factors, np.where(adding, added, dropped)), odds
+        terms = _random_terms(self.factors, (1, len(self)), rng)
+        return self._insert_or_delete(adding, place, terms), self._odds_of_length(adding)
+
+    def split_or_merge(self, rng: np.random.Generator) -> tuple[Self, Floats]:
+        """Make one factor of a term a term of its own, or the reverse.
+
+        Two weak causes are easily taken for one `all` pair, and each smaller step from there fits
+        worse than both.
+        """
+        each, splitting = np.arange(len(self)), rng.random(len(self)) < 0.5
+        place, size = self._pick_term(rng)
+        member = np.where(splitting, _randint(size, rng), np.minimum(size, _WIDEST - 1))
+        # Where the lone factor goes to, or which other term it comes from.
+        lone = _randint(self.lengths + np.where(splitting, 1, -1), rng)
+        lone += ~splitting & (lone >= place)
+        source = self._padded(len(self.used) + 1)[:, lone, each]
+        mergeable = (source != self.factors).sum(axis=0) == 1
+        moved = np.full((_WIDEST, 1, len(self)), self.factors)
+        moved[0, 0] = self.members[member, place, each]
+        edited = self._with_factor(member, place, np.where(splitting, self.factors, source[0]))
+        odds = self._odds_of_length(splitting) * _odds_of_size(size, growing=~splitting)
+        odds *= np.where(splitting, _SIZES[1], mergeable / _SIZES[1])
+        return edited._insert_or_delete(splitting, lone, moved), odds
 
     def add_or_drop_factor(self, rng: np.random.Generator) -> tuple[Self, Floats]:
         place, size = self._pick_term(rng)
         adding = (rng.random(len(self)) < 0.5) & (size > 0)
         member = np.where(adding, np.minimum(size, _WIDEST - 1), _randint(size, rng))
         factor = np.where(adding, rng.integers(self.factors, size=len(self)), self.factors)
-        prior = np.append(_SIZES, 0)
-        odds = prior[size + np.where(adding, 1, -1)] / prior[np.maximum(size, 1)]
-        return self._with_factor(member, place, factor), odds
+        return self._with_factor(member, place, factor), _odds_of_size(size, growing=adding)
 
     def replace_factor(self, rng: np.random.Generator) -> tuple[Self, Floats]:
         place, size = self._pick_term(rng)
@@ -148,6 +167,19 @@ class Explanations:
         members[:, place, each] = np.sort(members[:, place, each], axis=0)
         return type(self)(self.factors, members)
 
+    def _insert_or_delete(self, inserting: Flags, place: Indices, terms: Indices) -> Self:
+        slots = np.arange(len(self.used) + 1)[:, None]
+        members = self._padded(len(slots))
+        longer = np.where(slots < place, members, np.roll(members, 1, axis=1))
+        longer = np.where(slots == place, terms, longer)
+        shorter = np.where(slots < place, members, np.roll(members, -1, axis=1))
+        shorter[:, -1] = self.factors
+        return type(self)(self.factors, np.where(inserting, longer, shorter))
+
+    def _odds_of_length(self, growing: Flags) -> Floats:
+        prior = np.append(_LENGTHS, 0)
+        return np.asarray(prior[self.lengths + np.where(growing, 1, -1)] / prior[self.lengths])
+
     def _padded(self, depth: int) -> Indices:
         members = np.full((_WIDEST, depth, len(self)), self.factors)
         members[:, : len(self.used)] = self.members
@@ -159,9 +191,22 @@ def by_factor(masks: Flags) -> Bits:
     return bits.pack(np.column_stack([masks, np.ones(len(masks), dtype=bool)]))
 
 
+def distinct_columns(table: Indices) -> tuple[Indices, Indices]:
+    """One example of each different column, and which of those each column equals."""
+    rows = np.ascontiguousarray(table.T)
+    keys = rows.view(f"V{rows[0].nbytes}").ravel()
+    _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    return examples, kinds
+
+
 @cache
 def _singletons(factors: int) -> Bits:
     return bits.pack(np.eye(factors, factors + 1, dtype=bool))
+
+
+def _odds_of_size(size: Indices, growing: Flags) -> Floats:
+    prior = np.append(_SIZES, 0)
+    return np.asarray(prior[size + np.where(growing, 1, -1)] / prior[np.maximum(size, 1)])
 
 
 def _random_terms(factors: int, shape: tuple[int, int], rng: np.random.Generator) -> Indices:

@@ -1,26 +1,35 @@
 """The posterior over explanations, as a weighted sample kept by sequential Monte Carlo."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csc_array
 from scipy.special import xlogy
 
 from pinfold.stats.attribution import bits
 from pinfold.stats.attribution.bits import Flags
-from pinfold.stats.attribution.hypotheses import Explanations, Floats, Term, by_factor
+from pinfold.stats.attribution.hypotheses import (
+    Explanations,
+    Floats,
+    Indices,
+    Term,
+    by_factor,
+    distinct_columns,
+)
 from pinfold.stats.attribution.rates import OutcomeCounts, RatePrior
 
 _PARTICLES = 600
+_SUSPICIOUS = 0.05
 _PROPOSALS = (
     Explanations.add_or_drop_term,
     Explanations.replace_factor,
     Explanations.add_or_drop_factor,
     Explanations.add_or_drop_term,
     Explanations.replace_factor,
+    Explanations.split_or_merge,
     Explanations.swap_terms,
 )
 
@@ -28,6 +37,16 @@ _PROPOSALS = (
 class SignedTerm(NamedTuple):
     term: Term
     helps: bool
+
+
+class Accounts(NamedTuple):
+    """Explanations grouped by what they would report: their signed terms, in whatever order."""
+
+    examples: Indices
+    """An explanation of each account."""
+    kinds: Indices
+    """The account of each explanation."""
+    chances: Floats
 
 
 @dataclass(frozen=True)
@@ -46,22 +65,46 @@ class Posterior:
         return np.asarray(self.base[:, None] + shifts)
 
     @cached_property
+    def accounts(self) -> Accounts:
+        signed = 2 * self.explanations.codes + (self._helps & self.explanations.used)
+        examples, kinds = distinct_columns(np.sort(signed, axis=0))
+        return Accounts(examples, kinds, np.bincount(kinds, self.chances).astype(float))
+
+    def predict_by_account(self, masks: Flags) -> Floats:
+        """The chance of a pass, by account and mask."""
+        return np.asarray(self._shares @ self.predict(masks))
+
+    @cached_property
     def term_sets(self) -> dict[frozenset[SignedTerm], float]:
-        """The chance of each set of terms, whatever their order."""
-        term_sets: dict[frozenset[SignedTerm], float] = defaultdict(float)
-        helps = (self.by_term > self.base).T.tolist()
-        for index, chance in enumerate(self.chances.tolist()):
-            terms = frozenset(map(SignedTerm, self.explanations.terms(index), helps[index]))
-            term_sets[terms] += chance
-        return term_sets
+        """The chance of each account."""
+        examples, _, chances = self.accounts
+        return dict(zip(map(self._signed_terms, examples), chances.tolist(), strict=True))
+
+    @cached_property
+    def suspects(self) -> frozenset[int]:
+        """The factors that may well play a part."""
+        chances = self.explanations.involves() @ self.chances
+        return frozenset(np.flatnonzero(chances >= _SUSPICIOUS).tolist())
 
     def likely_terms(self, certainty: float) -> frozenset[SignedTerm] | None:
-        """The set of terms that has at least this chance, if one has."""
-        # Lengths must agree for term sets to, and are far quicker to compare.
-        if np.bincount(self.explanations.lengths, self.chances).max() < certainty:
-            return None
-        likely = (terms for terms, chance in self.term_sets.items() if chance >= certainty)
-        return next(likely, None)
+        """The account that has at least this chance, if one has."""
+        examples, _, chances = self.accounts
+        best = chances.argmax()
+        return self._signed_terms(examples[best]) if chances[best] >= certainty else None
+
+    @cached_property
+    def _helps(self) -> Flags:
+        return self.by_term > self.base
+
+    @cached_property
+    def _shares(self) -> csc_array:
+        """Each explanation's share of its account, by account and explanation."""
+        _, kinds, chances = self.accounts
+        return csc_array((self.chances / chances[kinds], kinds, np.arange(len(kinds) + 1)))
+
+    def _signed_terms(self, explanation: int) -> frozenset[SignedTerm]:
+        helps = self._helps[:, explanation].tolist()
+        return frozenset(map(SignedTerm, self.explanations.terms(explanation), helps))
 
 
 class PosteriorSampler:

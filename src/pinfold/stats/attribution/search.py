@@ -1,6 +1,8 @@
 """The search for causes, with an ask-and-tell interface."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -32,7 +34,8 @@ class BayesianSearch:
     """Finds the factors, numbered from 0, whose perturbation changes a pass rate.
 
     It looks for changes of at least `smallest`, and for gains as well as losses if `helpful`. It
-    stops when one explanation is all but certain, or after `budget` trials.
+    stops when one explanation is all but certain, or after `budget` trials. That is often too soon
+    to call the other factors idle, so a `thorough` search goes on until it can.
 
     Its state follows from the seed, the excluded factors and the results in the order told. To
     resume, tell a new search the stored results in that order; there is no need to ask first.
@@ -47,12 +50,14 @@ class BayesianSearch:
         budget: int,
         helpful: bool = True,
         smallest: float = 0.3,
+        thorough: bool = False,
     ) -> None:
         if min(factors, seed, budget) < 0 or cases < 1:
             raise ValueError("a search needs a case, and no negative factors, seed or budget")
         if not 0 < smallest <= 0.9:
             raise ValueError(f"the smallest effect must be above 0 and at most 0.9, not {smallest}")
         self._factors, self._cases, self._seed, self._budget = factors, cases, seed, budget
+        self._smallest, self._thorough = smallest, thorough
         self._rates = RatePrior(smallest, helpful)
         # The sampler knows only the factors that run, and numbers them by their place here.
         self._active = list(range(factors))
@@ -62,18 +67,16 @@ class BayesianSearch:
 
     def ask(self, n: int = 1) -> list[TrialSpec]:
         """Up to `n` trials to run at once, besides any still pending. Empty when done."""
-        begun = len(self._results) + len(self._pending)
-        if self._sampler is None or self._complete:
+        if self._sampler is None or self._is_done():
             return []
-        design = TrialDesign(self._sampler, self._rng(_DESIGN, begun))
-        for trial in self._pending:
-            design.add_pending(self._flags(trial))
-        owed = self._baseline_due() - sum(not trial.mask for trial in self._pending)
-        trials: list[TrialSpec] = []
-        for number in range(begun, min(begun + n, self._budget)):
-            places = () if len(trials) < owed else np.flatnonzero(design.best_mask())
-            trials.append(TrialSpec(frozenset(self._active[i] for i in places), self._case(number)))
-            design.add_pending(self._flags(trials[-1]))
+        begun = len(self._results) + len(self._pending)
+        numbers = range(begun, min(begun + n, self._budget))
+        choose = self._bounding_masks if self._complete else self._informative_masks
+        masks = choose(self._sampler, len(numbers), self._rng(_DESIGN, begun))
+        trials = [
+            TrialSpec(frozenset(compress(self._active, mask)), self._case(number))
+            for number, mask in zip(numbers, masks, strict=True)
+        ]
         self._pending += trials
         return trials
 
@@ -98,7 +101,7 @@ class BayesianSearch:
         if self._sampler is not None:
             if self._sampler.p_value <= _FALSE_ATTRIBUTION:
                 findings = likely_findings(self._sampler, self._certainty())
-            measured = effects_of(self._sampler, findings, self._complete)
+            measured = effects_of(self._sampler, findings, self._smallest)
             effects = dict(zip(self._active, measured, strict=True))
         return Conclusion(
             verdict="found" if findings else "none" if self._complete else "undecided",
@@ -108,6 +111,33 @@ class BayesianSearch:
             complete=self._complete,
             effects=[effects.get(factor, UNTESTED) for factor in range(self._factors)],
         )
+
+    def _is_done(self) -> bool:
+        if not (self._complete and self._thorough):
+            return self._complete
+        effects = self.conclusion().effects
+        return all(effects[factor].state != "unknown" for factor in self._active)
+
+    def _informative_masks(
+        self, sampler: PosteriorSampler, number: int, rng: np.random.Generator
+    ) -> Iterator[Flags]:
+        design = TrialDesign(sampler, rng)
+        for trial in self._pending:
+            design.add_pending(self._flags(trial))
+        owed = self._baseline_due() - sum(not trial.mask for trial in self._pending)
+        for place in range(number):
+            mask = np.zeros(len(self._active), dtype=bool) if place < owed else design.next_mask()
+            design.add_pending(mask)
+            yield mask
+
+    def _bounding_masks(
+        self, sampler: PosteriorSampler, number: int, rng: np.random.Generator
+    ) -> Iterator[Flags]:
+        """Random halves of the factors that play no known part, so each trial bounds them all."""
+        named = {i for term, _ in likely_findings(sampler, self._certainty()) for i in term}
+        masks = rng.random((number, len(self._active))) < 0.5
+        masks[:, sorted(named)] = False
+        return iter(masks)
 
     def _rebuild(self) -> None:
         """Build the sampler anew, so that it is the same whenever a factor was excluded."""
