@@ -7,8 +7,11 @@ from collections import Counter
 import pytest
 
 from harness.endpoint import Fail, Say
+from pinfold.experiments import queries
+from pinfold.records.encoding import encode
 from pinfold.records.experiments import Attribution
-from pinfold.store import evidence
+from pinfold.report import site
+from pinfold.store import Address, Store, evidence
 
 PROMPT = "artifacts/prompts/classify.md"
 SECTIONS = "".join(f"## Part {n}\n\nword-{n}.\n\n" for n in range(12))
@@ -81,7 +84,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
     assert (
         effects["prompt:classify#part-0"]["state"],
         effects["prompt:classify#part-0"]["tokens"],
-    ) == ("idle", 5)
+    ) == ("unknown", 5)
     assert effects["tool:facts"]["interval"][0] < 0.8 < effects["tool:facts"]["interval"][1]
     assert [probe["factors"] for probe in report["probes"][:3]] == [[], [], []]
     assert evidence.list_all(project.store, Attribution)[0].trials == report["trials"]
@@ -89,6 +92,7 @@ def test_ablate_names_a_redundant_pair_and_a_needed_tool(project, endpoint):
 
     resumed = project.pinfold("ablate", "--seed", 1)
     assert "only changing all of these together makes trials fail" in resumed.stdout
+    assert "is not ruled out. To go on, add: --seed 1 --thorough" in resumed.stdout
     assert len(endpoint.requests) == paid
     listed = {each["factor"]: each for each in project.json("factors")["factors"]}
     assert listed["tool:facts"]["ablation"]["state"] == "matters"
@@ -138,6 +142,38 @@ def test_bisect_names_two_changes_that_are_harmless_apart_and_none_between_equal
 
     endpoint.script = lambda request: Fail(400)
     assert project.json("bisect", *sides[:-1], 3, "--budget", 2, status=4)["stopped"]
+
+
+def test_a_wide_bound_that_an_earlier_release_stored_as_idle_is_shown_as_unknown(tmp_path):
+    store, bundle = Store(Address(str(tmp_path))), "b" * 64
+    bounds = {"tool:wide": 0.72, "tool:narrow": 0.3}
+    record = Attribution(
+        **evidence.header("0123456789abcdef", "classify", bundle),
+        kind="ablate",
+        seed=1,
+        verdict="none",
+        complete=True,
+        baseline=(3, 3),
+        causes=[],
+        effects=[
+            {"factor": name, "state": "idle", "effect": 0, "interval": (-most, 0.1), "bound": most}
+            for name, most in bounds.items()
+        ],
+        probes=[{"factors": list(bounds), "case": "1", "passed": True, "run_id": "0"}],
+    )
+    evidence.add(store, record)
+
+    listed = queries._ablation_effects(store, "classify", bundle)
+    page = site.single_page(store, record.id)()
+
+    shown = {name: (each.state, each.bound) for name, each in listed.items()}
+    assert shown == {"tool:wide": ("unknown", None), "tool:narrow": ("idle", 0.3)}
+    assert re.findall(r'<div data-state="(\w+)">\s*<div><code>(.*?)<', page) == [
+        ("unknown", "tool:wide"),
+        ("idle", "tool:narrow"),
+    ]
+    assert "For 1 factor, an effect above 30 points is not ruled out" in page
+    assert list(map(encode, evidence.list_all(store, Attribution))) == [encode(record)]
 
 
 @pytest.fixture
@@ -253,10 +289,13 @@ def test_an_undecided_ablation_goes_on_as_it_says(two_agents, endpoint):
 
 def test_one_item_of_a_run_is_explained_with_no_labels(two_agents, endpoint):
     only = [f"--factor={each}" for each in ("prompt:second#*", "result:*", "rule:*")]
+    item = ["--run", "latest", "--item", "1", "--seed", 1]
 
-    report = two_agents.json("ablate", "--run", "latest", "--item", "1", "--seed", 1, *only)
+    report = two_agents.json("ablate", *item, *only, "--thorough")
 
     assert _causes(report) == [(["prompt:second#mood", "result:plan"], "any")]
+    others = [each for each in report["effects"] if each["state"] != "matters"]
+    assert {(each["state"], each["bound"] <= 0.3) for each in others} == {("idle", True)}
     assert _of_first_agent(endpoint) == []
     assert len(endpoint.requests) == report["trials"]
 

@@ -25,6 +25,9 @@ FieldOpt = Annotated[
     list[str] | None, Option("--field", help="Compare only this output field. Repeatable.")
 ]
 SeedOpt = Annotated[int | None, Option(min=0, help="Give an earlier seed to reuse its trials.")]
+ThoroughOpt = Annotated[
+    bool, Option("--thorough", help="After the causes, go on until each other factor is idle.")
+]
 _REFERENCE = "a commit, run, channel or bundle id, or `.` for the working tree."
 _CHANGING = {"any": "changing any one of these", "all": "only changing all of these together"}
 _NO_CAUSE = {
@@ -47,6 +50,7 @@ def ablate(
     cases: options.CasesOpt = None,
     budget: BudgetOpt = 200,
     budget_usd: BudgetUsdOpt = None,
+    thorough: ThoroughOpt = False,
     seed: SeedOpt = None,
     concurrency: options.ConcurrencyOpt = None,
     env: options.EnvOpt = None,
@@ -78,9 +82,9 @@ def ablate(
         declared = suites.declared_factors(project, subject.flow)
         given = dict(map(forks.parse_setting, settings or ()))
         declared = declared.model_copy(update={"alternatives": declared.alternatives | given})
-        limit = cause_search.TrialBudget(budget, budget_usd)
+        limit = cause_search.TrialBudget(budget, budget_usd, thorough)
         record = ablation.ablate(store, subject, declared, only or (), given, limit, _seed(seed))
-    return _output(record)
+    return _output(record, thorough)
 
 
 @command()
@@ -91,6 +95,7 @@ def bisect(
     cases: options.CasesOpt = None,
     budget: BudgetOpt = 200,
     budget_usd: BudgetUsdOpt = None,
+    thorough: ThoroughOpt = False,
     seed: SeedOpt = None,
     concurrency: options.ConcurrencyOpt = None,
     env: options.EnvOpt = None,
@@ -111,21 +116,23 @@ def bisect(
         flow = planner.choose_flow(flow, b.bundle.manifest.flows)
         planner.choose_flow(flow, a.bundle.manifest.flows)
         judge = suites.load(project, store, flow, [a.bundle, b.bundle], {"cases": cases})
-        limit = cause_search.TrialBudget(budget, budget_usd)
+        limit = cause_search.TrialBudget(budget, budget_usd, thorough)
         settings = planner.settings_of(project, flow, {"concurrency": concurrency})
         record, blamed = bisection.bisect(
             store, flow, a.bundle, b.bundle, judge, limit, _seed(seed), settings
         )
-    return _output(record, [changes.blame(project, each, a.commit, b.commit) for each in blamed])
+    culprits = [changes.blame(project, each, a.commit, b.commit) for each in blamed]
+    return _output(record, thorough, culprits)
 
 
 def _seed(given: int | None) -> int:
     return secrets.randbits(31) if given is None else given
 
 
-def _output(record: "Attribution", culprits: "Sequence[Culprit]" = ()) -> Output:
+def _output(record: "Attribution", thorough: bool, culprits: "Sequence[Culprit]" = ()) -> Output:
     def render() -> None:
         _print_attribution(record)
+        _print_what_is_left(record, thorough)
         for each in culprits:
             terminal.heading(f"{each.factor} ({each.path})")
             terminal.diff(each.diff)
@@ -169,11 +176,21 @@ def _print_attribution(record: "Attribution") -> None:
         terminal.indented(f"{change} makes trials fail: {', '.join(cause.factors)}")
     if record.verdict == "none":
         terminal.indented(_NO_CAUSE[record.kind])
+
+
+def _print_what_is_left(record: "Attribution", thorough: bool) -> None:
+    from pinfold.records.experiments import SMALLEST_EFFECT
+
+    larger = f"--seed {record.seed} with a larger --budget"
     if record.stopped:
         terminal.indented(f"It stopped early: {record.stopped}")
     elif not record.complete:
-        flags = f"--seed {record.seed} with a larger --budget"
-        terminal.indented(f"More may be found. To go on, add: {flags}")
+        terminal.indented(f"More may be found. To go on, add: {larger}")
+    elif record.unsettled:
+        factors = counted(len(record.unsettled), "factor")
+        effect = f"an effect above {SMALLEST_EFFECT * 100:.0f} points"
+        flags = larger if thorough else f"--seed {record.seed} --thorough"
+        terminal.indented(f"For {factors}, {effect} is not ruled out. To go on, add: {flags}")
 
 
 @command()

@@ -16,7 +16,7 @@ from pinfold.history.cases import CaseResult, CaseRows
 from pinfold.history.flow_shape import shape_of_flow
 from pinfold.log import logger
 from pinfold.models import prices
-from pinfold.records.experiments import Attribution, Cause, Effect, Probe
+from pinfold.records.experiments import SMALLEST_EFFECT, Attribution, Cause, Effect, Probe
 from pinfold.stats.attribution import BayesianSearch, EffectEstimate, TrialSpec
 from pinfold.store import Store, evidence
 
@@ -29,6 +29,8 @@ _MAX_DISCARDED = 20
 class TrialBudget:
     trials: int
     usd: float | None = None
+    thorough: bool = False
+    """Whether to go on spending it, once the causes are found, to show the other factors idle."""
 
     def is_spent(self, runner: TrialRunner) -> bool:
         """Whether the trials have cost `usd`. Raises where their cost is not known."""
@@ -96,9 +98,14 @@ class CauseSearch:
 
     def __init__(self, variants: VariantRunner, spec: SearchSpec) -> None:
         self._variants, self._spec = variants, spec
-        factors, cases = len(spec.factors), len(spec.cases)
         self._search = BayesianSearch(
-            factors, cases, seed=spec.seed, budget=spec.budget.trials, helpful=spec.seeks_gains
+            len(spec.factors),
+            len(spec.cases),
+            seed=spec.seed,
+            budget=spec.budget.trials,
+            helpful=spec.seeks_gains,
+            smallest=SMALLEST_EFFECT,
+            thorough=spec.budget.thorough,
         )
         self._probes: list[Probe] = []
         self._excluded: dict[str, str] = {}

@@ -75,7 +75,7 @@ def _ablation_effects(store: Store, flow: str, bundle_id: str) -> dict[str, Effe
         for record in evidence.for_bundle(store, Attribution, flow, bundle_id)
         if record.kind == "ablate"
         for varied in [{name for probe in record.probes for name in probe.factors}]
-        for effect in record.effects
+        for effect in record.as_shown().effects
         if effect.factor in varied and effect.state != "cannot run"
     ]
     return {effect.factor: effect for _, effect in sorted(ranked, key=lambda pair: pair[0])}

@@ -1,9 +1,12 @@
 """The stored records of ablations, bisections and shadows."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pinfold.records.encoding import Part, Sha256
 from pinfold.records.evidence import Evidence
+
+SMALLEST_EFFECT = 0.3
+"""The smallest change in a pass rate that an ablation or a bisection searches for."""
 
 
 class Probe(Part):
@@ -29,6 +32,13 @@ class Effect(Part):
     """The estimated tokens that a prompt section costs on each call."""
     detail: str = ""
 
+    def as_shown(self) -> Self:
+        """An ablation's effect, `unknown` where an earlier release stored a wide bound as idle."""
+        bound = max(map(abs, self.interval or (1,)))
+        if self.state == "idle" and bound > SMALLEST_EFFECT:
+            return self.model_copy(update={"state": "unknown", "bound": None})
+        return self
+
 
 class Attribution(Evidence):
     kind: Literal["ablate", "bisect"]
@@ -51,6 +61,15 @@ class Attribution(Evidence):
     @property
     def trials(self) -> int:
         return len(self.probes) + self.other_trials
+
+    @property
+    def unsettled(self) -> list[Effect]:
+        """The effects that are unknown only for want of trials."""
+        return [each for each in self.effects if each.state == "unknown" and each.interval]
+
+    def as_shown(self) -> Self:
+        """The record as it is to be read. The stored one must keep its bytes."""
+        return self.model_copy(update={"effects": [each.as_shown() for each in self.effects]})
 
 
 class ShadowPair(Part):

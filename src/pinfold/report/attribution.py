@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from pinfold.history.evidence import ranked_effects
-from pinfold.records.experiments import Attribution, Probe
+from pinfold.records.experiments import SMALLEST_EFFECT, Attribution, Probe
 from pinfold.report import charts
 from pinfold.report.charts import Chart, Point, Series
 from pinfold.report.rendering import PageLinks, render
@@ -13,9 +13,12 @@ MOST_ROWS = 2000
 
 
 def attribution_page(record: Attribution, links: PageLinks) -> str:
+    record = record.as_shown()
     tables = {"effects": ranked_effects(record), "probes": record.probes[:MOST_ROWS]}
-    chart = _pass_rate_chart(record)
-    return render("attribution.html", links, record=record, chart=chart, **tables)
+    chart, smallest = _pass_rate_chart(record), f"{SMALLEST_EFFECT * 100:.0f} points"
+    return render(
+        "attribution.html", links, record=record, chart=chart, smallest=smallest, **tables
+    )
 
 
 def _pass_rate_chart(record: Attribution) -> Chart:
