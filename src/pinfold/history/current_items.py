@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pinfold import cache, hashes
+from pinfold.databases.address import is_table
 from pinfold.engine import inputs
 from pinfold.errors import UsageError
 from pinfold.history.run_filter import began_at
@@ -149,8 +150,7 @@ class CurrentItems:
                     older.append((row, version))
                 elif not lend_only:
                     source.items.add(row.id)
-                    for key in _keys(run, row, version):
-                        self._current[key] = CurrentItem(source, version)
+                    self._current[_key(run, row, version)] = CurrentItem(source, version)
                 if len(older) >= 1000:
                     self._lend(run, older)
                     older.clear()
@@ -173,7 +173,7 @@ class CurrentItems:
                     self._tried.add(trial)
 
     def _find(self, run: Run, row: Row, version: str) -> CurrentItem | None:
-        return next(filter(None, map(self._current.get, _keys(run, row, version))), None)
+        return self._current.get(_key(run, row, version))
 
     def of_run(self, run: Run) -> dict[str, tuple[Source, bool]]:
         """For each item of any run: its source, and whether that has the same version of it."""
@@ -205,11 +205,10 @@ def _version(row: Row) -> str:
     return hashes.digest(row.fields)
 
 
-def _keys(run: Run, row: Row, version: str) -> list[tuple[str, ...]]:
-    """A row number names an item only within one input, or together with its fields."""
-    if "id" in row.fields or not row.id.isdecimal():
-        return [(row.id,)]
-    return [(row.id, run.plan.input.source), (row.id, version)]
+def _key(run: Run, row: Row, version: str) -> tuple[str, ...]:
+    """Another day's input has other items under the same row numbers, unless a table keys them."""
+    numbered = "id" not in row.fields and row.id.isdecimal()
+    return (row.id, version) if numbered and not is_table(inputs.output_of(run)) else (row.id,)
 
 
 def _rows(run: Run) -> Iterator[Row]:
