@@ -130,7 +130,8 @@ def judge(
 ) -> Verdict:
     """What the agent's gate makes of this output: its `output`, `violations` and `corrections`.
 
-    The options are those of `hunt`. Checks see the agent's instructions, rendered from them.
+    The options are those of `hunt`. Checks see the agent's instructions, rendered from them. No
+    model is called, so a check that is a `judge` is left out.
     """
     root, found, given, choices = _gate_of(agent, project, item, retrieved, tools, params)
     if found.spec.instructions:
@@ -153,7 +154,7 @@ def _gate_of(
         sys.path.insert(0, str(root))
     catalog = Catalog.read(root)
     catalog.agents.need(agent, "pinfold.testing")
-    found = Agent(root, catalog, agent, {})
     params = Project(root).default_params() if params is None else params
+    found = Agent(root, catalog, agent, params)
     given = Draft({}, dict(item or {}), list(retrieved), dict(tools or {}), [], dict(params))
     return root, found, given, found.templates.value(dict(found.spec.choices), vars(given))

@@ -3,12 +3,18 @@
 import pytest
 
 from harness.judged import JUDGE, POLICY, Judged
+from pinfold.bundles import transfer
 from pinfold.engine import attempts, planner
 from pinfold.errors import UsageError
 from pinfold.experiments import changes, factors, forks
+from pinfold.experiments.impact import planning
 from pinfold.gate import guarantees
+from pinfold.history.current_items import CurrentItems
 from pinfold.recording.reader import Recording
+from pinfold.records.releases import ReleaseEvidence
+from pinfold.releases import moves
 from pinfold.specs import Factors
+from pinfold.store import channels
 
 JUDGED, PLAUSIBLE = "artifacts/policies/judged.yaml", "artifacts/agents/plausible.yaml"
 
@@ -130,7 +136,7 @@ def test_a_computed_output_is_judged_and_costed(shop):
     assert ran.end.usage.model_calls == 2
 
 
-@pytest.mark.parametrize("flow", ["judged"])
+@pytest.mark.parametrize("flow", ["judged", "computed"])
 def test_a_judge_s_missing_key_stops_a_run_before_it_starts(shop, flow):
     shop.project.append("artifacts/models/second.yaml", "api_key_env: KEY_OF_THE_JUDGE\n")
     with pytest.raises(UsageError, match=r"second.yaml:\d+: .*KEY_OF_THE_JUDGE"):
@@ -245,6 +251,33 @@ def test_factors_and_changes_follow_the_params(shop):
     shop.project.write("artifacts/prompts/read.md", shop.good.bundle.catalog.prompts["read"])
     [change] = changes.find_changes(shop.good.bundle, shop.build().bundle, "chosen")
     assert change.factor.name == "param:prompt"
+
+
+@pytest.mark.parametrize(
+    ("flow", "path", "old", "new", "affected"),
+    [
+        ("chosen", "params.yaml", '"second"', '"default"', 2),
+        ("judged", "artifacts/prompts/plausible.md", "Judge it", "Judge it well", 1),
+        ("computed", "artifacts/prompts/plausible.md", "Judge it", "Judge it well", 1),
+    ],
+)
+def test_plan_prices_another_model_or_judge_with_no_call(shop, flow, path, old, new, affected):
+    shop.project.write("artifacts/prompts/read.md", shop.good.bundle.catalog.prompts["read"])
+    live, store = shop.good, shop.store
+    with transfer.publishing(live.bundle, store, None):
+        release = "promote", live.bundle.id, live.origin, None, ReleaseEvidence()
+        moves.move_channel(store, flow, "production", None, *release)
+    given = {"input": str(shop.table({"1": "7", "2": "-1"}))}
+    shop.attempt(planner.new_job(store, live, flow, given, shop.scratch(), actions=True))
+    shop.endpoint.requests.clear()
+    shop.project.edit(path, old, new)
+
+    bundle, releases = shop.build().bundle, channels.history(store, flow, "production")
+    items = CurrentItems(store, releases, bundle.id, None)
+    impact = planning.plan(store, releases[-1], bundle, items, sample=None, causes=False).impact
+
+    assert (impact.affected, impact.live_calls, shop.endpoint.requests) == (affected, affected, [])
+    assert impact.cost > 0
 
 
 def test_a_param_that_the_stage_does_not_list_is_not_called_missing(shop):

@@ -62,9 +62,8 @@ class AttemptRunner:
         self.superseded: Superseded | None = None
         # A missing key or model is found now, while that is a message and not yet a failed run.
         if job.preflight and not job.replay:
-            for name in job.bundle.manifest.flows[job.plan.flow].agents:
-                with self._seal.applied():
-                    self._agents.load(name)
+            with self._seal.applied():
+                self._agents.preload()
 
     def replay_in(self, kind: type[C]) -> tuple[AttemptResult, C]:
         """Replay with a context that has its own answer to a call that the recording lacks."""

@@ -14,7 +14,7 @@ from pinfold import log
 from pinfold.actions.context import ActionContext
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents import tracing
-from pinfold.agents.budgets import Spending
+from pinfold.agents.budgets import SharedSpending, Spending
 from pinfold.engine.borrowing import Borrower
 from pinfold.engine.executor import Executor, LocalExecutor
 from pinfold.engine.job import Job
@@ -52,6 +52,8 @@ class RunContext:
         self.job, self.attempt, self.agents = job, attempt, agents
         self.folder, self.variation = runs.RunFolder(store, run_id), agents.variation
         self.secrets = Secrets.from_env(catalog.pointers.values())
+        if spending is None and job.on_workers and catalog.has_budget:
+            spending = SharedSpending(store, self.folder.spending(attempt))  # For outputs' judges.
         self.spending = spending or Spending()
         self.seal = seal or Seal(replay=bool(job.replay))
         self.models: ModelClient | None = None

@@ -13,7 +13,7 @@ from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import Trial, TrialRunner, concurrently, run_experiment
 from pinfold.experiments.variant_trials import BadVariant, VariantRunner, upstream
 from pinfold.history.cases import CaseResult, CaseRows
-from pinfold.history.flow_shape import shape_of_flow
+from pinfold.history.flow_shape import output_policies, shape_of_flow
 from pinfold.log import logger
 from pinfold.models import prices
 from pinfold.records.experiments import SMALLEST_EFFECT, Attribution, Cause, Effect, Probe
@@ -48,13 +48,15 @@ class TrialBudget:
             )
 
     def describe(self, bundle: Bundle, flow: str) -> str:
-        catalog = bundle.catalog
-        for name in (spec.model for spec in catalog.agents.values()):
+        catalog, params = bundle.catalog, bundle.manifest.flow_params(flow)
+        for name in (spec.model for spec in catalog.agents_under(params).values()):
             if self.usd and (unknown := prices.missing_price(catalog.pointers[name])):
                 path = path_of("model", name)
                 raise UsageError(f'--budget-usd needs a "{unknown.missing}" in {path}')
         agents = bundle.manifest.flows[flow].agents or catalog.agents
         limits = [catalog.policy_of(each).limits for each in agents]
+        of_outputs = (catalog.policies[name] for name in output_policies(bundle, flow))
+        limits += [policy.limits for policy in of_outputs if policy.judges]
         shape = shape_of_flow(bundle, flow)
         # How many parts or rows a case has is not known before it has run.
         times = 1 if (open_ended := shape.splits or shape.groups) else self.trials

@@ -20,7 +20,7 @@ from pinfold.recording.reader import Recording
 from pinfold.records.bundles import BundleFile, Kind, Manifest
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Reply, Status, worst
-from pinfold.specs import AgentSpec
+from pinfold.specs import AgentSpec, ParamError, Policy
 from pinfold.store import Store
 from pinfold.store.runs import Run, RunFolder
 
@@ -64,7 +64,7 @@ class VersionFinder:
         used |= {("model", each.fallback) for each in replies if each.fallback}
         others = {step.name for step in (run.end.steps if run.end else ()) if step.kind != "agent"}
         for agent in {step.partition("#")[0] for step in touched - others}:
-            used.update(self._names_of_agent(manifest, agent))
+            used.update(self._names_of_agent(manifest, agent, run.plan.flow))
         return ItemVersions(
             id=self._item,
             status=worst(statuses) if statuses else None,
@@ -81,21 +81,29 @@ class VersionFinder:
             with path.open("rb") as file:
                 return [json.loads(line) for line in file if quoted in line]
 
-    def _names_of_agent(self, manifest: Manifest, agent: str) -> Iterator[_Name]:
+    def _names_of_agent(self, manifest: Manifest, agent: str, flow: str) -> Iterator[_Name]:
         files = {(each.kind, each.name): each for each in manifest.files}
         if not (file := files.get(("agent", agent))):
             return
         yield "agent", agent
         try:
             spec = yaml_reader.parse(self._text(file), file.path).validate(AgentSpec)
+            spec = spec.with_params(manifest.flow_params(flow))
             prompts = self._prompts_of(spec, files)
-        except (UsageError, jinja2.TemplateError):  # It was written for another Pinfold.
-            spec, prompts = None, None
+            policy = files.get(("policy", spec.policy or ""))
+            judges = self._policy(policy).judges.values() if policy else ()
+        except (UsageError, ParamError, jinja2.TemplateError):  # It is another Pinfold's.
+            spec, prompts, judges = None, None, ()
+        for check in judges:
+            yield from self._names_of_agent(manifest, check.judge, flow)
         if spec and prompts is not None:
             yield "model", spec.model
             yield from (("prompt", name) for name in prompts)
         else:
             yield from (name for name in files if name[0] in ("prompt", "model"))
+
+    def _policy(self, file: BundleFile) -> Policy:
+        return yaml_reader.parse(self._text(file), file.path).validate(Policy)
 
     def _prompts_of(self, spec: AgentSpec, files: dict[_Name, BundleFile]) -> set[str] | None:
         """With those that they include. None where code chooses, so that it may be any."""

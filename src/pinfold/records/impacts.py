@@ -22,7 +22,7 @@ class Estimate(Part):
     """At 95%."""
 
 
-class ValueShift(Part):
+class ExpectedShift(Part):
     field: str
     value: str
     recorded: float
@@ -49,7 +49,7 @@ class ImpactSample(Part):
     """On how many of the sample each bundle differs from the record."""
     changed: Estimate
     """How many of the affected cases change, beyond those that would by the model's noise."""
-    shifts: list[ValueShift]
+    shifts: list[ExpectedShift]
     cost_before: float | None
     cost_after: float | None
     """What the affected cases cost under each bundle, scaled up from the sample."""

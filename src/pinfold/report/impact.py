@@ -8,7 +8,7 @@ from pinfold.history import plan_examples
 from pinfold.history.cases import ResultLine
 from pinfold.history.plan_examples import PlanExample
 from pinfold.progress import counted
-from pinfold.records.impacts import ChangeImpact, Estimate, Impact, ImpactSample, ValueShift
+from pinfold.records.impacts import ChangeImpact, Estimate, ExpectedShift, Impact, ImpactSample
 from pinfold.report.attachments import without_content
 from pinfold.report.diff import side_by_side
 from pinfold.report.formatting import as_text, money, percent, result_fields, truncate, utc_time
@@ -80,7 +80,7 @@ def items_of(change: ChangeImpact) -> str:
     return f"{change.items:,}" + (f" (by document, {documents}{more})" if top else "")
 
 
-def shift_row(each: ValueShift) -> list[str]:
+def shift_row(each: ExpectedShift) -> list[str]:
     return [each.field, each.value, percent(each.recorded), *_in_points(each.shift)]
 
 

@@ -106,6 +106,10 @@ class RunFolder:
         except Missing:
             return None
 
+    def spending(self, attempt: int) -> str:
+        """The prefix under which an attempt's processes tell each other what they have spent."""
+        return f"{self.work}{attempt}/spent/"
+
     def delete_work(self) -> None:
         in_parallel(self.store.backend.delete, self.store.keys(self.work))
 

@@ -29,11 +29,11 @@ def read_rows(
 ) -> Iterator[RawRow]:
     # The module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW))
-    dialect = _detect_dialect(text, name, needs, usual)
-    return grid.read_rows(_parse(text, name, dialect), name, needs)
+    dialect = detect_dialect(text, name, needs, usual)
+    return grid.read_rows(parse(text, name, dialect), name, needs)
 
 
-def _detect_dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:
+def detect_dialect(text: TextIO, name: str, needs: Collection[str], usual: str) -> _Dialect:
     """The dialect that makes most sense of the header.
 
     `csv.Sniffer` goes by how often characters occur, which prose in the cells defeats.
@@ -55,7 +55,7 @@ def _first_rows(text: TextIO, name: str, separator: str) -> list[grid.GridRow]:
     top: list[grid.GridRow] = []
     # An error is reported later, once the dialect is known to be the right one.
     with suppress(UsageError):
-        for line in islice(_parse(text, name, _Dialect(separator)), limits.HEADER_ROWS):
+        for line in islice(parse(text, name, _Dialect(separator)), limits.HEADER_ROWS):
             top.append(line)
     return top
 
@@ -77,7 +77,7 @@ def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
     """Whether a TSV file is unquoted. Spreadsheets quote cells; most scripts do not."""
 
     def widths(quoted: bool) -> Counter[int]:
-        parsed = _parse(text, name, dialect._replace(quoted=quoted))
+        parsed = parse(text, name, dialect._replace(quoted=quoted))
         return Counter(len(line.cells) for line in parsed)
 
     try:
@@ -93,7 +93,7 @@ def _quotes_are_text(text: TextIO, name: str, dialect: _Dialect) -> bool:
     return False
 
 
-def _parse(text: TextIO, name: str, dialect: _Dialect) -> Iterator[grid.GridRow]:
+def parse(text: TextIO, name: str, dialect: _Dialect) -> Iterator[grid.GridRow]:
     source = (
         "" if index == 0 and _EXCEL_HINT.fullmatch(line) else line
         for index, line in enumerate(lines(text, name))

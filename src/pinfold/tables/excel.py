@@ -33,12 +33,12 @@ def read_rows(file: IO[bytes], name: str, needs: Collection[str]) -> Iterator[Ra
             for sheet in results.worksheets
             if sheet.sheet_state == "visible"
         }
-        if title := _choose_sheet(tops, needs, name):
+        if title := choose_sheet(tops, needs, name):
             rows = _sheet_rows(results[title], formulas, name)
             yield from grid.read_rows(rows, name, needs, sparse=True)
 
 
-def _choose_sheet(
+def choose_sheet(
     tops: dict[str, list[grid.GridRow]], needs: Collection[str], name: str
 ) -> str | None:
     """The one sheet that holds the table."""

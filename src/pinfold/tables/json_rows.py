@@ -33,7 +33,7 @@ class _Member(NamedTuple):
 
 
 def read_jsonl(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRow]:
-    cursor = _JsonCursor(text, name)
+    cursor = JsonCursor(text, name)
     if cursor.peek() == "[":
         yield from _whole_list(cursor)
         return
@@ -43,16 +43,16 @@ def read_jsonl(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawR
 
 
 def read_json(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRow]:
-    cursor = _JsonCursor(text, name)
+    cursor = JsonCursor(text, name)
     if cursor.peek() == "[":
         yield from _whole_list(cursor)
         return
     if cursor.peek() == "{":
-        where, members = cursor.where, list(_members(cursor, ()))
+        where, members = cursor.where, list(members_of(cursor, ()))
         alone = not cursor.peek()
-        cursor = _JsonCursor(text, name)
+        cursor = JsonCursor(text, name)
         if alone:
-            rows = _choose_rows(members, where, needs)
+            rows = choose_rows(members, where, needs)
             logger.info(f'{name}: reading the rows under "{rows.path}"')
             cursor.skip_to(rows.offset)
             yield from (cursor.record() for _ in cursor.entries("[]"))
@@ -62,7 +62,7 @@ def read_json(text: TextIO, name: str, needs: Collection[str]) -> Iterator[RawRo
         yield cursor.record()
 
 
-def _members(cursor: "_JsonCursor", keys: tuple[str, ...]) -> Iterator[_Member]:
+def members_of(cursor: "JsonCursor", keys: tuple[str, ...]) -> Iterator[_Member]:
     """Pass over an object, holding no more than one element of a list at a time."""
     if len(keys) > limits.MAX_DEPTH:
         raise _too_deep(cursor.where)
@@ -77,7 +77,7 @@ def _members(cursor: "_JsonCursor", keys: tuple[str, ...]) -> Iterator[_Member]:
             raise UsageError(f'{cursor.where}: not valid JSON; add the missing ":"')
         opening, path, offset = cursor.peek(), ".".join((*keys, key)), cursor.offset
         if opening == "{":
-            yield from _members(cursor, (*keys, key))
+            yield from members_of(cursor, (*keys, key))
         elif opening == "[":
             elements = (cursor.value() for _ in cursor.entries("[]"))
             first = list(islice(elements, 1))
@@ -89,7 +89,7 @@ def _members(cursor: "_JsonCursor", keys: tuple[str, ...]) -> Iterator[_Member]:
             yield _Member(path, offset, None, empty=False)
 
 
-def _choose_rows(members: list[_Member], where: str, needs: Collection[str]) -> _Member:
+def choose_rows(members: list[_Member], where: str, needs: Collection[str]) -> _Member:
     """The one list of rows in a file that is a single object."""
 
     def has_needs(columns: Iterable[str]) -> bool:
@@ -123,13 +123,13 @@ def _parse_line(line: str, where: str) -> dict[str, JsonValue]:
     return json_fields(value, where)
 
 
-def _whole_list(cursor: "_JsonCursor") -> Iterator[RawRow]:
+def _whole_list(cursor: "JsonCursor") -> Iterator[RawRow]:
     yield from (cursor.record() for _ in cursor.entries("[]"))
     if cursor.peek():
         raise UsageError(f"{cursor.where}: more follows the end of the list; remove it")
 
 
-class _JsonCursor:
+class JsonCursor:
     """A streaming position in JSON text. Parsers such as ijson do not report line numbers."""
 
     def __init__(self, text: TextIO, name: str) -> None:

@@ -53,11 +53,11 @@ def _write_csv(path: Path, rows: Rows) -> None:
     ):
         writer = csv.writer(file)
         if columns:
-            writer.writerow(map(_csv_cell, columns))
-        writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in spooled)
+            writer.writerow(map(csv_cell, columns))
+        writer.writerows([csv_cell(row.get(column)) for column in columns] for row in spooled)
 
 
-def _csv_cell(value: JsonValue) -> str:
+def csv_cell(value: JsonValue) -> str:
     if not isinstance(value, str):
         return "" if value is None else _json(value)
     # A spreadsheet would run it, and a model's output is not to be trusted with that.

@@ -67,7 +67,7 @@ class _Worker:
             loader.load_flow(bundle, start.plan.flow)  # For whatever its module sets up on import.
         settings = planner.merge_settings(start.settings, {"task_runner": "threads"})
         job = Job(store, start.plan, bundle, settings, scratch)
-        self._spending = SharedSpending(store, f"{folder.work}{attempt}/spent/")
+        self._spending = SharedSpending(store, folder.spending(attempt))
         self._run = RunContext(job, attempt, loader.AgentLoader(job), self._spending, _seal)
 
     def consume(self, reference: TaskReference) -> None:

@@ -20,6 +20,7 @@ class CallEstimator:
 
     def __init__(self, bundle: Bundle, past: Run) -> None:
         self._catalog = bundle.catalog
+        self._agents = bundle.catalog.agents_under(bundle.manifest.flow_params(past.plan.flow))
         usage = past.end.usage if past.end else Usage()
         self._usual_output = usage.output_tokens // (usage.model_calls or 1) or _OUTPUT_TOKENS
 
@@ -28,7 +29,7 @@ class CallEstimator:
         old = [each for each in recorded if each.kind == "model" and not each.failure]
         # The agent's own model is asked after an embedder, and before a judge. It may be another.
         own = next((x.name for x in old if "embed" not in cast(dict[str, Any], x.request)), None)
-        agent = self._catalog.agents.get(step.partition("#")[0])
+        agent = self._agents.get(step.partition("#")[0])
         renamed = {own: agent.model} if agent else {}
         total = Usage()
         for was, new in zip_longest(old, unasked):

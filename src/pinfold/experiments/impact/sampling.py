@@ -19,7 +19,7 @@ from pinfold.history.current_items import Source
 from pinfold.history.outcomes import Value
 from pinfold.log import logger
 from pinfold.progress import counted
-from pinfold.records.impacts import Estimate, ImpactSample, TrialPair, ValueShift
+from pinfold.records.impacts import Estimate, ExpectedShift, ImpactSample, TrialPair
 from pinfold.specs import RunSettings
 from pinfold.stats import change
 
@@ -188,14 +188,14 @@ def changed(answers: Sequence[Answers], affected: int) -> Estimate:
 
 def shifts(
     answers: Sequence[Answers], recorded: Counter[Value], affected: int, total: int
-) -> list[ValueShift]:
+) -> list[ExpectedShift]:
     """The values whose share moves, the largest move first. Unaffected cases stay as they are."""
     given = [(outcomes.values(x.candidate), outcomes.values(x.current)) for x in answers]
     moves = Counter(value for candidate, _ in given for value in candidate)
     moves.subtract(value for _, current in given for value in current)
     largest = sorted((each for each in moves if moves[each]), key=lambda x: (-abs(moves[x]), x))
     return [
-        ValueShift(
+        ExpectedShift(
             field=value[0],
             value=value[1],
             recorded=recorded[value] / total,

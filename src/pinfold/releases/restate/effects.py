@@ -51,7 +51,7 @@ class Asked(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Effect:
+class ItemAction:
     """An action that another bundle took for one of the channel's current items."""
 
     taken: ActionInEffect
@@ -74,7 +74,7 @@ class Effects:
     def __init__(self, store: Store, live: Release, items: CurrentItems) -> None:
         self._store, self._live, self._items = store, live, items
         self._before = {s: Asked.of(s.run).by_item for s in items.sources if s.run.plan.actions}
-        self.in_effect: list[Effect] = []
+        self.in_effect: list[ItemAction] = []
         self._settled: set[ActionKey] = set()
         self._out_of_reach: dict[ActionKey, str] = {}
         by_run = defaultdict[str, list[ActionInEffect]](list)
@@ -128,12 +128,12 @@ class Effects:
             # A try-out may have acted on a later version than any that the output has.
             if source and source in self._before and (same or run.as_of <= source.run.as_of):
                 arguments = hashes.digest(clean(taken.request.arguments))
-                self.in_effect.append(Effect(taken, run, arguments, source, item, same))
+                self.in_effect.append(ItemAction(taken, run, arguments, source, item, same))
 
     def before(self, source: Source, item: str) -> ActionRequests:
         return self._before.get(source, {}).get(item, {})
 
-    def stale(self, wanted: Wanted) -> list[Effect]:
+    def stale(self, wanted: Wanted) -> list[ItemAction]:
         """Newest first. Arguments that differ through an edit of the item, or a model's noise
         under one bundle, are no release's doing: an ordinary run would leave those actions too.
         """

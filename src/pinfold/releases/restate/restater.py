@@ -34,7 +34,7 @@ from pinfold.records.recording import Usage
 from pinfold.records.releases import Release
 from pinfold.releases.lineage import ReleaseLineage
 from pinfold.releases.restate import jobs
-from pinfold.releases.restate.effects import Asked, Effect, Effects
+from pinfold.releases.restate.effects import Asked, Effects, ItemAction
 from pinfold.releases.restate.report import ListedAction, RestatedRun, RestateReport
 from pinfold.store import Address, Store, channels, runs
 from pinfold.store.file_cache import FileCache
@@ -129,7 +129,7 @@ class Restater:
             return None if changed.stopped else changed.actions
         return self._effects.before(source, item)
 
-    def _to_undo(self) -> list[Effect]:
+    def _to_undo(self) -> list[ItemAction]:
         stale = self._effects.stale(self._wanted) if self._undoes else []
         return [each for each in stale if each.taken.request.reversible]
 
@@ -294,7 +294,7 @@ class Restater:
             message = f"{left} of run {source.run.id} got no new answer, and stay: {error}"
             self.report.add_error(message, error.exit_status)
 
-    def _undo(self, runner: TrialRunner, effects: Sequence[Effect]) -> None:
+    def _undo(self, runner: TrialRunner, effects: Sequence[ItemAction]) -> None:
         """With the code that took the actions."""
         plan = effects[0].run.plan
         if not (folder := runner.scratch / plan.bundle_id).exists():
@@ -358,7 +358,7 @@ def _changed(work: _Work, run: Run, scratch: Path) -> list[str]:
     return list(dict.fromkeys(x for line in new for x in cases.rows_of(line) if x in work.affected))
 
 
-def _action(effect: Effect, detail: str = "") -> ListedAction:
+def _action(effect: ItemAction, detail: str = "") -> ListedAction:
     action, key = effect.key
     return ListedAction(
         action=action, key=key, item=effect.item, run_id=effect.run.id, detail=detail

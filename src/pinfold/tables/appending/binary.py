@@ -80,7 +80,7 @@ class WorkbookEditor:
         sheets = (each for each in self._book.worksheets if each.sheet_state == "visible")
         found = {sheet.title: _filled_rows(sheet) for sheet in sheets}
         tops = {title: rows[: limits.HEADER_ROWS] for title, rows in found.items()}
-        title = excel._choose_sheet(tops, needs, name) or next(iter(found))
+        title = excel.choose_sheet(tops, needs, name) or next(iter(found))
         self._sheet, rows = self._book[title], found[title] or [grid.GridRow(1, [])]
         self._top, self._last = rows[grid.find_header(rows[: limits.HEADER_ROWS], needs)], rows[-1]
         self.header = list(filter(None, map(column_name, self._top.cells)))

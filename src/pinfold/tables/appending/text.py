@@ -12,7 +12,7 @@ from pinfold.errors import UsageError
 from pinfold.tables import delimited, grid, json_rows, limits
 from pinfold.tables.decoding import open_text
 from pinfold.tables.rows import column_name
-from pinfold.tables.writer import _csv_cell
+from pinfold.tables.writer import csv_cell
 
 Fields = dict[str, JsonValue]
 
@@ -82,8 +82,8 @@ class DelimitedEditor:
     ) -> None:
         self._file, self._name = _Text(content, name, encoding), name
         text = io.StringIO(self._file.text, newline=None)
-        self._dialect = delimited._detect_dialect(text, name, needs, usual)
-        records = list(delimited._parse(text, name, self._dialect))
+        self._dialect = delimited.detect_dialect(text, name, needs, usual)
+        records = list(delimited.parse(text, name, self._dialect))
         self._records = records[grid.find_header(records[: limits.HEADER_ROWS], needs) :]
         self._cells = self._records[0].cells if records else []
         self.header = list(filter(None, map(column_name, self._cells)))
@@ -91,7 +91,7 @@ class DelimitedEditor:
 
     def stored(self, value: JsonValue) -> str:
         """A text that a spreadsheet would run gets an apostrophe before it."""
-        return value if isinstance(value, str) and _FIGURES.fullmatch(value) else _csv_cell(value)
+        return value if isinstance(value, str) and _FIGURES.fullmatch(value) else csv_cell(value)
 
     def extended(self, rows: list[Fields]) -> bytes:
         added = new_columns(self._cells, rows)
@@ -145,10 +145,10 @@ class JsonEditor:
         text = "[]" + self._file.newline if is_json and not text.strip() else text
         cursor = self._cursor(text)
         if is_json and cursor.peek() == "{":
-            where, members = cursor.where, list(json_rows._members(cursor, ()))
+            where, members = cursor.where, list(json_rows.members_of(cursor, ()))
             alone, cursor = not cursor.peek(), self._cursor(text)
             if alone:
-                cursor.skip_to(json_rows._choose_rows(members, where, self._needs).offset)
+                cursor.skip_to(json_rows.choose_rows(members, where, self._needs).offset)
         if cursor.peek() != "[":
             return self._file.with_lines(text, map(self._dump, rows))
         start = end = cursor.offset + 1
@@ -157,8 +157,8 @@ class JsonEditor:
             end = cursor.offset
         return self._file.encode(text[:end] + self._elements(text[start:end], rows) + text[end:])
 
-    def _cursor(self, text: str) -> json_rows._JsonCursor:
-        return json_rows._JsonCursor(io.StringIO(text, newline=""), self._name)
+    def _cursor(self, text: str) -> json_rows.JsonCursor:
+        return json_rows.JsonCursor(io.StringIO(text, newline=""), self._name)
 
     def _elements(self, old: str, rows: list[Fields]) -> str:
         """What follows a list's `old` elements, laid out as the first of them is."""
