@@ -11,6 +11,7 @@ from pinfold.history.shares import FieldShares, RunShares
 from pinfold.progress import counted
 from pinfold.records.evals import Eval
 from pinfold.records.experiments import Attribution
+from pinfold.records.impacts import Impact
 from pinfold.records.releases import Release
 from pinfold.records.runs import End, Start
 from pinfold.report import charts, rendering
@@ -43,6 +44,7 @@ class OverviewData:
     releases: list[Release]
     evals: list[Eval]
     attributions: list[Attribution]
+    plans: list[Impact]
 
 
 def read_overview(store: Store, limit: int) -> OverviewData:
@@ -55,6 +57,7 @@ def read_overview(store: Store, limit: int) -> OverviewData:
         releases=sorted(channels.all_releases(store), key=lambda each: each.at, reverse=True),
         evals=evidence.list_all(store, Eval),
         attributions=evidence.list_all(store, Attribution),
+        plans=evidence.list_all(store, Impact),
     )
 
 
