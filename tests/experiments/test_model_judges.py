@@ -140,6 +140,7 @@ def test_a_mistake_in_a_judge_is_found_before_any_call(judged, expect, spec, mes
     assert judged.endpoint.requests == []
 
 
+@pytest.mark.slow
 def test_an_ablation_and_a_bisection_pay_the_judge_and_stop_at_its_outage(judged):
     good, bad, digits = judged.good.bundle, judged.bad.bundle, "prompt:read#digits"
     judge = judged.judge("invoices", judged.table({"a": "1"}), SMALL)

@@ -15,6 +15,7 @@ from pinfold.experiments.evals.expectations import VARIABLES, Answer, CelExpecta
 from pinfold.experiments.evals.judge_bundles import JudgeFiles
 from pinfold.experiments.evals.suite_rows import SuiteRows
 from pinfold.experiments.trials import Trial, TrialResults, TrialRunner
+from pinfold.log import logger
 from pinfold.records.evals import Judgement
 from pinfold.records.recording import Usage
 from pinfold.specs import Suite
@@ -59,6 +60,9 @@ class ModelJudge:
         with self._lock:
             if runner not in self._bundles:
                 self._bundles[runner] = self.files.build(runner)
+                logger.info(
+                    f"The judge {self.files.name} adds model calls for each accepted result."
+                )
             return self._bundles[runner]
 
     def usage(self, runner: TrialRunner) -> Usage:
