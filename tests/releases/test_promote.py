@@ -31,8 +31,11 @@ def test_only_a_pass_promotes_and_the_first_decided_verdict_stands(project, endp
     assert "its eval failed" in project.pinfold("promote", status=1).error
 
     assert "needs a reason" in project.pinfold("promote", "--force", status=2).error
-    forced = project.json("promote", "--force", "--reason", "the suite is wrong")
+    force = ("promote", "--force", "--reason", "the suite is wrong", "--accept-shift")
+    assert '"lable" is no enumerated' in project.pinfold(*force, "lable", status=2).error
+    forced = project.json(*force, "label")
     [release] = history(project)
+    assert release.evidence.accepted_shifts == ["label"]
     assert (release.reason, release.evidence.eval_id) == ("the suite is wrong", failed.id)
     assert release.overrode == ["its eval failed: the pass rate is below the target of 90%"]
     assert forced["tag"] == "pinfold/classify/production/1"

@@ -13,7 +13,7 @@ from harness.commands import Started
 from pinfold import hashes
 from pinfold.engine.tally import StepTally
 from pinfold.items import ItemState, Stop
-from pinfold.records import experiments, releases
+from pinfold.records import evals, experiments, releases
 from pinfold.records.bundles import BundleFile, Flow, Manifest
 from pinfold.records.encoding import Record, encode
 from pinfold.records.recording import Call, Failure, Outcome, Refusal, Usage, Violation
@@ -173,7 +173,7 @@ class Scribe:
 
     def eval(self, bundle, against=None, cases=20, groups=0):
         tried = [
-            experiments.Case(
+            evals.Case(
                 id=f"{n} {self.word}",
                 passed=[n != 3],
                 passed_before=[True] if against else [],
@@ -188,7 +188,7 @@ class Scribe:
             fields |= {"verdict": "pass", "pass_rate": 0.95, "interval": (0.72, 0.99)}
         if against:
             fields |= {"against": against, "margin": 0.2, "interval": (-0.18, 0.1)}
-        return self.evidence(experiments.Eval, bundle, cases=tried, groups=groups, **fields)
+        return self.evidence(evals.Eval, bundle, cases=tried, groups=groups, **fields)
 
     def ablation(self, bundle):
         cause = f"prompt:{self.word}"

@@ -164,6 +164,11 @@ class Catalog:
                     f"{where}: a judge only reads, and is not judged in turn; give {check.judge} "
                     f"a policy with no {'judge' if own.judges else 'actions'}, or none"
                 )
+            if own.monitor:
+                raise UsageError(
+                    f"{where}: the watcher does not count a judge's verdicts; give {check.judge} "
+                    "a policy with no monitor"
+                )
         return list(dict.fromkeys(check.judge for check in checks.values()))
 
     def policy_of(self, agent: str) -> Policy:

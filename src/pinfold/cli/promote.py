@@ -36,6 +36,10 @@ def promote(
     force: Annotated[
         bool, Option("--force", help="Override any objection, and run no eval. Needs --reason.")
     ] = False,
+    accept_shift: Annotated[
+        list[str] | None,
+        Option(metavar="FIELD", help="It is meant to move this output field: do not roll it back."),
+    ] = None,
     env: options.EnvOpt = None,
 ) -> Output:
     """Release a bundle to a channel, once it has passed its eval."""
@@ -71,7 +75,15 @@ def promote(
         )
         try:
             release = promotion.promote(
-                store, name, channel, pinned, history, verdict, force=force, reason=reason
+                store,
+                name,
+                channel,
+                pinned,
+                history,
+                verdict,
+                force=force,
+                reason=reason,
+                accepted_shifts=accept_shift or (),
             )
         except moves.MoveRefused as refusal:
             return Output(unmoved | {"plan": impact}).failed(refusal)
@@ -214,6 +226,8 @@ def _format_reasons(release: "Release") -> str:
         reasons.append(f"eval: {evidence.verdict}, at {evidence.pass_rate:.0%}")
     if evidence.run_id:
         reasons.append(f"diagnosis of run {evidence.run_id[:8]}: {evidence.verdict}")
+    if evidence.accepted_shifts:
+        reasons.append(f"accepts a shift in {', '.join(evidence.accepted_shifts)}")
     if release.overrode:
         reasons.append(f"forced, although {' and '.join(release.overrode)}")
     return "; ".join(reasons)

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 
-from pinfold.bundles import git, transfer
+from pinfold.bundles import git, output_fields, transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.project import Project
 from pinfold.engine import planner
 from pinfold.engine.planner import PinnedBundle
 from pinfold.environments import lockfile, mismatches, overlays
 from pinfold.environments.installer import BuildFailed
-from pinfold.errors import DamageError, UsageError
+from pinfold.errors import DamageError, UsageError, suggest
 from pinfold.experiments.evals import evaluation, suites
 from pinfold.history.evidence import EvalResult, eval_result
 from pinfold.log import logger
@@ -78,6 +78,16 @@ def _environment_objection(bundle: Bundle) -> str | None:
     return None
 
 
+def _check_shift_fields(bundle: Bundle, fields: Sequence[str]) -> None:
+    known = {name for each in output_fields.of_bundle(bundle).values() for name in each}
+    known |= {name for policy in bundle.catalog.policies.values() for name in policy.monitor}
+    for name in fields:
+        if name not in known:
+            raise UsageError(
+                f'--accept-shift: "{name}" is no enumerated output field; {suggest(name, known)}'
+            )
+
+
 def promote(
     store: Store,
     flow: str,
@@ -88,9 +98,11 @@ def promote(
     *,
     force: bool,
     reason: str | None,
+    accepted_shifts: Sequence[str] = (),
 ) -> Release:
     """Release a bundle. `verdict` may run an eval, so it is called after the cheaper checks."""
     bundle, origin, objections = pinned.bundle, pinned.origin, []
+    _check_shift_fields(bundle, accepted_shifts)
     if origin.dirty:
         objections.append("it has uncommitted edits, so no commit would rebuild it")
     if rollback := ReleaseLineage.from_history(history).rolled_back.get(bundle.id):
@@ -113,10 +125,10 @@ def promote(
         if judged and judged.exit_status > 3:
             refusal.exit_status = judged.exit_status
         raise refusal
-    evidence = ReleaseEvidence()
+    evidence = ReleaseEvidence(accepted_shifts=list(accepted_shifts))
     if judged:
         shown = judged.model_dump(include={"verdict", "pass_rate", "interval"})
-        evidence = ReleaseEvidence(eval_id=judged.id, **shown)
+        evidence = evidence.model_copy(update={"eval_id": judged.id, **shown})
     live = history[-1] if history else None
     with transfer.publishing(bundle, store, pinned.neighbour):
         audit = Audit(store)

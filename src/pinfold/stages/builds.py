@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from pinfold import progress, retrieval
-from pinfold.agents import validation
+from pinfold.agents import monitor_check, validation
 from pinfold.agents.agent import Agent, load_judges
 from pinfold.artifacts import code, comments, variables
 from pinfold.artifacts.catalog import INDEXES, Catalog, embedder_pointer, index_specs, path_of
@@ -51,6 +51,8 @@ def inspect_code(root: Path, params: Mapping[str, JsonValue]) -> builder.Inspect
     schemas = validation.freeze_schemas(agents.values())
     for name, given, shape in uses:
         validation.check(Agent(root, catalog, name, given, schemas=schemas), agents, catalog, shape)
+    of_outputs = {policy for found in flows.values() for policy in found.policies}
+    monitor_check.check_agents(catalog, agents.values(), of_outputs)
     for found in flows.values():
         for policy in found.policies:
             judges = load_judges(

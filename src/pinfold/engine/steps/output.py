@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
-from pinfold.agents import validation
+from pinfold.agents import monitor_check, validation
 from pinfold.agents.agent import as_judged
 from pinfold.agents.invocation import Rejected
 from pinfold.agents.limits import Meter
 from pinfold.agents.runner import Review
 from pinfold.artifacts.variables import shape_of
+from pinfold.bundles import output_fields
 from pinfold.engine.context import RunContext
 from pinfold.engine.steps.base import Predicate, every_item
 from pinfold.engine.steps.function import FunctionStep
@@ -66,7 +67,16 @@ class OutputStep(FunctionStep):
             self._gate.check_names({"item": None, "params": params}, output, {})
             if policy:
                 validation.check_output_judges(self._judges, policy, catalog, params, output)
+        written = schema.model_json_schema(mode="serialization") if schema else {}
+        self._enumerated = output_fields.of_schema(written)
+        if policy:
+            sharing = (name for name, spec in catalog.agents.items() if spec.policy == policy)
+            theirs = [x for each in sharing for x in output_fields.of_step(run.job.bundle, each)]
+            monitor_check.check_policy(catalog, policy, [*self._enumerated, *theirs])
         run.output_policies[name] = policy
+
+    def enumerated_fields(self) -> output_fields.EnumeratedFields:
+        return self._enumerated
 
     def tally(self) -> StepTally:
         rules = ["schema", *self._policy.checks, *self._policy.rules] if self._gate else []

@@ -97,6 +97,12 @@ class RecordRewriter:
             summary = getattr(record, name)
             kept = dict.fromkeys(self._reason(record, each) for each in summary.reasons)
             changes[name] = summary.model_copy(update={"reasons": list(kept)})
+        if shift := record.shift:
+            values = [
+                each.model_copy(update={"values": list(map(self._terms.replace_in, each.values))})
+                for each in shift.values
+            ]
+            changes["shift"] = shift.model_copy(update={"values": values})
         if record.finding.startswith(_QUOTING_FINDING):
             quoted = record.finding.removeprefix(_QUOTING_FINDING)
             changes["finding"] = f"{_QUOTING_FINDING}{self._reason(record, quoted)}"

@@ -14,7 +14,7 @@ from pinfold.records.encoding import encode, seal
 from pinfold.records.erasures import RunErasure
 from pinfold.records.ledger import ActionRequest, requests_prefix
 from pinfold.records.recording import FLOW, Call, Reply
-from pinfold.records.runs import Counts, End, Input, ResultsFile
+from pinfold.records.runs import Counts, End, Input, ResultsFile, StepSummary
 from pinfold.secrets import map_strings
 from pinfold.store import runs
 from pinfold.store.objects import in_parallel
@@ -138,6 +138,7 @@ class RunRewriter:
         changes = {
             "format": 2,
             "reason": end.reason and reasons.without_quotes(end.reason, self.harmless),
+            "steps": list(map(_without_values, end.steps)),
             "earlier": {name: sha256s[name] for name in end.earlier},
             "segments": [segments[name] for name in end.segments],
         }
@@ -167,6 +168,12 @@ class RunRewriter:
         found = hashes.hash_file(draft)
         self._rewrite.put(key, draft)
         return found
+
+
+def _without_values(step: StepSummary) -> StepSummary:
+    """A value may be a person's own, and counts would tell theirs. Readers count what is left."""
+    values = step.values and {field: {} for field in step.values}
+    return step.model_copy(update={"values": values})
 
 
 def _cost_of(entry: dict[str, Any]) -> bytes:
