@@ -27,7 +27,6 @@ def test_the_runbook_leads_from_a_bad_release_to_a_good_state(project, endpoint)
     assert "pinfold rollback classify --channel production" in said["diagnose"]
     assert f"pinfold undo {failed}\n" in said["rollback"]
     assert f"pinfold run classify --channel production --input run:{failed}\n" in said["rollback"]
-    advice = project.pinfold("run", "--resume", failed, status=2).error
-    assert advice.endswith(f"pinfold run classify --channel production --input run:{failed}")
+    assert "9 of the 9 affected items have another result now" in said["restate"]
     assert MISTAKE in said["diff"]
     assert filed(project) == dict.fromkeys("123456789", "A positive")

@@ -5,11 +5,13 @@ import pytest
 
 from harness.desk import TABLE, answer, ticket
 from harness.endpoint import Fail
+from harness.erasure import erase, problems, traces
 from pinfold.engine import attempts, delivery, flow_inputs, planner
 from pinfold.errors import UsageError
-from pinfold.history import undo
+from pinfold.history import totals, undo
+from pinfold.history.run_filter import RunFilter
 from pinfold.records.encoding import now
-from pinfold.store import audit, runs
+from pinfold.store import audit, evidence, runs
 
 TICKETS = {"a": ticket("card"), "b": ticket("parcel", "c3"), "c": ticket("password", "c4")}
 """The change `article` sends `b` to refunds."""
@@ -343,3 +345,38 @@ def test_a_group_that_lacks_a_member_is_left_and_said_to_be(desk):
 
     assert report.runs == []
     assert "its groups need all its items" in report.notes[0]
+
+
+def test_the_few_items_that_a_new_rule_rejects_do_not_fail_the_run_that_restates_them(desk):
+    desk.release("strict", "labels")
+    desk.night(TICKETS | {"d": ticket("card")})
+    desk.release("strict rule", "labels")
+
+    report = desk.restate()
+
+    assert (report.changed_items, report.runs[0].status, report.errors) == (["c"], "succeeded", [])
+
+
+def test_an_item_that_errors_only_now_is_an_error_of_the_command(desk):
+    desk.release("", "labels")
+    desk.night(TICKETS)
+    desk.release("article", "labels")
+    desk.endpoint.script = lambda _: Fail(400)
+
+    [error] = desk.restate().errors
+
+    assert "has 1 errored item; to try again: pinfold run --resume" in error
+
+
+def test_totals_count_each_call_once_and_erasure_reaches_plans_and_restatements(desk, rolled_back):
+    desk.endpoint.requests.clear()
+    evidence.add(desk.store, desk.plan("gold model", sample=3).impact)
+    calls = rolled_back.end.usage.model_calls + len(desk.endpoint.requests)
+    calls += desk.restate().live_calls
+
+    by_kind = {x.kind: x.model_calls for x in totals.totals(desk.store, ["kind"], RunFilter())}
+    assert (by_kind["rehearsal"], by_kind["restate"], sum(by_kind.values())) == (1, 0, calls)
+
+    erase(desk.store, "customer=c3")
+    assert [key for key in traces(desk.store, '"c3"') if "/store/" in key] == []
+    assert problems(desk.store) == []

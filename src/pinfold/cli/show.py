@@ -80,7 +80,8 @@ def _run_row(run: "RunSummary") -> list[str]:
 
 
 def _tags(run: "RunSummary") -> list[str]:
-    kind = run.purpose if run.purpose != "run" else None if run.actions else "no-actions"
+    purpose = "restate" if run.restates else run.purpose
+    kind = purpose if purpose != "run" else None if run.actions else "no-actions"
     marks = [run.channel, "dirty" if run.dirty else None, kind, "undone" if run.undone else None]
     return list(filter(None, marks))
 
@@ -180,14 +181,17 @@ def _print_details(run: "RunDetails", recent: "list[RunShares]") -> None:
     print_status(run)
     terminal.line()
     env, attempt = run.environment, f", attempt {run.attempt}" if run.attempt > 1 else ""
+    borrows = run.has_results and (run.restates or run.purpose == "fork")
+    borrowed = ", with the calls that it reused" if borrows else ""
     facts = {
         "flow": run.flow + ("" if run.actions else ", with actions off"),
         "bundle": format_origin(run),
         run.purpose + " of": run.parent,
+        "restates": run.restates and run.restates.run_id,
         "input": f"{run.input.source}, {run.input.items:,} items, {run.input.sha256[:12]}",
         "started": f"{local_time(run.started_at)} by {run.started_by}{attempt}",
         "took": run.ended_at and f"{(run.ended_at - run.started_at).total_seconds():.1f} s",
-        "used": run.usage and terminal.format_usage(run.usage),
+        "used": run.usage and terminal.format_usage(run.usage) + borrowed,
         "ran on": f"Python {env.python} with {len(env.distributions)} packages, {env.platform}",
         "prefect": run.prefect_run_id,
         "undone": run.undone and f"some or all actions; see: pinfold undo {run.run_id[:8]}",

@@ -64,6 +64,8 @@ class StepTally:
         self._fallbacks, self._outages = Counter[str](), 0
         self.actions = defaultdict[str, ActionCounts](ActionCounts)
         self.left_out = 0
+        self.beside = 0
+        """Items that an earlier run did beside these, and that a restatement has left alone."""
         self.values: ValueTally | None = None
         self._escalated, self._rescued, self._escalation_usage = IdSet(), IdSet(), Usage()
         self._stopping = 0
@@ -128,7 +130,7 @@ class StepTally:
             return RunFailure(f"{self.name}: {stop.message}", kind.exit_status)
         counts = self.counts
         failed = counts.rejected + counts.errored - len(self._rescued)
-        if not failed or failed / counts.total <= self._tolerance:
+        if not failed or failed / (counts.total + self.beside) <= self._tolerance:
             return None
         reason = f"{self.name}: {failed:,} of {counts.total:,} items were not accepted"
         if self.kind == "agent":

@@ -19,13 +19,15 @@ from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.encoding import Part
 from pinfold.records.evals import Eval
 from pinfold.records.experiments import Attribution, Shadow
+from pinfold.records.impacts import Impact
 from pinfold.records.recording import Reply, Usage
+from pinfold.records.restatements import REHEARSAL
 from pinfold.records.runs import OMITTED_IF_NONE
 from pinfold.store import Store, evidence, runs
 from pinfold.store.objects import in_parallel
 
 KEYS = ("day", "month", "flow", "channel", "kind")
-_RUN_KINDS = ("run", "rerun", "fork")
+_RUN_KINDS = ("run", "rerun", "fork", "restate")
 _AT_ONCE = 256
 
 _CallId = tuple[str, float]
@@ -116,7 +118,8 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
     for run, at in _listed(store, "runs", only):
         plan = run.plan
         usage = paid.less_borrowed(run, plan.parent) if plan.purpose == "fork" else paid.of(run)
-        yield _Charge(at, plan.flow, plan.channel, plan.purpose, run.id, usage, _unfinished(run))
+        kind: str = "restate" if plan.restates else plan.purpose
+        yield _Charge(at, plan.flow, plan.channel, kind, run.id, usage, _unfinished(run))
     if only.channel:  # No trial is of a channel.
         return
     evals = evidence.list_all(store, Eval)
@@ -125,13 +128,18 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
         if only.matches(record.flow, None) and only.is_recent(record.at):
             kind = "eval" if isinstance(record, Eval) else "diagnose"
             yield _Charge(record.at, record.flow, None, kind, record.id, record.usage)
+    others: dict[str, tuple[str, str | None]]
     others = {each.id: (each.kind, each.run_id) for each in evidence.list_all(store, Attribution)}
     shadows = {each.id: ("shadow", each.run_id) for each in evidence.list_all(store, Shadow)}
+    others |= {each.id: ("plan", None) for each in evidence.list_all(store, Impact)}
     cases = [case for each in evals for case in each.cases]
     counted = frozenset(trial for case in cases for trial in case.runs)
     counted |= {each.run_id for case in cases for each in case.judgements}
     for trial, at in _listed(store, "trials", only, counted):
-        if (parent := trial.plan.parent or "") not in whole:
+        if (parent := trial.plan.parent or "").startswith(REHEARSAL):
+            usage, flow = paid.recorded(trial), trial.plan.flow
+            yield _Charge(at, flow, None, "rehearsal", parent, usage, _unfinished(trial))
+        elif parent not in whole:
             # An experiment that was killed, or is still going, has no record to say what it is.
             kind, lender = shadows.get(parent) or others.get(parent) or ("trial", None)
             borrows = lender or kind == "trial"
@@ -165,9 +173,12 @@ class _PaidUsage:
         self._calls_of: Callable[[str], set[_CallId]] = lru_cache(2)(self._read_call_ids)
 
     def of(self, run: runs.Run) -> Usage:
-        if run.end and run.end.results and run.end.attempt == 1:
+        if run.end and run.end.results and run.end.attempt == 1 and not run.plan.restates:
             return run.end.usage
-        # Only the recording has the calls of a step that was cut short, or that was done again.
+        return self.recorded(run)
+
+    def recorded(self, run: runs.Run) -> Usage:
+        """Only the recording tells borrowed calls, and those of a step cut short or done again."""
         try:
             return Recording.of(run).usage()
         except DamageError as error:

@@ -2,6 +2,9 @@
 
 from pinfold.records.encoding import Part
 
+REHEARSAL = "restate-"
+"""Begins the `parent` of a trial in which `restate` got new answers before it undid anything."""
+
 
 class Restatement(Part):
     run_id: str

@@ -68,6 +68,8 @@ class Step(ABC):
         for item in selected:
             self.check(item)
         self.run.tallies.append(tally := self.tally())
+        if past := self.run.job.plan.restates:
+            tally.beside = past.unaffected
         if tally.kind in ("agent", "output"):
             tally.values = ValueTally(self.enumerated_fields())
         spent = sum((each.usage for each in self.run.tallies), Usage())

@@ -1,5 +1,6 @@
 """Evals, experiments and releases without the erased items. Their verdicts and figures stay."""
 
+import re
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from pinfold.records.erasures import ERASED
 from pinfold.records.evals import Case, Eval
 from pinfold.records.evidence import Evidence
 from pinfold.records.experiments import Attribution, Shadow
+from pinfold.records.impacts import Impact
 from pinfold.records.releases import Release
 from pinfold.store import Store, evidence
 from pinfold.store.objects import in_parallel
@@ -75,6 +77,8 @@ class RecordRewriter:
                     p.model_copy(update={"item": self._name(p.item, runs)}) for p in record.pairs
                 )
                 return {"pairs": list(pairs)}
+            case Impact():
+                return self._impact(record)
         assert isinstance(record, Release)
         overrode = list(map(self._in_release, record.overrode))
         return {"reason": record.reason and self._in_release(record.reason), "overrode": overrode}
@@ -107,6 +111,19 @@ class RecordRewriter:
             quoted = record.finding.removeprefix(_QUOTING_FINDING)
             changes["finding"] = f"{_QUOTING_FINDING}{self._reason(record, quoted)}"
         return changes
+
+    def _impact(self, record: Impact) -> dict[str, Any]:
+        """It names no item. A note may quote an error, and a choice may come from an item."""
+        touched = not self._derivations.keys().isdisjoint(re.findall(r"\w{16}", str(record.notes)))
+        quoting = touched or self._trials[record.id] or self._terms.found_in(record.notes)
+        notes = [each.partition(": ")[0] for each in record.notes] if quoting else record.notes
+        if not (sample := record.sample):
+            return {"notes": notes}
+        shifts = [
+            each.model_copy(update={"value": self._terms.replace_in(each.value)})
+            for each in sample.shifts
+        ]
+        return {"notes": notes, "sample": sample.model_copy(update={"shifts": shifts})}
 
     def _name(self, case: str, run_ids: list[str]) -> str:
         found = (self._derivations[each] for each in run_ids if each in self._derivations)

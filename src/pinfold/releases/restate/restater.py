@@ -32,6 +32,7 @@ from pinfold.recording import journal
 from pinfold.recording.reader import Recording
 from pinfold.records.recording import Usage
 from pinfold.records.releases import Release
+from pinfold.records.restatements import REHEARSAL
 from pinfold.releases.lineage import ReleaseLineage
 from pinfold.releases.restate import jobs
 from pinfold.releases.restate.effects import Asked, Effects, ItemAction
@@ -105,7 +106,7 @@ class Restater:
     def _in_experiment(self, work: Callable[[TrialRunner], T]) -> T:
         """Its id follows from the release, so that a second try finds the first one's trials."""
         live = self._live
-        experiment = hashes.digest(["restate", live.flow, live.channel, live.number])[:16]
+        experiment = REHEARSAL + hashes.digest([live.flow, live.channel, live.number])[:16]
         return run_experiment("restate", experiment, live.flow, self._store, work)
 
     def _new_work(self, source: Source, preview: Preview) -> _Work:
@@ -331,6 +332,13 @@ class Restater:
         if end.exit_status:
             kept = "" if end.results else ", and its results replace none"
             self.report.add_error(f"run {run.id} failed{kept}: {end.reason}", end.exit_status)
+        elif end.counts.errored:
+            errored = counted(end.counts.errored, "errored item")
+            again = f"run {run.id} has {errored}; to try again: pinfold run --resume {run.id}"
+            if end.counts.errored > _errored(work):
+                self.report.add_error(again)
+            else:
+                self.report.notes.append(again)
         if end.exit_status == ServiceError.exit_status:
             self._overrides |= {"patience": 0}  # It waits for a provider once, not once a run.
         if end.results and run.plan.actions:
@@ -356,6 +364,16 @@ def _changed(work: _Work, run: Run, scratch: Path) -> list[str]:
     before = {hashes.digest(line) for line in cases.stored_lines(work.source.run, scratch)}
     new = (each for each in cases.stored_lines(run, scratch) if hashes.digest(each) not in before)
     return list(dict.fromkeys(x for line in new for x in cases.rows_of(line) if x in work.affected))
+
+
+def _errored(work: _Work) -> int:
+    """How many results of its items were errors already."""
+    with cache.scratch() as scratch:
+        lines = (
+            x for x in cases.stored_lines(work.source.run, scratch) if x["status"] == "errored"
+        )
+        items = work.items
+        return sum(not items.isdisjoint(cases.rows_of(line)) for line in lines)
 
 
 def _action(effect: ItemAction, detail: str = "") -> ListedAction:
