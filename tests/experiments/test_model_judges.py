@@ -52,7 +52,7 @@ def judged(ledgers, monkeypatch):
                 building.forget_project_modules()
 
     building.forget_project_modules()
-    monkeypatch.setattr(TrialRunner, "_call", call_afresh)
+    monkeypatch.setattr(TrialRunner, "call", call_afresh)
     ledgers.endpoint.script = script
     return ledgers
 

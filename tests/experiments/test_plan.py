@@ -69,6 +69,10 @@ def test_a_tool_whose_code_changed_is_called_again(desk, night):
     assert alone["code:tasks/tiers.py"] == 1
 
 
+def test_so_is_one_of_the_same_name_from_another_module(desk, night):
+    assert desk.plan("swap", causes=False).affected == {night.id: ["b", "c", "d"]}
+
+
 def test_an_item_counts_once_in_its_latest_version_and_older_runs_are_owned_up_to(
     desk, night, monkeypatch
 ):

@@ -28,6 +28,7 @@ from pinfold.experiments.impact.sampling import SampleSpec
 from pinfold.history.current_items import CurrentItems
 from pinfold.records.releases import ReleaseEvidence
 from pinfold.releases import moves
+from pinfold.releases.restate.planning import RestatePlan
 from pinfold.releases.restate.restater import Restater
 from pinfold.store import channels, runs
 
@@ -87,6 +88,17 @@ def labels(items):
 @pinfold.flow
 def mailing(items):
     return mail.map(pinfold.agent("route").map(items))
+
+
+@pinfold.flow
+def refund_mails(items):
+    return mail.map(pinfold.agent("route").map(items), where=is_refund)
+
+
+@pinfold.flow
+def filed_groups(items):
+    grouped = file.map(pinfold.agent("route").map(items)).group("customer")
+    return grouped.with_output(lambda x: {"queues": [m["output"]["queue"] for m in x["members"]]})
 
 
 @pinfold.flow
@@ -188,12 +200,18 @@ class Desk(Ledgers):
         one of those. `tone` changes the replies, `rule` rejects the queue `accounts`, `limit`
         stops large refunds, and `model` is one that hurries a text with "now". `language`
         needs a column that no ticket has, and `strict` fails a run that rejects over 30%.
+        `swap` looks customers up with another module's tool.
         """
         project, has = self.project, changes.split().__contains__
         queues = ["refunds", "refunds" if has("article") else "shipping", "accounts", "accounts"]
         rows = (f"{topic},{topic},{queue}\n" for topic, queue in zip(TOPICS, queues, strict=True))
         project.write("data/examples.csv", "".join(["id,text,queue\n", *rows]))
         sees = {"sees": self._route["sees"] + ["language"] * has("language")}
+        project.write("tasks/tiers2.py", "def tier(customer: str) -> str:\n    return 'gold'\n")
+        if has("swap"):
+            sees["lookups"] = {
+                "tier": self._route["lookups"]["tier"] | {"tool": "tasks.tiers2:tier"}
+            }
         project.write("artifacts/agents/route.yaml", json.dumps(self._route | sees))
         gold = "{% if tools.tier == 'gold' %}Hurry.{% endif %}" * has("gold")
         project.write("artifacts/prompts/route.md", _PROMPT % gold)
@@ -255,15 +273,15 @@ class Desk(Ledgers):
             self.store, self.releases[-1], bundle, items, sample=spec, causes=causes
         )
 
-    def restater(self, *, since=None, undoes=True):
+    def restate_plan(self, *, since=None, undoes=True):
         items = CurrentItems(self.store, self.releases, self.live.bundle.id, since, unfinished=True)
-        return Restater(self.store, self.releases, self.live, items, {}, undoes=undoes)
+        return RestatePlan(self.store, self.releases, self.live, items, undoes=undoes)
 
-    def restate(self, **options):
+    def restate(self, plan=None, launch=None, **options):
         """The report, with the endpoint's requests and the world's log cleared beforehand."""
         self.endpoint.requests.clear()
         self.world.log.clear()
-        return self.restater(**options).apply(self.launch)
+        return Restater(plan or self.restate_plan(**options), {}).apply(launch or self.launch)
 
     def rows(self, *columns):
         """The output table, by id."""

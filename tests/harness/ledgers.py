@@ -174,7 +174,7 @@ class Ledgers(ExitStack):
                 return function(*arguments)
 
         for target, name, value in (
-            (trials.TrialRunner, "_call", call),
+            (trials.TrialRunner, "call", call),
             (trials, "prefect", SimpleNamespace(flow=lambda **_: lambda function: function)),
             (trials, "server", SimpleNamespace(connection=lambda: nullcontext(lambda: None))),
             (trials, "outages", SimpleNamespace(flow_run=nullcontext)),

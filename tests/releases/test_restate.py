@@ -1,11 +1,13 @@
 import json
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
 from harness.desk import TABLE, answer, ticket
 from harness.endpoint import Fail
 from harness.erasure import erase, problems, traces
+from pinfold.actions import undo as undoing
 from pinfold.engine import attempts, delivery, flow_inputs, planner
 from pinfold.errors import UsageError
 from pinfold.history import totals, undo
@@ -34,7 +36,7 @@ def rolled_back(desk):
 def test_it_shows_its_plan_and_then_redoes_only_what_the_release_touched(desk, rolled_back):
     desk.endpoint.requests.clear()
     effects = dict(desk.world.effects)
-    plan = desk.restater().report
+    plan = desk.restate_plan().report
 
     assert (plan.items, plan.affected_items, plan.applied) == (3, ["b"], False)
     assert listed(plan.may_undo) == [("file", "b"), ("pay", "c3")]
@@ -81,7 +83,7 @@ def test_actions_are_mended_where_a_good_run_has_already_mended_the_results(desk
     desk.night(TICKETS)
     assert desk.world.effects["file", "b"] == "refunds"
 
-    assert listed(desk.restater().report.to_undo) == [("file", "b"), ("pay", "c3")]
+    assert listed(desk.restate_plan().report.to_undo) == [("file", "b"), ("pay", "c3")]
     report = desk.restate()
 
     assert (report.affected_items, report.live_calls) == (["b"], 0)
@@ -135,10 +137,10 @@ def test_a_newer_version_of_an_item_is_never_overwritten(desk, arrives):
     desk.night(str(dated).replace("old", "{scheduled:old}"), at=now() - timedelta(days=1))
     desk.release(kind="rollback")
     latest = newer() if arrives == "before the plan" else latest
-    restater = desk.restater(since=since)
+    plan = desk.restate_plan(since=since)
     latest = latest or newer()
     desk.endpoint.requests.clear()
-    restater.apply(desk.launch)
+    desk.restate(plan)
 
     assert desk.rows("output_queue", "run_id")["b"] == ("accounts", latest.id)
 
@@ -179,7 +181,82 @@ def test_an_item_whose_undo_fails_gets_no_second_effect(desk, rolled_back):
     report = desk.restate()
 
     assert 'pay "c3" could not be undone' in report.errors[0]
-    assert (report.runs, desk.rows("run_id")["b"]) == ([], rolled_back.id)
+    assert (report.runs, desk.world.log, desk.rows("run_id")["b"]) == ([], [], rolled_back.id)
+
+
+def test_what_was_undone_before_an_undo_failed_is_listed_and_then_redone(desk):
+    desk.release("article", "filed_groups")
+    desk.night({"a": ticket("parcel"), "b": ticket("parcel", "c3")})
+    desk.release("", "filed_groups")
+    desk.world.fails = lambda *_: bool(desk.world.log)
+
+    report = desk.restate()
+
+    assert listed(report.to_take) == listed(report.undone) == [desk.world.log[0][1:]]
+    desk.world.fails = lambda *_: False
+    [(_, key)] = desk.world.effects
+    undoing.settle(desk.store, "file", key, in_effect=True)
+    assert (desk.restate().errors, desk.endpoint.requests) == ([], [])
+    assert desk.world.effects == {("file", "a"): "shipping", ("file", "b"): "shipping"}
+
+
+def test_a_redo_that_failed_is_done_by_the_next_restate(desk, rolled_back):
+    desk.world.fails = lambda *step: step == ("do", "file", "b")
+    assert desk.restate().exit_status == 1
+    desk.world.fails = lambda *_: False
+    undoing.settle(desk.store, "file", "b", in_effect=False)
+
+    assert (desk.restate().taken["file"], desk.world.effects["file", "b"]) == (1, "shipping")
+
+
+class Down:
+    def append(self, _):
+        raise ConnectionError("the CRM is down")
+
+
+@pytest.mark.parametrize("change", ["tool", "model"])
+def test_an_item_that_errors_only_now_keeps_its_row_and_its_actions(desk, change):
+    desk.release()
+    desk.night({"a": ticket("card")})
+    desk.release(change)
+    desk._world.lookups, desk.endpoint.script = Down(), lambda _: Fail(500)
+
+    report = desk.restate()
+
+    assert "1 item of run" in report.errors[0]
+    assert (desk.world.log, desk.rows("status")) == ([], {"a": "accepted"})
+    assert desk.restate_plan().report.affected == 1
+
+
+def test_the_plan_names_a_new_action_where_the_answer_is_known(desk):
+    desk.release("limit")
+    desk.night({"a": ticket("card", amount=100)})
+    desk.release()
+
+    assert listed(desk.restate_plan().report.to_take) == [("pay", "c0")]
+    report = desk.restate()
+    assert (report.taken, report.to_take) == ({"file": 0, "pay": 1}, [])
+
+
+def test_a_models_noise_is_no_reason_to_redo_an_action(desk):
+    desk.release()
+    desk.night({"a": ticket("card")})
+    desk.release("limit")
+    desk.endpoint.script = lambda x: {"text": "Hi"} if "Write" in x.system else answer(x)
+    desk.night({"a": ticket("card")})
+
+    assert (desk.restate().affected, desk.world.log) == (0, [])
+
+
+@pytest.mark.parametrize("later", ["after the plan", "with actions off"])
+def test_a_later_run_does_not_hide_wrong_actions(desk, rolled_back, later):
+    plan = desk.restate_plan() if later == "after the plan" else None
+    desk.night(TICKETS, plan={"actions": bool(plan)})
+
+    report = desk.restate(plan)
+
+    assert ("pay", "c3") in listed(report.left)
+    assert bool(report.errors) == bool(plan)
 
 
 @pytest.mark.parametrize("flow", ["desk", "labels"])
@@ -231,7 +308,7 @@ def test_a_restatement_is_resumed_as_any_run_and_still_borrows(desk):
         raise Killed
 
     with pytest.raises(Killed):
-        desk.restater().apply(begin_only)
+        desk.restate(launch=begin_only)
     desk.endpoint.requests.clear()
     run = runs.load(desk.store, jobs[0].plan.run_id)
     end = desk.launch(planner.stored_job(run, {}, desk.scratch())).end
@@ -253,20 +330,24 @@ def test_the_items_of_an_undone_run_get_their_actions_again(desk, rolled_back):
     ]
 
 
-def test_a_run_that_a_person_undid_on_the_live_bundle_stays_undone(desk):
+def test_a_run_that_a_person_undid_stays_undone_unless_its_bundle_was_rolled_back(desk):
     desk.release()
     undo.undo_run(desk.night(TICKETS), lambda _: True)
+    desk.release("article")
 
-    assert (desk.restate().affected, desk.world.effects) == (0, {})
+    report = desk.restate()
+
+    assert (report.affected, desk.world.effects) == (0, {})
+    assert "has been undone" in report.notes[0]
 
 
 def test_it_stops_where_the_channel_has_moved_since_the_plan(desk, rolled_back):
-    restater = desk.restater()
+    plan = desk.restate_plan()
     desk.release("tone")
     desk.world.log.clear()
 
     with pytest.raises(UsageError, match="has moved to release 4"):
-        restater.apply(desk.launch)
+        desk.restate(plan)
     assert desk.world.log == []
 
 
@@ -285,8 +366,13 @@ def test_incremental_runs_and_later_flows_go_by_the_restated_items(desk, caplog)
     assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
 
 
-def test_a_try_out_does_not_hide_the_tables_row(desk, rolled_back):
-    desk.night(TICKETS, output=None, only={"ids": ["b"]}, plan={"skips_output": True})
+@pytest.mark.parametrize("later", ["a try-out", "undelivered"])
+def test_a_run_that_did_not_write_the_table_does_not_hide_its_row(desk, rolled_back, later):
+    if later == "a try-out":
+        desk.night(TICKETS, str(desk.folder / "look.jsonl"), plan={"skips_output": True})
+    else:
+        with mock.patch.object(delivery, "deliver"):
+            desk.night(TICKETS)
 
     desk.restate()
 
@@ -309,8 +395,7 @@ def test_a_file_is_rewritten_whole_unless_a_later_run_has_it_or_its_items(desk):
     assert (report.affected_items, report.live_calls) == (["a", "c", "e", "d"], 4)
     assert queues("own.jsonl") == queues("shared.jsonl") == ["shipping", "refunds"]
     assert queues("overtaken.jsonl") == ["refunds", "refunds"]
-    [note] = report.notes
-    assert "overtaken.jsonl is not rewritten, since later runs have some of its items" in note
+    assert [*report.stale_files.values()] == [str(desk.folder / "overtaken.jsonl")]
 
 
 def test_parts_are_restated_with_their_item_and_only_the_changed_one_is_asked(desk):
@@ -355,17 +440,6 @@ def test_the_few_items_that_a_new_rule_rejects_do_not_fail_the_run_that_restates
     report = desk.restate()
 
     assert (report.changed_items, report.runs[0].status, report.errors) == (["c"], "succeeded", [])
-
-
-def test_an_item_that_errors_only_now_is_an_error_of_the_command(desk):
-    desk.release("", "labels")
-    desk.night(TICKETS)
-    desk.release("article", "labels")
-    desk.endpoint.script = lambda _: Fail(400)
-
-    [error] = desk.restate().errors
-
-    assert "has 1 errored item; to try again: pinfold run --resume" in error
 
 
 def test_totals_count_each_call_once_and_erasure_reaches_plans_and_restatements(desk, rolled_back):

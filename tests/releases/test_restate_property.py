@@ -19,6 +19,10 @@ def draw_tickets(draw, ids):
     return {n: ticket(text(), f"c{draw.randrange(5)}", draw.choice([10, 100])) for n in ids}
 
 
+def answered(desk):
+    return sum("down" not in request.text for request in desk.endpoint.requests)
+
+
 def requests_and_results(run, scratch):
     """By item, read from a run's own records."""
     found = {line["id"]: [line] for line in cases.stored_lines(run, scratch)}
@@ -48,8 +52,10 @@ def test_plan_names_what_a_full_rerun_changes_and_restate_ends_as_it_does(desk, 
     desk.release(new)
     report = desk.restate()
     restated = desk.rows(), desk.world.effects
-    calls, touched = len(desk.endpoint.requests), {key for *_, key in desk.world.log}
-    assert desk.restate().affected == 0
+    assert report.live_calls == len(desk.endpoint.requests)
+    paid, touched = answered(desk), {key for *_, key in desk.world.log}
+    errored = {item for item, status in desk.rows("status").items() if status == "errored"}
+    assert set(desk.restate_plan().report.affected_items) <= errored
 
     monkeypatch.setenv("DW", f"sqlite:///{home}/rerun.db")
     (home / "rerun").mkdir()
@@ -60,5 +66,5 @@ def test_plan_names_what_a_full_rerun_changes_and_restate_ends_as_it_does(desk, 
     assert {item for each in planned.affected.values() for item in each} == differing
     assert (planned.impact.items, planned.impact.affected) == (len(tickets), len(differing))
     assert restated == (desk.rows(), desk.world.effects)
-    assert report.live_calls == calls <= len(desk.endpoint.requests)
+    assert paid <= answered(desk)
     assert touched <= differing | {tickets[item]["customer"] for item in differing}

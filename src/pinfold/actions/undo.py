@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -79,7 +79,7 @@ def look_up(store: Store, requests: Iterable[str]) -> list[ActionInEffect]:
     return list(in_parallel(read, requests))
 
 
-def undo(actions: list[ActionInEffect]) -> Iterator[UndoResult]:
+def undo(actions: list[ActionInEffect]) -> Generator[UndoResult, None, None]:
     """Call it inside the run's bundle, whose code knows how each of its actions is undone."""
     with ThreadPoolExecutor(2 * _LOOKAHEAD) as pool:
         yield from _Undoer(pool, actions).results()

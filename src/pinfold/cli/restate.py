@@ -36,6 +36,7 @@ def restate(
     from pinfold.history.current_items import CurrentItems
     from pinfold.history.run_filter import parse_since
     from pinfold.prefect_api import server
+    from pinfold.releases.restate.planning import RestatePlan
     from pinfold.releases.restate.restater import Restater
     from pinfold.store import channels
 
@@ -50,15 +51,14 @@ def restate(
         with server.connection() as ready:
             items = CurrentItems(store, releases, pinned.bundle.id, moment, unfinished=True)
             ready()
-            overrides = {"concurrency": concurrency}
-            restater = Restater(store, releases, pinned, items, overrides, undoes=undo)
-            report = restater.report
-            if report.runs:
+            plan = RestatePlan(store, releases, pinned, items, undoes=undo)
+            if (report := plan.report).runs or (yes and report.left):
                 if not confirm(yes, _print, report):
                     return Output(report, lambda: _print(report)).unconfirmed()
                 if yes:
                     _print_plan(report)
-                restater.apply(lambda job: launcher.run_live(job, ready))
+                restater = Restater(plan, {"concurrency": concurrency})
+                report = restater.apply(lambda job: launcher.run_live(job, ready))
     output = Output(report, lambda: _print(report))
     if not report.errors:
         return output
@@ -87,6 +87,9 @@ def _print_plan(report: "RestateReport") -> None:
         terminal.table(["of run", "items to run", "writes"], rows, len(report.runs))
     _print_actions("To undo", report.to_undo)
     _print_actions("To undo if the new answer changes their arguments", report.may_undo)
+    _print_actions("To take", report.to_take)
+    if report.live_calls and report.takes_actions:
+        terminal.line("An item that needs a new answer takes the actions which that leads to.")
     _print_rest(report)
 
 
@@ -99,7 +102,10 @@ def _print_outcome(report: "RestateReport") -> None:
     listed = report.runs[:_MOST_LISTED]
     rows = ([x.run_id, x.status or "failed", x.restates, f"{x.items:,}", x.output] for x in listed)
     terminal.table(["run", "status", "restates", "items", "output"], rows, len(report.runs))
+    for action, times in report.taken.items():
+        terminal.indented(f"{action}: {times:,} taken")
     _print_actions("Still to undo", report.to_undo)
+    _print_actions("Not in effect, and still to take", report.to_take)
     _print_rest(report)
     if report.errors:
         terminal.next_steps(("the same command again", "go on, and pay for no call twice"))
@@ -108,6 +114,8 @@ def _print_outcome(report: "RestateReport") -> None:
 def _print_rest(report: "RestateReport") -> None:
     _print_actions("Irreversible, and so left in effect", report.irreversible)
     _print_actions("Left in effect", report.left)
+    for run_id, file in report.stale_files.items():
+        terminal.line("warning", f": {file}, of run {run_id}, is not rewritten, and may be wrong")
     for note in report.notes:
         terminal.line("warning", f": {note}")
 

@@ -38,6 +38,8 @@ class BundleChanges:
             return True
         if not (homes := self._homes.get(name)):  # It is an MCP server's, or a library's.
             return "code" in self.kinds or any(map(self._had_other_servers, self._replaced))
+        if len(homes) > 1 and self.kinds & {"code", "agent", "policy"}:
+            return True  # The name may now stand for another of them.
         root = self._bundle.root
         used = source_scan.imported_modules(source_scan.source_folders(root), homes, packages=True)
         return not {root / file.path for file in self._files}.isdisjoint(m.file for m in used)

@@ -126,12 +126,12 @@ class TrialRunner:
 
     def inspect(self, bundle: Bundle) -> Inspection:
         """Check a varied bundle as the `bundle` stage would. Raises what that would."""
-        return self._call(bundle, _inspect_in_child, bundle)
+        return self.call(bundle, _inspect_in_child, bundle)
 
     def prepare(self, bundle: Bundle, spec: inputs.InputSpec) -> None:
         """Do all that a scheduled run does before its first item. Raises what that would."""
         target = self.scratch / f"prepared-{runs.new_id()}" / INPUT
-        self._call(bundle, start_up, self.store.address, bundle, self.flow, spec, target)
+        self.call(bundle, start_up, self.store.address, bundle, self.flow, spec, target)
 
     def trial(
         self,
@@ -149,7 +149,7 @@ class TrialRunner:
 
         `from_run` is a run whose results the rows are, so that an erasure follows them here.
         """
-        run_id = self._trial_id(name, bundle)
+        run_id = self.trial_id(name, bundle)
         folder, scratch = runs.RunFolder(self.store, run_id), self.scratch / "trials" / run_id
         snapshot = inputs.snapshot("cases", rows, scratch / INPUT)
         # A trial that was cut short has no results, and is run again.
@@ -169,7 +169,7 @@ class TrialRunner:
                 settings = settings.model_copy(update={"patience": 0})
             job = Job(self.store, plan, bundle, settings, scratch, borrows=borrows)
             try:
-                self._call(bundle, _attempt_in_child, job)
+                self.call(bundle, _attempt_in_child, job)
             except PinfoldError as error:
                 # What it paid for before it died counts against the budget too.
                 self._usage[run_id] = Recording.so_far(folder).usage()
@@ -179,7 +179,7 @@ class TrialRunner:
         self._out_of_patience |= any(each.code == UNAVAILABLE for each in trial.failures.values())
         return trial
 
-    def _trial_id(self, name: str, bundle: Bundle) -> str:
+    def trial_id(self, name: str, bundle: Bundle) -> str:
         """A trial's id follows from its name, unless that trial was made on other packages.
 
         Nor does one count that has been erased from, since it lacks results.
@@ -188,7 +188,7 @@ class TrialRunner:
         folder = runs.RunFolder(self.store, hashes.digest(identity)[:16])
         if attempt := folder.attempts():
             if (start := folder.start(attempt)).erasures:
-                return self._trial_id(f"{name} again", bundle)
+                return self.trial_id(f"{name} again", bundle)
             lock = lockfile.read(bundle.root)
             versions = lock.versions(overlays.packages(overlay))
             if versions != lock.versions(start.environment.distributions):
@@ -228,7 +228,8 @@ class TrialRunner:
             lines += trial.results.lines
         return cases.connect(rows, grouped_by, lines)
 
-    def _call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:
+    def call(self, bundle: Bundle, function: Callable[..., T], *arguments: object) -> T:
+        """Call an importable function in the process that has this bundle's code."""
         overlay = self._overlay(bundle)
         start = partial(Child, bundle.root, self._context, overlays.variables(overlay))
         name = f"{code_digest(bundle.manifest)} {overlay}"

@@ -77,18 +77,20 @@ class CurrentItems:
         self.since, self.runs, self.has_older = since, list[Run](), False
         overlapping = self._find_runs(most)
         self._known = {run.id for run in (*self.runs, *overlapping)}
-        delivered = deliveries.delivered_runs(store, releases[-1].flow)
+        self._delivered = deliveries.delivered_runs(store, releases[-1].flow)
 
         def stands(run: Run) -> bool:
             if run.status == "running":
                 return unfinished
             if run.plan.restates:
-                return run.id in delivered
+                return run.id in self._delivered
             return unfinished or bool(run.end and run.end.results)
 
-        every = sorted([*self.runs, *overlapping], key=_precedence, reverse=True)
+        every = sorted([*self.runs, *overlapping], key=self._precedence, reverse=True)
         found = self._take(run for run in every if stands(run))
         self.running = [run for run in self.runs if run.status == "running"]
+        self.overtaken = {x for each in found if each.run in self.running for x in each.items}
+        """The items that are with a run which is still going, or which began after this look."""
         listed = {run.id for run in self.runs if run.status != "running"}
         self.sources = [each for each in reversed(found) if each.items and each.run.id in listed]
         """Oldest first."""
@@ -186,19 +188,26 @@ class CurrentItems:
     def drop_overtaken(self, ours: Iterable[str]) -> None:
         """Give up the items of each run that has begun since, other than `ours`."""
         self._known.update(ours)
+        self._delivered = deliveries.delivered_runs(self._store, self._releases[-1].flow)
         bundle_ids = {release.bundle_id for release in self._releases}
         for run in self._runs_on(bundle_ids, self.runs[0].began_at):
             if run.id not in self._known:
                 self._known.add(run.id)
                 for item, (source, _) in self.of_run(run).items():
-                    if _precedence(run) > _precedence(source.run):
+                    if self._precedence(run) > self._precedence(source.run):
                         source.items.discard(item)
+                        self.overtaken.add(item)
 
-
-def _precedence(run: Run) -> tuple[bool, datetime, datetime]:
-    """As in an output table. A try-out, such as one with `--limit`, replaces no row there."""
-    tries_out = run.plan.skips_output and not run.start.settings.get("output")
-    return not tries_out, run.as_of, run.start.started_at
+    def _precedence(self, run: Run) -> tuple[bool, datetime, datetime]:
+        """As in the output. A try-out replaces nothing there, nor does a write that failed."""
+        to_table, end = is_table(inputs.output_of(run)), run.end
+        logged = end and end.results and not any(step.kind == "group" for step in end.steps)
+        undelivered = logged and run.id not in self._delivered
+        return (
+            not (undelivered if to_table else run.plan.skips_output),
+            run.as_of,
+            run.start.started_at,
+        )
 
 
 def _version(row: Row) -> str:

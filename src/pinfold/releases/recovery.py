@@ -88,11 +88,10 @@ def _restate(
         result(run_id).undone = undone[run_id]
     for each in report.get("runs", ()):
         result(each["restates"]).reprocessed_as = each["run_id"]
-    written = {each["output"] for each in report.get("runs", ())}
     for run in bad_runs if "runs" in report else ():
         again = _rerun_options(run, channel, others)
         if run.plan.input.read:
-            if not again["out"] or is_table(again["out"]) or again["out"] in written:
+            if run.id not in report["stale_files"]:
                 continue
             again["dry-run"] = True  # Only its file is left, whose items later runs have.
         try:

@@ -161,7 +161,7 @@ def _release_runs(store: Store, release: Release) -> list[Run]:
 
 def _suspect_runs(made: Sequence[Run], before: Sequence[Run]) -> list[tuple[Run, str]]:
     why = {run_id: f"the pass rate fell in run {run_id}" for run_id in _rate_drops(made, before)}
-    failed = (run for run in made if run.status in ("failed", "crashed"))
+    failed = (run for run in made if run.status in ("failed", "crashed") and not run.plan.restates)
     why |= {run.id: f"run {run.id} {run.status}" for run in failed}
     return [(run, why[run.id]) for run in made if run.id in why]
 

@@ -72,7 +72,9 @@ def previews(runner: TrialRunner, bundle: Bundle, items: CurrentItems) -> dict[S
 
 
 def _errors(found: dict[Source, Preview]) -> list[str]:
-    return [
+    failed = [x.error for each in found.values() for x in each.affected.values() if x.error]
+    failing = f"a call made again fails for {counted(len(failed), 'item')}, counted as affected"
+    return [f"{failing}: {first}" for first in failed[:1]] + [
         f"it cannot run the {counted(len(source.items), 'item')} of run {source.run.id}, which "
         f"count as affected and are not in the cost: {each.error}"
         for source, each in found.items()
@@ -102,7 +104,7 @@ def _impact(
         runs=len(items.sources),
         items=len(items),
         affected=sum(len(each.affected) for each in found.values()),
-        known=sum(not each.stopped for each in runnable),
+        known=sum(not (each.stopped or each.error) for each in runnable),
         live_calls=needs.model_calls,
         cost=needs.cost,
     )

@@ -42,6 +42,8 @@ class AffectedItem:
 
     stopped: bool = False
     """It needs a model call that no recording has. Otherwise its new result is known."""
+    error: str | None = None
+    """What failed as it was called again, such as a tool that cannot be reached from here."""
     documents: set[str] = field(default_factory=set)
     """As `INDEX#ID`, those that only one side retrieved, or with other contents."""
     actions: ActionRequests = field(default_factory=dict)
@@ -70,7 +72,9 @@ def preview(
     """Replay the source's items, or `only` some. A flow that groups is given its whole input."""
     run = source.run
     if run.plan.bundle_id == bundle.id and run.end and run.end.results:
-        return Preview()
+        unfinished = run.plan.restates and any(step.counts.errored for step in run.end.steps)
+        if not unfinished:
+            return Preview()
     wanted = source.items if only is None else set(only)
     with cache.scratch() as scratch:
         rows = inputs.stored_rows(run, scratch) if groups(source, bundle) else source.rows(wanted)
@@ -82,7 +86,7 @@ def preview(
         settings = planner.merge_settings(run.start.settings, overrides)
         borrows = BorrowedRecording(run.id, others=source.lenders)
         job = Job(runner.store, plan, bundle, settings, scratch, run.start.attempt, borrows)
-        found = runner._call(bundle, _preview_in_child, job)
+        found = runner.call(bundle, _preview_in_child, job)
     if found.error:
         return replace(found, affected={item: AffectedItem() for item in wanted})
     return replace(found, affected={k: each for k, each in found.affected.items() if k in wanted})
@@ -155,7 +159,7 @@ class _PreviewContext(RunContext):
 
     def _stands(self, call: Call) -> bool:
         stale = call.kind == "tool" and self._changes.reach_tool(call.name)
-        return bool(call.failure) and not stale
+        return bool(call.failure) and not stale and call.kind != "action"
 
     def record(self, outcome: Outcome, live_calls: int) -> None:
         step, item = place = outcome.step, outcome.item
@@ -172,9 +176,13 @@ class _PreviewContext(RunContext):
         if unasked and (before or not self._any_stopped(owners)):
             used = {each.id for each in tape.calls}
             self.needs += self._estimator.usage(step, [x for x in old if x.id not in used], unasked)
+        known = {each.id for each in old} | {each.id for each in unasked}
+        failures = (each.failure for each in tape.calls if each.id not in known)
+        error = next((each.message for each in failures if each), None)
         documents = {name for name, _ in _documents(tape.calls) ^ _documents(old)}
         for each in map(self._items.__getitem__, owners):
             each.stopped |= bool(unasked)
+            each.error = each.error or error
             each.documents |= documents
         if owners:
             self._items[owners[0]].actions |= action_requests(tape.calls)

@@ -134,7 +134,13 @@ class Sampler:
         def ask(bundle: Bundle) -> Trial:
             origin, settings = Origin(None, dirty=True), self._spec.settings
             trial = self._runner.trial(
-                source.run.id, bundle, origin, rows, settings, borrows=borrows
+                source.run.id,
+                bundle,
+                origin,
+                rows,
+                settings,
+                borrows=borrows,
+                from_run=source.run.plan.input.from_run,
             )
             if trial.fatal:
                 raise trial.fatal

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
 from pinfold import hashes
@@ -16,8 +17,9 @@ from pinfold.experiments.impact.preview import ActionRequests, action_requests
 from pinfold.history.current_items import CurrentItems, Source
 from pinfold.recording.item_tree import ItemTree
 from pinfold.records.ledger import ActionRequest
-from pinfold.records.recording import FLOW
+from pinfold.records.recording import FLOW, Failure
 from pinfold.records.releases import Release
+from pinfold.releases.restate.report import ListedAction
 from pinfold.secrets import Secrets
 from pinfold.store import Store, runs
 from pinfold.store.backend import Missing
@@ -34,19 +36,22 @@ class Asked(NamedTuple):
     """What a run's input items asked for. That of a group is its first member's."""
 
     by_item: dict[str, ActionRequests]
-    unanswered: set[str]
-    """The items that met an outage or a limit, and so did not get to say."""
+    failures: dict[str, Failure]
+    """Why an item did not get to say. Bad input is no such reason, nor is an error that the flow
+    expects, and hands on to another step."""
 
     @classmethod
     def of(cls, run: Run) -> "Asked":
-        recording, asked = recording_of(run), cls(defaultdict(dict), set())
+        recording, asked = recording_of(run), cls(defaultdict(dict), {})
         tree = ItemTree(recording)
+        handled = {step.name for step in (run.end.steps if run.end else ()) if step.escalation}
         for outcome in (each for each in recording.outcomes() if each.step != FLOW):
             owners = tree.at(outcome.step, outcome.item).input_ids()
             if outcome.calls and (requests := action_requests(recording.calls_of(outcome))):
                 asked.by_item[owners[0]] |= requests
-            if outcome.failure and outcome.failure.kind != "exception":
-                asked.unanswered.update(owners)
+            if (failure := outcome.failure) and not failure.is_bad_input:
+                expected = failure.kind == "exception" and outcome.step in handled
+                asked.failures.update({} if expected else dict.fromkeys(owners, failure))
         return asked
 
 
@@ -67,6 +72,12 @@ class ItemAction:
     def key(self) -> ActionKey:
         return self.taken.request.action, self.taken.request.key
 
+    def listed(self, detail: str = "") -> ListedAction:
+        action, key = self.key
+        return ListedAction(
+            action=action, key=key, item=self.item, run_id=self.run.id, detail=detail
+        )
+
 
 class Effects:
     """The ledger as it stands, for the keys that the channel's recent runs have used."""
@@ -75,7 +86,11 @@ class Effects:
         self._store, self._live, self._items = store, live, items
         self._before = {s: Asked.of(s.run).by_item for s in items.sources if s.run.plan.actions}
         self.in_effect: list[ItemAction] = []
+        self.outdated: set[ActionKey] = set()
+        """Those of the `overtaken` whose own run the channel's bundle would do otherwise."""
         self._settled: set[ActionKey] = set()
+        self._unclaimed: list[tuple[ActionInEffect, Run, str]] = []
+        """Taken for an item that is now with a run which cannot be restated, or takes no action."""
         self._out_of_reach: dict[ActionKey, str] = {}
         by_run = defaultdict[str, list[ActionInEffect]](list)
         for taken in self._read_ledger():
@@ -129,33 +144,54 @@ class Effects:
             if source and source in self._before and (same or run.as_of <= source.run.as_of):
                 arguments = hashes.digest(clean(taken.request.arguments))
                 self.in_effect.append(ItemAction(taken, run, arguments, source, item, same))
+            elif source:
+                self._unclaimed.append((taken, run, item))
+
+    def forget(self, undone: Iterable[ItemAction]) -> None:
+        keys = {each.key for each in undone}
+        self.in_effect = [each for each in self.in_effect if each.key not in keys]
+        self._settled -= keys
+
+    def free(self, keys: Iterable[ActionKey]) -> set[ActionKey]:
+        """Those for which no action is in effect."""
+
+        def is_done(key: ActionKey) -> bool:
+            last = KeyHistory.of(self._store, *key).last
+            return last is not None and last.state == "done"
+
+        unknown = [key for key in keys if key not in self._settled]
+        self._settled.update(compress(unknown, in_parallel(is_done, unknown)))
+        return set(unknown) - self._settled
+
+    def overtaken(self) -> Iterator[ItemAction]:
+        """Those that a later run, of another bundle, found taken and would not have asked for."""
+        for each in self.in_effect:
+            before = self.before(each.source, each.item).get(each.key)
+            other = each.run.plan.bundle_id != each.source.run.plan.bundle_id
+            if each.same_version and other and before != each.arguments:
+                yield each
 
     def before(self, source: Source, item: str) -> ActionRequests:
         return self._before.get(source, {}).get(item, {})
 
     def stale(self, wanted: Wanted) -> list[ItemAction]:
-        """Newest first. Arguments that differ through an edit of the item, or a model's noise
-        under one bundle, are no release's doing: an ordinary run would leave those actions too.
+        """Newest first. Arguments that differ through an edit of the item, or a model's noise,
+        are no release's doing: an ordinary run would leave those actions too.
         """
         found = []
         for each in (x for x in self.in_effect if x.item in x.source.items):
             if (requests := wanted(each.source, each.item)) is None:
                 continue
             now, before = requests.get(each.key), self.before(each.source, each.item).get(each.key)
-            # A later run found the key taken, and left in effect what it would not have asked for.
-            latest = each.source.run
-            overtaken = each.same_version and each.run.plan.bundle_id != latest.plan.bundle_id
-            if now != each.arguments and (now != before or overtaken or each.run.id == latest.id):
+            own = each.run.id == each.source.run.id
+            if now != each.arguments and (now != before or own or each.key in self.outdated):
                 found.append(each)
         return sorted(found, key=lambda each: each.taken.began, reverse=True)
 
     def missing(self, undone: Container[ActionKey]) -> Iterator[tuple[Source, str]]:
         """The items that asked for an action which is not in effect, or is to be `undone`."""
-        # To undo a run of the channel's own bundle was a person's choice.
-        own = (each for each in self._before if each.run.plan.bundle_id == self._live.bundle_id)
-        withdrawn = {each for each in own if each.run.folder.undo_begun()}
         for source, item, key in self._asked_before():
-            if (key in undone or key not in self._settled) and source not in withdrawn:
+            if key in undone or key not in self._settled:
                 yield source, item
 
     def out_of_reach(
@@ -165,7 +201,14 @@ class Effects:
         for source, item, key in self._asked_before():
             if (why := self._out_of_reach.get(key)) and (now := wanted(source, item)) is not None:
                 yield from [(key, item, why)] * (now.get(key) != self.before(source, item)[key])
-        stale = {each.key for each in self.stale(wanted)}
+        lost = [(x.taken, x.run, x.item) for x in self.in_effect if x.item not in x.source.items]
+        for taken, run, item in [*self._unclaimed, *lost]:
+            if run.plan.bundle_id in rolled_back or item in self._items.overtaken:
+                why = f"run {run.id} took it, and the item is now with a run that is left out"
+                yield (taken.request.action, taken.request.key), item, why
+        stale = {each.key for each in self.stale(wanted)} | {
+            (x.request.action, x.request.key) for x, _, _ in lost
+        }
         for each in (x for x in self.in_effect if not x.same_version and x.key not in stale):
             now = wanted(each.source, each.item)
             if each.run.plan.bundle_id in rolled_back and now is not None:

@@ -24,9 +24,9 @@ _PACE = {"concurrency", "rate_limit", "token_limit", "patience", "timeout", "ret
 class OutputFiles:
     """A file is written whole, so it belongs to the last run that wrote it, on any channel."""
 
-    def __init__(self, store: Store, sources: Sequence[Source]) -> None:
+    def __init__(self, store: Store, recent: Sequence[Run]) -> None:
         self._last: dict[str, Run] = {}
-        writers = [each.run for each in sources if self._file(each.run)]
+        writers = [run for run in recent if self._file(run)]
         since = min((run.began_at for run in writers), default=None)
         markers = store.keys("listings/runs/") if since else ()
         for marker in takewhile(lambda each: since and began_at(each) >= since, markers):

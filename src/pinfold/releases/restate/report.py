@@ -1,9 +1,12 @@
 """What `pinfold restate` plans to do, and what came of it."""
 
+from typing import Self
+
 from pydantic import ConfigDict
 
 from pinfold.history.serialization import IsoTime, NotInJson
 from pinfold.records.encoding import Part
+from pinfold.releases.restate.work import SourceWork
 
 
 class ListedAction(Part):
@@ -24,10 +27,25 @@ class RestatedRun(Part):
     status: str | None = None
     reason: str | None = None
 
+    @classmethod
+    def of(cls, work: SourceWork) -> Self:
+        return cls(restates=work.source.run.id, items=len(work.items), output=work.output)
 
-class RestateReport(Part):
+
+class ActionLists(Part):
     model_config = ConfigDict(frozen=False)
 
+    to_undo: list[ListedAction] = []
+    may_undo: list[ListedAction] = []
+    """Those whose items need a new answer first, and that stay if it gives the same arguments."""
+    to_take: list[ListedAction] = []
+    """As far as the new answers are known."""
+    irreversible: list[ListedAction] = []
+    left: list[ListedAction] = []
+    """Those that may be wrong, and that it does not undo."""
+
+
+class RestateReport(ActionLists):
     flow: str
     channel: str
     bundle_id: str
@@ -40,20 +58,19 @@ class RestateReport(Part):
     cost: float | None
     """Both are estimates until it is `applied`, and then what it took."""
     runs: list[RestatedRun]
-    to_undo: list[ListedAction]
-    may_undo: list[ListedAction]
-    """Those whose items need a new answer first, and that stay if it gives the same arguments."""
-    irreversible: list[ListedAction]
-    left: list[ListedAction]
-    """Those that may be wrong, and that it does not undo."""
+    stale_files: dict[str, str]
+    """By run, an output file that may be wrong, and that is not rewritten."""
     notes: list[str]
+    takes_actions: NotInJson[bool]
     applied: bool = False
     changed_items: list[str] = []
     """The affected items whose result is now another."""
     undone: list[ListedAction] = []
+    taken: dict[str, int] = {}
+    """For each action, how often it took effect."""
     errors: list[str] = []
     exit_status: NotInJson[int] = 0
 
     def add_error(self, message: str, exit_status: int = 1) -> None:
-        self.errors = [*self.errors, message]
+        self.errors.append(message)
         self.exit_status = self.exit_status or exit_status
