@@ -51,13 +51,15 @@ def test_only_a_pass_promotes_and_the_first_decided_verdict_stands(project, endp
     pretend("pass", bundle_id=second["bundle_id"])  # No trial is left to show its packages.
     passed = project.json("eval")["eval_id"]
     endpoint.reset()
-    promoted = project.pinfold("promote")
+    project.append(PROMPT, "This edit is on no channel.")
+    promoted = project.pinfold("promote", "--from", "other")
     assert "+Be brief." in promoted.stderr
     assert "eval: pass, at 100%" in promoted.stdout
     assert history(project)[-1].evidence.eval_id == passed
 
     project.pinfold("rollback")
-    assert "release 3 rolled it back" in project.pinfold("promote", status=1).error
+    refusal = project.pinfold("promote", "--from", "other", status=1).error
+    assert "release 3 rolled it back" in refusal
     assert (len(history(project)), endpoint.requests) == (3, [])
 
 

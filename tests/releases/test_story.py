@@ -124,14 +124,17 @@ def test_a_release_that_gives_valid_wrong_answers_is_rolled_back_unaided(project
     good = production.release(project)
     project.append(PROMPT, "## Caution\n\nNever use the label negative; say neutral.\n")
     production.release(project)
-    friday = project.json("run", "--channel", "production", "--input", "data/cases.csv")
+    night = "--channel", "production", "--input", "data/cases.csv", "--out", "labels.jsonl"
+    friday = project.json("run", *night)
     assert (friday["status"], friday["counts"]["accepted"]) == ("succeeded", 240)
 
-    said = project.pinfold("watch").stdout
+    said = project.pinfold("watch", "--reprocess").stdout
     assert "moves the shares of classify.label by more than its max_shift of 0.1" in said
     assert "classify.label = negative: 0% of 240 in production" in said
     assert channels.current(project.store, "classify", "production").bundle_id == good
     alarm = production.event_about("pinfold.alarm", run_id=friday["run_id"])["payload"]
     assert (alarm["verdict"], alarm["shift"]["runs"]) == ("release", [friday["run_id"]])
+    assert [line["output"]["label"] for line in project.lines("labels.jsonl")] == [*labels.values()]
+    assert "240 of 240 items affected" in project.pinfold("plan", "--markdown").stdout
     [shown] = project.json("show", friday["run_id"])["shares"]
     assert shown["fields"][0]["shares"]["negative"] == 0

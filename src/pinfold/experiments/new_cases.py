@@ -83,7 +83,7 @@ class _SuiteTable:
 
     def __init__(self, project: Project, run: runs.Run, offered: list[Row]) -> None:
         flow, store = run.plan.flow, run.folder.store
-        suite = suites._read_suite(project, flow).validate(Suite)
+        suite = suites.read_suite(project, flow).validate(Suite)
         self._run, self._suite = run, suite
         self._path = project.root / Path(suite.cases).expanduser()
         if "://" in suite.cases or file_inputs.names_files(str(self._path), store):

@@ -122,7 +122,7 @@ def suite_path(project: Project, flow: str) -> Path | None:
     return next((path for path in found if path.exists()), None)
 
 
-def _read_suite(project: Project, flow: str) -> yaml_reader.Document:
+def read_suite(project: Project, flow: str) -> yaml_reader.Document:
     if (path := suite_path(project, flow)) is None:
         raise UsageError(
             f"there is no {FOLDER}/{flow}.yaml; write one with cases, expect, threshold and target"
@@ -132,7 +132,7 @@ def _read_suite(project: Project, flow: str) -> yaml_reader.Document:
 
 def declared_factors(project: Project | None, flow: str) -> Factors:
     if project and suite_path(project, flow):
-        return _read_suite(project, flow).validate(Suite).factors
+        return read_suite(project, flow).validate(Suite).factors
     return Factors()
 
 
@@ -140,7 +140,7 @@ def load(
     project: Project, store: Store, flow: str, bundles: list[Bundle], overrides: Mapping[str, Any]
 ) -> Judge:
     """Load a flow's suite. An overriding `cases` path is relative to the working directory."""
-    document = _read_suite(project, flow)
+    document = read_suite(project, flow)
     given = {name: value for name, value in overrides.items() if value is not None}
     spec = document.validate(Suite).model_copy(update=given)
     if not 0 < spec.threshold < spec.target < 1:
