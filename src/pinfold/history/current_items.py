@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pinfold import cache, hashes
+from pinfold.databases.address import is_table
 from pinfold.engine import inputs
 from pinfold.errors import UsageError
 from pinfold.history.run_filter import began_at
@@ -76,18 +77,20 @@ class CurrentItems:
         self.since, self.runs, self.has_older = since, list[Run](), False
         overlapping = self._find_runs(most)
         self._known = {run.id for run in (*self.runs, *overlapping)}
-        delivered = deliveries.delivered_runs(store, releases[-1].flow)
+        self._delivered = deliveries.delivered_runs(store, releases[-1].flow)
 
         def stands(run: Run) -> bool:
             if run.status == "running":
                 return unfinished
             if run.plan.restates:
-                return run.id in delivered
+                return run.id in self._delivered
             return unfinished or bool(run.end and run.end.results)
 
-        every = sorted([*self.runs, *overlapping], key=_precedence, reverse=True)
+        every = sorted([*self.runs, *overlapping], key=self._precedence, reverse=True)
         found = self._take(run for run in every if stands(run))
         self.running = [run for run in self.runs if run.status == "running"]
+        self.overtaken = {x for each in found if each.run in self.running for x in each.items}
+        """The items that are with a run which is still going, or which began after this look."""
         listed = {run.id for run in self.runs if run.status != "running"}
         self.sources = [each for each in reversed(found) if each.items and each.run.id in listed]
         """Oldest first."""
@@ -149,8 +152,7 @@ class CurrentItems:
                     older.append((row, version))
                 elif not lend_only:
                     source.items.add(row.id)
-                    for key in _keys(run, row, version):
-                        self._current[key] = CurrentItem(source, version)
+                    self._current[_key(run, row, version)] = CurrentItem(source, version)
                 if len(older) >= 1000:
                     self._lend(run, older)
                     older.clear()
@@ -173,7 +175,7 @@ class CurrentItems:
                     self._tried.add(trial)
 
     def _find(self, run: Run, row: Row, version: str) -> CurrentItem | None:
-        return next(filter(None, map(self._current.get, _keys(run, row, version))), None)
+        return self._current.get(_key(run, row, version))
 
     def of_run(self, run: Run) -> dict[str, tuple[Source, bool]]:
         """For each item of any run: its source, and whether that has the same version of it."""
@@ -186,30 +188,36 @@ class CurrentItems:
     def drop_overtaken(self, ours: Iterable[str]) -> None:
         """Give up the items of each run that has begun since, other than `ours`."""
         self._known.update(ours)
+        self._delivered = deliveries.delivered_runs(self._store, self._releases[-1].flow)
         bundle_ids = {release.bundle_id for release in self._releases}
         for run in self._runs_on(bundle_ids, self.runs[0].began_at):
             if run.id not in self._known:
                 self._known.add(run.id)
                 for item, (source, _) in self.of_run(run).items():
-                    if _precedence(run) > _precedence(source.run):
+                    if self._precedence(run) > self._precedence(source.run):
                         source.items.discard(item)
+                        self.overtaken.add(item)
 
-
-def _precedence(run: Run) -> tuple[bool, datetime, datetime]:
-    """As in an output table. A try-out, such as one with `--limit`, replaces no row there."""
-    tries_out = run.plan.skips_output and not run.start.settings.get("output")
-    return not tries_out, run.as_of, run.start.started_at
+    def _precedence(self, run: Run) -> tuple[bool, datetime, datetime]:
+        """As in the output. A try-out replaces nothing there, nor does a write that failed."""
+        to_table, end = is_table(inputs.output_of(run)), run.end
+        logged = end and end.results and not any(step.kind == "group" for step in end.steps)
+        undelivered = logged and run.id not in self._delivered
+        return (
+            not (undelivered if to_table else run.plan.skips_output),
+            run.as_of,
+            run.start.started_at,
+        )
 
 
 def _version(row: Row) -> str:
     return hashes.digest(row.fields)
 
 
-def _keys(run: Run, row: Row, version: str) -> list[tuple[str, ...]]:
-    """A row number names an item only within one input, or together with its fields."""
-    if "id" in row.fields or not row.id.isdecimal():
-        return [(row.id,)]
-    return [(row.id, run.plan.input.source), (row.id, version)]
+def _key(run: Run, row: Row, version: str) -> tuple[str, ...]:
+    """Another day's input has other items under the same row numbers, unless a table keys them."""
+    numbered = "id" not in row.fields and row.id.isdecimal()
+    return (row.id, version) if numbered and not is_table(inputs.output_of(run)) else (row.id,)
 
 
 def _rows(run: Run) -> Iterator[Row]:
