@@ -73,8 +73,9 @@ def runs(
 
 
 def _run_row(run: "RunSummary") -> list[str]:
-    total = run.counts.total if run.has_results else run.input.items
-    accepted = f"{run.counts.accepted if run.ended_at else '?'}/{total}"
+    total = run.counts.total if run.has_results and not run.waiting else run.input.items
+    known = run.ended_at and (run.has_results or not run.waiting)
+    accepted = f"{run.counts.accepted if known else '?'}/{total}"
     started, tags = local_time(run.started_at), " ".join(_tags(run))
     return [run.run_id, started, run.flow, run.status, accepted, run.bundle_id[:12], tags]
 
@@ -83,7 +84,8 @@ def _tags(run: "RunSummary") -> list[str]:
     purpose = "restate" if run.restates else run.purpose
     kind = purpose if purpose != "run" else None if run.actions else "no-actions"
     marks = [run.channel, "dirty" if run.dirty else None, kind, "undone" if run.undone else None]
-    return list(filter(None, marks))
+    needs = run.waiting.needs.items() if run.waiting else ()
+    return [*filter(None, marks), *(f"{kind}:{items:,}" for kind, items in needs)]
 
 
 def _print_item_versions(item: str, found: "list[ListedRun]") -> None:

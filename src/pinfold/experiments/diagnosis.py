@@ -32,8 +32,7 @@ _NOISE_SHARE = 0.25
 
 
 def diagnose(run: runs.Run, known_good: str | None) -> Diagnosis:
-    if run.status == "running":
-        raise UsageError(f"run {run.id} is still running; wait for it to end")
+    run.check_over()
     if run.status == "succeeded" and run.end and run.end.counts.accepted == run.end.counts.total:
         raise UsageError(
             f"every item of run {run.id} was accepted; there is nothing to diagnose. To compare a "

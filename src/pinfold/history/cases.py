@@ -131,10 +131,10 @@ def connect(
 def of_run(run: Run, scratch: Path) -> Iterator[CaseResult]:
     """A stored run's cases in input order. Only a run that returns groups is held in memory."""
     found = _of_run(run, scratch)
-    # A case whose group was erased has no result, and that is no failure of the flow's.
+    # A case that waits, or whose group was erased, has no result, which is no failure of the flow.
     return (
         (each for each in found if not each.missing)
-        if run.erased_groups and run.end and run.end.results
+        if run.end and run.end.results and (run.erased_groups or run.end.waiting)
         else found
     )
 

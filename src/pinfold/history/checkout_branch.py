@@ -126,6 +126,8 @@ def _check_name(root: Path, name: str) -> None:
 def _check_replayable(run: runs.Run) -> None:
     audit.check_replayable(run, actions=False)
     assert run.end
+    if run.end.waiting:
+        run.check_over()
     if run.end.cut_short:
         raise UsageError(
             f"run {run.id} was cut short, so it has no ending to replay; finish it first: "

@@ -21,6 +21,7 @@ from pinfold.tables import Row
 
 RECENT = timedelta(days=30)
 """Unless a time is given, the runs count that began this long before the channel's latest."""
+_GOING_ON = ("running", "waiting")
 _OLDER_LENDERS = 30
 _AT_ONCE = 32
 
@@ -80,7 +81,7 @@ class CurrentItems:
         self._delivered = deliveries.delivered_runs(store, releases[-1].flow)
 
         def stands(run: Run) -> bool:
-            if run.status == "running":
+            if run.status in _GOING_ON:
                 return unfinished
             if run.plan.restates:
                 return run.id in self._delivered
@@ -88,10 +89,10 @@ class CurrentItems:
 
         every = sorted([*self.runs, *overlapping], key=self._precedence, reverse=True)
         found = self._take(run for run in every if stands(run))
-        self.running = [run for run in self.runs if run.status == "running"]
+        self.running = [run for run in self.runs if run.status in _GOING_ON]
         self.overtaken = {x for each in found if each.run in self.running for x in each.items}
         """The items that are with a run which is still going, or which began after this look."""
-        listed = {run.id for run in self.runs if run.status != "running"}
+        listed = {run.id for run in self.runs if run.status not in _GOING_ON}
         self.sources = [each for each in reversed(found) if each.items and each.run.id in listed]
         """Oldest first."""
         for run in (run for run in every if not stands(run)):

@@ -154,9 +154,11 @@ def _shift_reason(found: Diagnosis) -> str:
 
 
 def _release_runs(store: Store, release: Release) -> list[Run]:
-    """The channel's own runs on a release's bundle, oldest first."""
+    """The channel's own runs on a release's bundle, oldest first, less those that wait."""
     found = rollback.runs_on(store, release.flow, release.channel, release.bundle_id, RUNS_WATCHED)
-    return [run for run in reversed(found) if run.plan.channel]
+    return [
+        run for run in reversed(found) if run.plan.channel and not (run.end and run.end.waiting)
+    ]
 
 
 def _suspect_runs(made: Sequence[Run], before: Sequence[Run]) -> list[tuple[Run, str]]:

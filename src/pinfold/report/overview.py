@@ -165,7 +165,11 @@ def _share_point(run: RunShares, field: FieldShares, value: str, links: PageLink
 
 def _points(runs: Iterable[Run], metric: _Metric, links: PageLinks) -> Iterator[Point]:
     for run in runs:
-        value = metric.value(run.start, run.end) if run.end and run.end.counts.total else None
+        value = (
+            metric.value(run.start, run.end)
+            if run.end and run.end.counts.total and not run.end.waiting
+            else None
+        )
         if value is not None:
             started = run.start.started_at
             tip = f"{metric.format(value)}: run {run.id[:8]}, {utc_time(started)}"

@@ -50,7 +50,8 @@ def settings_for(run: Run, pinned: PinnedBundle, overrides: dict[str, Any]) -> R
     """What is written is as the run had it. Its pace is the project's of today, if there is one."""
     today = pinned.project.section(run.plan.flow).run if pinned.project else RunSettings()
     own = today.model_dump(include=_RESOURCES | (_PACE & today.model_fields_set))
-    return planner.merge_settings(run.start.settings | own, overrides)
+    # The rehearsal has made its calls, and a trial asks live.
+    return planner.merge_settings(run.start.settings | own | {"batch": False}, overrides)
 
 
 def restating_job(
