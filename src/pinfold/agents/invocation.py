@@ -3,9 +3,10 @@
 A spec's loop and a project's own function both work through it.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from pydantic import JsonValue, ValidationError
 
@@ -31,8 +32,15 @@ from pinfold.recording import inline_files
 from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import CallFailed, Tape, failure_of
 from pinfold.recording.tools import as_json
+from pinfold.recording.waiting import Pending
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Failure, Outcome, Reply, Violation, coded
+
+if TYPE_CHECKING:
+    from pinfold.agents.batching import Batching
+
+_SIBLING_SECONDS = 0.02
+"""Once an item waits it asks nothing more, so requests that a function makes at once get this."""
 
 # This is part of recorded requests: with other words, a resume would pay for its repairs again.
 _REPAIR = "That was not accepted:\n{}\nCorrect it and try again."
@@ -44,6 +52,7 @@ class RunResources(Protocol):
     models: ModelClient | None
     actions: ActionRunner
     spending: Spending
+    batching: "Batching | None"
 
 
 class AgentLoop(Protocol):
@@ -81,6 +90,7 @@ class Invocation:
     ) -> None:
         assert review or not agent.judges
         self.agent, self.tape, self.run = agent, tape, run
+        self._batching: Batching | None = getattr(run, "batching", None)
         self._meter, self._review = meter or Meter(agent.policy), review
         self.draft = Draft({}, params=agent.params)
         self.choices: dict[str, list[JsonValue]] = {}
@@ -201,17 +211,38 @@ class Invocation:
     async def _paid_call(self, pointer: str, request: JsonValue, live: LiveRequest) -> JsonValue:
         async def send() -> Reply:
             assert self.run.models
+            if self._batching and (stored := await self._stored_reply(live)):
+                return stored  # It was counted against the budget when it was collected.
             for policy in self._meter.policies:
                 if refusal := await self.run.spending.refusal(policy, self.tape.step):
                     raise CallFailed(refusal)
             await _load_files(live)
             characters = self._characters(request, live)
+            await self._wait_for_batch(live, characters)
             reply = await self.run.models.call(live, characters, self.tape.time_limit)
             reply = prices.mark_unmetered(reply, live.pointer, request)
             self.run.spending.add(self.tape.step, reply)
             return reply
 
         return await self.tape.acall("model", pointer, request, send)
+
+    async def _stored_reply(self, live: LiveRequest) -> Reply | None:
+        assert self._batching
+        with self.tape.time_limit.paused():
+            return await self._batching.stored_reply(live, lambda: _load_files(live))
+
+    async def _wait_for_batch(self, live: LiveRequest, characters: int) -> None:
+        """Returns only where the call is to be made live."""
+        if not (batching := self._batching):
+            return
+        with self.tape.time_limit.paused():
+            request = await batching.request(live, self.tape, self._meter.policies, characters)
+            if request is None:
+                return
+            if self.agent.function:
+                await asyncio.sleep(_SIBLING_SECONDS)
+        batching.check_repeatable(self.tape, self._meter.policies[0].limits.model_calls)
+        raise Pending("batch", request.model_dump(mode="json", exclude_defaults=True))
 
     def _characters(self, request: JsonValue, live: LiveRequest) -> int:
         """The request's size for the throttle, in which a file counts by its pages."""

@@ -16,6 +16,7 @@ from pinfold.actions.runner import ActionRunner
 from pinfold.agents import tracing
 from pinfold.agents.budgets import SharedSpending, Spending
 from pinfold.engine import waiting
+from pinfold.engine.batches import attempt as batch_attempt
 from pinfold.engine.borrowing import Borrower
 from pinfold.engine.executor import Executor, LocalExecutor
 from pinfold.engine.job import Job
@@ -79,10 +80,12 @@ class RunContext:
             self.recordings, self.lacks_groups = [self._read(stored)], bool(stored.erased_groups)
         elif attempt > 1:
             self.recordings = [Recording.before(self.folder, attempt)]
-            if catalog.has_budget:
-                self.spending.carry_over(self.recordings[0].replies())
         earlier = None if job.replay else waiting.earlier_wait(self.folder, attempt)
         self.waits = waiting.Waits(job.settings, attempt, earlier)
+        recorded = next(iter(self.recordings), None)
+        self.batching = batch_attempt.for_attempt(job, attempt, earlier, recorded, self.secrets)
+        if recorded and catalog.has_budget and not job.replay:
+            self.spending.carry_over(recorded.replies())
         terms = job.borrowed
         self.borrower = Borrower(store, job.bundle, terms, self.variation) if terms else None
         FileCache(store).serve()

@@ -78,11 +78,21 @@ class AgentLoader:
         hashes = {file.name: file.sha256 for file in manifest.files if file.kind == "index"}
         return Agent(root, catalog, name, params, variation=self.variation, index_hashes=hashes)
 
+    def _check_batches(self, agent: Agent) -> None:
+        from pinfold.agents import batching
+
+        known = self._job.bundle.catalog.pointers
+        for name in agent.pointer_names:
+            if reason := batching.unsupported(known[name]):
+                raise UsageError(f"{known.documents[name].where('provider')}: {reason}")
+
     def _connect(self, agent: Agent, *, on_workers: bool) -> None:
         """Open its model, indexes and MCP servers, if this process will run it live."""
         job, catalog = self._job, self._job.bundle.catalog
         if job.replay or not job.plan.input.items:
             return
+        if job.in_batches:
+            self._check_batches(agent)
         elsewhere = on_workers and job.on_other_machines
         spares = [n for used in agent.pointer_names for n in catalog.pointers[used].fallback]
         for name in [*agent.pointer_names, *(n for n in spares if n in job.fallbacks)]:

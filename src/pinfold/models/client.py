@@ -31,6 +31,8 @@ DOWN_FOR = ", down for "
 class Connections:
     """What runs in one process share. Its coroutines must all run on one event loop."""
 
+    can_stream = True
+
     def __init__(self) -> None:
         self.states = defaultdict[tuple[Endpoint, str], ModelState](ModelState)
         self.limits: dict[Endpoint, UserLimits] = {}
@@ -86,6 +88,10 @@ class LiveRequest:
     max_tokens: int = 0
     attachments: Attachments | None = None
     """They must be loaded before it is sent."""
+    always_live: bool = False
+    """It asks for no completion, so even a run that uses batches sends it at once."""
+    not_in_batches: str = ""
+    """Why a run that uses batches must refuse it, and the fix."""
 
     @classmethod
     def of(cls, setup: RequestSetup, history: History) -> "LiveRequest":
@@ -95,6 +101,8 @@ class LiveRequest:
             from pinfold.models.providers import sending
 
             model = connections.model(pointer)
+            if pointer.stream and not connections.can_stream:
+                pointer = pointer.model_copy(update={"stream": False})
             return await sending.request(model, pointer, setup, history, timeout)
 
         return cls(setup.pointer, send, attachments=setup.attachments)

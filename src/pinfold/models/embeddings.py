@@ -23,7 +23,7 @@ def live_request(
         return await embedding.request(model, target, texts, kind, timeout)
 
     # Another model's vectors could not be compared with the index's.
-    return LiveRequest(pointer, send, can_use=lambda fallback: False)
+    return LiveRequest(pointer, send, can_use=lambda fallback: False, always_live=True)
 
 
 def vectors_of(reply: Reply) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ import httpx2
 
 from pinfold.log import logger
 from pinfold.models import errors, pointers, unwrapping, wire_formats
+from pinfold.models.batches.api import api_of
 from pinfold.models.client import Connections, LiveRequest
 from pinfold.models.local import llama_server
 from pinfold.models.messages import Response
@@ -21,7 +23,8 @@ from pinfold.specs import Pointer
 _CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 _PORTABLE = ("content-type", "accept", "anthropic-version", "anthropic-beta", "api-version", "beta")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_NO_COMPLETION = re.compile("/(embeddings|moderations|files|count_tokens|input_tokens)$")
+MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 def pointer_for(request: httpx2.Request, body: Any, known: Sequence[Pointer]) -> Pointer:
@@ -99,8 +102,24 @@ def live_request(
         return usable
 
     fields = body if isinstance(body, dict) else {}
-    limits = [fields.get(name) for name in _MAX_TOKENS_FIELDS]
-    return LiveRequest(pointer, send, can_use, next((n for n in limits if isinstance(n, int)), 0))
+    limits = [fields.get(name) for name in MAX_TOKENS_FIELDS]
+    return LiveRequest(
+        pointer,
+        send,
+        can_use,
+        next((n for n in limits if isinstance(n, int)), 0),
+        always_live=request.method != "POST" or bool(_NO_COMPLETION.search(request.url.path)),
+        not_in_batches=_why_not_in_batches(request, fields),
+    )
+
+
+def _why_not_in_batches(request: httpx2.Request, fields: dict[str, Any]) -> str:
+    if api_of(request.url) is None or not fields:
+        return f"a request to {request.url.path} cannot go in a batch; run with --live"
+    if fields.get("stream") or fields.get("background"):
+        option = "stream" if fields.get("stream") else "background"
+        return f"a request with {option}=True cannot go in a batch; remove it, or run with --live"
+    return ""
 
 
 @cache

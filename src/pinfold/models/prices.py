@@ -17,6 +17,8 @@ from pinfold.specs import Pointer, Price
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelResponse
 
+BATCH = "batch"
+"""The tier of a batch. Unless a pointer has rates for it, they are half the usual ones."""
 _DEFAULT_TIER = "default"
 _DEFAULT_TIER_NAMES = ("auto", "standard", "on_demand", "unspecified", "traffic_type_unspecified")
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -41,7 +43,12 @@ def usage_of_embedding(pointer: Pointer, usage: Any, answered_by: str) -> dict[s
 
 
 def usage_of_body(
-    pointer: Pointer, body: Mapping[str, Any], provider: str, api: str, read: Reply
+    pointer: Pointer,
+    body: Mapping[str, Any],
+    provider: str,
+    api: str,
+    read: Reply,
+    tier: str | None = None,
 ) -> dict[str, Any]:
     """The usage fields of a `Reply`, from an HTTP body. `read` is the rest of that reply."""
     import genai_prices
@@ -52,7 +59,7 @@ def usage_of_body(
         usage = genai_prices.extract_usage(counts, provider_id=provider, api_flavor=api).usage
     except (AttributeError, LookupError, TypeError, ValueError):
         return _without_usage(pointer, body.get("model"))
-    tier = _served_tier(body) or _served_tier(body["usage"]) or _DEFAULT_TIER
+    tier = tier or _served_tier(body) or _served_tier(body["usage"]) or _DEFAULT_TIER
     has_output = bool(read.text or read.tool_calls)
     return _usage_fields(pointer, usage, body.get("model"), tier, has_output)
 
@@ -78,12 +85,14 @@ def missing_price(pointer: Pointer) -> Unknown | None:
     return Unknown(missing=cost, model=pointer.name) if isinstance(cost, str) else None
 
 
-def estimate(pointer: Pointer, input_tokens: int, output_tokens: int) -> float | None:
+def estimate(
+    pointer: Pointer, input_tokens: int, output_tokens: int, tier: str | None = None
+) -> float | None:
     """What so many tokens would cost with none of them cached, if a price is known."""
     import genai_prices
 
     usage = genai_prices.Usage(input_tokens=input_tokens, output_tokens=output_tokens)
-    cost = _cost(pointer, usage, None, _asked_tier(pointer))
+    cost = _cost(pointer, usage, None, tier or _asked_tier(pointer))
     return None if isinstance(cost, str) else cost
 
 
@@ -143,6 +152,9 @@ def _cost(pointer: Pointer, usage: Any, answered_by: str | None, tier: str) -> f
     """US dollars, or else the key that the pointer would need for them."""
     if _is_free(pointer):
         return 0.0
+    if _is_halved(pointer, tier):
+        usual = _cost(pointer, usage, answered_by, _DEFAULT_TIER)
+        return usual if isinstance(usual, str) else usual / 2
     if pointer.price:
         return _own_cost(pointer.price, usage, tier, _asked_tier(pointer))
 
@@ -162,9 +174,16 @@ def _cost(pointer: Pointer, usage: Any, answered_by: str | None, tier: str) -> f
     return "price"
 
 
+def _is_halved(pointer: Pointer, tier: str) -> bool:
+    return tier == BATCH and not (pointer.price and BATCH in pointer.price.tiers)
+
+
 def _upper_bound(pointer: Pointer, usage: Any, tier: str) -> float | None:
     if pointer.price is None:
         return None
+    if _is_halved(pointer, tier):
+        usual = _upper_bound(pointer, usage, _DEFAULT_TIER)
+        return usual and usual / 2
     cost = _own_cost(pointer.price, usage, tier, _asked_tier(pointer), dearest=True)
     return None if isinstance(cost, str) else round(cost, 10)
 

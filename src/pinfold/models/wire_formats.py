@@ -96,22 +96,27 @@ def output_schema(request: Any) -> Json | None:
     return None
 
 
-def parse_reply(pointer: Pointer, path: str, body: str, *, streamed: bool) -> Reply:
-    """Parse a response body. For an API that is not known here, the reply is empty."""
+def parse_reply(
+    pointer: Pointer, path: str, body: str, *, streamed: bool, tier: str | None = None
+) -> Reply:
+    """Parse a response body. For an API that is not known here, the reply is empty.
+
+    `tier` is the one to price it in, whatever the body says.
+    """
     events = list(_events(body)) if streamed else []
     for event in events:
         _check_no_error(event)
     with suppress(*_MALFORMED):
         if path.endswith("/messages"):
             whole = _join_message_stream(events) if streamed else _parse_body(body, "content")
-            return _with_usage(_message(whole), whole, pointer, "anthropic", "default")
+            return _with_usage(_message(whole), whole, pointer, "anthropic", "default", tier)
         if path.endswith("/responses"):
             whole = _last_response(events) if streamed else _parse_body(body, "output")
-            return _with_usage(_response(whole), whole, pointer, "openai", "responses")
+            return _with_usage(_response(whole), whole, pointer, "openai", "responses", tier)
         if path.endswith("/chat/completions"):
             done = streamed and "[DONE]" in body[-20:]
             whole = _join_chat_stream(events, done) if streamed else _parse_body(body, "choices")
-            return _with_usage(_chat(whole), whole, pointer, "openai", "chat")
+            return _with_usage(_chat(whole), whole, pointer, "openai", "chat", tier)
         if path.endswith("/embeddings"):
             return _with_usage(Reply(), _parse_body(body, "data"), pointer, "openai", "embeddings")
         documents = events if streamed else [json.loads(body)]
@@ -160,9 +165,11 @@ def _events(body: str) -> Iterator[Json]:
             yield json.loads(data)
 
 
-def _with_usage(read: Reply, whole: Json, pointer: Pointer, provider: str, api: str) -> Reply:
+def _with_usage(
+    read: Reply, whole: Json, pointer: Pointer, provider: str, api: str, tier: str | None = None
+) -> Reply:
     fields = {"model": whole.get("model"), "finish": _FINISH.get(read.finish or "", read.finish)}
-    fields |= prices.usage_of_body(pointer, whole, provider, api, read)
+    fields |= prices.usage_of_body(pointer, whole, provider, api, read, tier)
     return Reply.model_validate(dict(read) | fields)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from pinfold.records.batches import ANSWERS, Answer
 from pinfold.records.encoding import check_format
 from pinfold.records.recording import FLOW, Call, Outcome, Reply, Usage
 from pinfold.records.waiting import Question, WaitKind
@@ -18,6 +19,13 @@ _SCHEMA = """
 CREATE TABLE calls (step, item, attempt, line, id, UNIQUE (step, item, id) ON CONFLICT REPLACE);
 CREATE TABLE outcomes (step, item, attempt, line, UNIQUE (step, item) ON CONFLICT REPLACE);
 CREATE TABLE questions (id PRIMARY KEY ON CONFLICT REPLACE, waits_for, attempt, line);
+CREATE TABLE answers (id, batch, step, item, paid, attempt, line, UNIQUE (id, batch));
+CREATE INDEX answers_by_item ON answers (step, item);
+"""
+# Where a process was taken for dead and was not, what it paid for wins over its supposed loss.
+_ADD_ANSWER = """
+INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id, batch)
+DO UPDATE SET paid = 1, line = excluded.line WHERE excluded.paid AND NOT paid
 """
 _CALLS_AFTER_OUTCOME = """
 SELECT 1 FROM outcomes JOIN calls USING (step, item)
@@ -32,14 +40,24 @@ class Recording:
         self, folder: RunFolder, segments: Iterable[str], *, questions: bool = False
     ) -> None:
         self._keeps_questions = questions
+        self.used_batches = False
         # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
         self._lock = threading.Lock()
         self._steps: dict[str, dict[str, None]] = {"outcome": {}, "call": {}}
+        self._folder, self._names = folder, set[str]()
+        self._read(segments)
+
+    def add_new_answers(self) -> None:
+        """Those that have been collected since this was read."""
+        self._read(set(filter(_has_answers, segment_names(self._folder))) - self._names)
+
+    def _read(self, segments: Iterable[str]) -> None:
         names = iter(sorted(segments))
         while some := list(islice(names, 8)):
-            for name, data in zip(some, in_parallel(folder.segment, some), strict=True):
+            for name, data in zip(some, in_parallel(self._folder.segment, some), strict=True):
+                self._names.add(name)
                 self._add(name, data)
 
     @classmethod
@@ -54,7 +72,11 @@ class Recording:
 
     @classmethod
     def of(cls, run: Run) -> "Recording":
-        return cls(run.folder, run.end.segments) if run.end else cls.so_far(run.folder)
+        if not (end := run.end):
+            return cls.so_far(run.folder)
+        # A batch's answers are stored after the end of the attempt that asked.
+        later = segment_names(run.folder) if end.waiting or end.attempt > 1 else ()
+        return cls(run.folder, {*end.segments, *filter(_has_answers, later)})
 
     @classmethod
     def of_last_attempt(cls, run: Run) -> "Recording":
@@ -75,9 +97,14 @@ class Recording:
                 row += [entry["id"]] if kind == "call" else []
                 places = ", ".join("?" * len(row))
                 self._database.execute(f"INSERT INTO {kind}s VALUES ({places})", row)
-            elif kind == "question" and self._keeps_questions:
-                row = [entry["id"], entry["waits_for"], attempt, line]
-                self._database.execute("INSERT INTO questions VALUES (?, ?, ?, ?)", row)
+            elif kind == "answer":
+                row = [entry["id"], entry["batch"], entry["step"], entry["item"]]
+                self._database.execute(_ADD_ANSWER, [*row, bool(entry["paid"]), attempt, line])
+            elif kind == "question":
+                self.used_batches |= entry["waits_for"] == "batch"
+                if self._keeps_questions:
+                    row = [entry["id"], entry["waits_for"], attempt, line]
+                    self._database.execute("INSERT INTO questions VALUES (?, ?, ?, ?)", row)
 
     @property
     def steps(self) -> list[str]:
@@ -112,6 +139,25 @@ class Recording:
             last = rows[-1][0]
             yield from (Question.model_validate_json(line) for _, line in rows)
 
+    def question(self, question_id: str) -> Question:
+        [(line,)] = self._rows("SELECT line FROM questions WHERE id = ?", question_id)
+        return Question.model_validate_json(line)
+
+    def place_of(self, question_id: str) -> tuple[str, str]:
+        """Its step and item, which are empty where it has been erased."""
+        query = "SELECT line FROM questions WHERE id = ?"
+        entries = (json.loads(line) for (line,) in self._rows(query, question_id))
+        return next(((each["step"], each["item"]) for each in entries), ("", ""))
+
+    def answers(self, question_id: str) -> list[tuple[int, Answer]]:
+        """Each with the attempt that asked: first any that was paid for, then oldest first."""
+        query = "SELECT attempt, line FROM answers WHERE id = ? ORDER BY paid DESC, batch"
+        return [(n, Answer.model_validate_json(line)) for n, line in self._rows(query, question_id)]
+
+    def paid_answers(self, step: str, item: str) -> int:
+        query = "SELECT count(DISTINCT id) FROM answers WHERE step = ? AND item = ? AND paid"
+        return int(self._rows(query, step, item)[0][0])
+
     def replies(self) -> Iterator[tuple[str, Reply]]:
         """Every reply that the run paid for, with its step, whether or not it led to an outcome."""
         last = 0
@@ -120,7 +166,15 @@ class Recording:
             last = rows[-1][0]
             for call in (Call.model_validate_json(line) for _, line in rows):
                 if call.kind == "model" and not (call.failure or call.borrowed):
-                    yield call.step, Reply.model_validate(call.response)
+                    reply = Reply.model_validate(call.response)
+                    if not reply.via:  # Else it is counted with its answer.
+                        yield call.step, reply
+        last = 0
+        query = "SELECT rowid, line FROM answers WHERE rowid > ? AND paid ORDER BY rowid LIMIT 200"
+        while rows := self._rows(query, last):
+            last = rows[-1][0]
+            answers = (Answer.model_validate_json(line) for _, line in rows)
+            yield from ((each.step, each.paid) for each in answers if each.paid)
 
     def usage(self) -> Usage:
         """The usage of all the `replies`."""
@@ -163,6 +217,10 @@ class Recording:
         query = "SELECT line FROM calls WHERE step = ? AND item = ? AND attempt >= ? ORDER BY rowid"
         rows = self._rows(query, step, item, from_attempt)
         return [Call.model_validate_json(line) for (line,) in rows]
+
+
+def _has_answers(segment_name: str) -> bool:
+    return segment_name.partition("-")[2].startswith(ANSWERS)
 
 
 def _attempt_of(segment_name: str) -> int:

@@ -222,7 +222,7 @@ class Tape:
     def _look_up(self, kind: CallKind, name: str, request: JsonValue) -> Call:
         """The recorded call, or else a new one that has no id yet."""
         self._before_call()
-        if self.waiting and kind == "action":
+        if self.waiting:  # What code does on catching that is not what it will do with the answer.
             raise CallFailed(self.waiting)
         key = self._key(kind, name, request)
         refusals: list[Refusal] = []

@@ -145,6 +145,13 @@ class Unknown(Part):
         return f'no price is known for {self.model}; give it a pointer with "{self.missing}"'
 
 
+COST_FIELDS = frozenset(
+    {"model", "cost", "unknown", "via"}
+    | {"input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"}
+)
+"""Those of a `Reply` that say what was paid, and nothing of its item."""
+
+
 class Reply(Part):
     """The response of a `model` call."""
 
@@ -166,6 +173,8 @@ class Reply(Part):
     """Both are among the `input_tokens`."""
     cost: float | None = None
     unknown: Annotated[Unknown | None, Field(exclude_if=lambda unknown: unknown is None)] = None
+    via: Annotated[Literal["batch", "probe"] | None, Field(exclude_if=lambda via: not via)] = None
+    """Where it came from an answer line, which has its cost: by batch, or live before one."""
     native: JsonValue = None
     """Pydantic AI's own message, read only to go on with the conversation live."""
 

@@ -44,6 +44,12 @@ class RunSettings(Spec):
     """Seconds to wait for a provider that is throttling, or has answered and then gone down."""
     batch: bool = False
     """Send model requests through the provider's batch API, and wait for the answers."""
+    batch_probe: Annotated[int, Field(ge=0)] = 20
+    """A step with at least this many requests for a batch first tries one live. 0 tries none."""
+    batch_stragglers: Annotated[int, Field(ge=0)] = 0
+    """Where no more than this many requests are left to wait for, they go live."""
+    batch_live_after: PositiveFloat | None = None
+    """Seconds of waiting after which the run cancels its batches, and finishes live."""
     max_wait: Annotated[float, Field(gt=0, le=365 * 86400)] = 7 * 86400
     """Seconds that a run may wait for batches and approvals, from when it first does."""
     timeout: PositiveFloat = 120

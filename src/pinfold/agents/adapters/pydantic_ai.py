@@ -36,6 +36,10 @@ from pinfold.specs import Pointer
 _Messages = list[messages.ModelMessage]
 
 _NAME = "pinfold.capability"
+_OWN_MODEL = (
+    "a Pydantic AI agent with a model of its own cannot use batches; leave its model out, so that "
+    "it gets the pointer's, or run with --live"
+)
 _MEDIA = (messages.BinaryContent, messages.FileUrl)
 
 
@@ -176,12 +180,18 @@ class _RecordedModel(WrapperModel):
             # These may hold a key that is for the agent's own endpoint alone.
             private = () if target == pointer else ("extra_headers", "extra_query")
             overrides = {key: each for key, each in (settings or {}).items() if key not in private}
-            asked = target.model_copy(update={"stream": stream or target.stream})
+            streams = connections.can_stream and (stream or target.stream)
+            asked = target.model_copy(update={"stream": streams})
             return await sending.exchange(
                 model, asked, sent, parameters, overrides, timeout, adapter.agent.output_schema
             )
 
-        live = LiveRequest(pointer, send, max_tokens=merged.get("max_tokens") or 0)
+        live = LiveRequest(
+            pointer,
+            send,
+            max_tokens=merged.get("max_tokens") or 0,
+            not_in_batches="" if isinstance(own, _PointerModel) else _OWN_MODEL,
+        )
         reply = await threads.result_of(adapter.call_model(request, live))
         return conversion.native_response(reply, text_is_json=parameters.output_object is not None)
 

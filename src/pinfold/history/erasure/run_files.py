@@ -42,7 +42,8 @@ def segment_lines(run: Run, name: str) -> list[StoredLine]:
 def entries(run: Run) -> Iterator[dict[str, Any]]:
     """The calls and outcomes, also those that a later attempt replaced or no end record lists."""
     for name in segment_names(run.folder):
-        yield from (line.value for line in segment_lines(run, name) if "item" in line.value)
+        values = (line.value for line in segment_lines(run, name))
+        yield from (each for each in values if each.get("entry") in ("call", "outcome"))
 
 
 def _lines(run: Run, key: str, sha256: str) -> Iterator[StoredLine]:

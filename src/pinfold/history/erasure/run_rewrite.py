@@ -10,18 +10,17 @@ from pinfold.history.erasure import reasons, run_files
 from pinfold.history.erasure.derivation import Derivation
 from pinfold.history.erasure.terms import Terms
 from pinfold.recording.reader import segment_names
+from pinfold.records.batches import Answer
 from pinfold.records.encoding import encode, seal
 from pinfold.records.erasures import RunErasure
 from pinfold.records.ledger import ActionRequest, requests_prefix
-from pinfold.records.recording import FLOW, Call, Reply
+from pinfold.records.recording import COST_FIELDS, FLOW, Call, Reply
 from pinfold.records.runs import Counts, End, Input, ResultsFile, StepSummary
 from pinfold.secrets import map_strings
 from pinfold.store import runs
 from pinfold.store.objects import in_parallel
 from pinfold.store.rewrites import Rewrite
 
-_COST = {"model", "input_tokens", "output_tokens", "cost", "unknown"}
-_COST |= {"cache_read_tokens", "cache_write_tokens"}
 _CONTENT = {"request", "response", "failure", "refusals", "output", "violations", "corrections"}
 _DISPENSABLE = ("results-", "work/", "item-digests")
 """What no end record vouches for: left by a crash, or derived from the input."""
@@ -73,6 +72,8 @@ class RunRewriter:
     def _erases(self, entry: dict[str, Any]) -> bool:
         if "item" not in entry or (entry["entry"] == "call" and not entry["key"]):
             return False  # The header, or the cost that an earlier erasure left.
+        if entry["entry"] == "answer" and not entry["item"]:
+            return False
         said = [each for name, each in entry.items() if name in _CONTENT]
         if entry["step"] == FLOW:
             is_call = entry["entry"] == "call" and entry["kind"] not in ("now", "random")
@@ -178,9 +179,11 @@ def _without_values(step: StepSummary) -> StepSummary:
 
 def _cost_of(entry: dict[str, Any]) -> bytes:
     """What stays of an erased line: a reply's tokens and cost, as a call of no item."""
+    if entry["entry"] == "answer" and entry["paid"]:
+        return encode(Answer.model_validate(entry | {"item": "", "response": ""})) + b"\n"
     if entry.get("kind") != "model" or entry.get("failure"):
         return b""
-    paid = Reply.model_validate(entry["response"]).model_dump(mode="json", include=_COST)
+    paid = Reply.model_validate(entry["response"]).model_dump(mode="json", include=set(COST_FIELDS))
     call = Call(
         id=entry["id"],  # A fork is not charged for the calls whose ids its parent has.
         step=entry["step"],

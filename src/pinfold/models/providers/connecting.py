@@ -56,10 +56,14 @@ def file_kinds(pointer: Pointer) -> frozenset[str]:
     return frozenset(filter(takes.get, takes))
 
 
-def connect(pointer: Pointer, where: str) -> Model:
+def connect(
+    pointer: Pointer, where: str, transport: httpx2.AsyncBaseTransport | None = None
+) -> Model:
+    """`transport` takes the place of the network."""
     if pointer.provider == "local":
         return _local(pointer)
-    provider, has_hooks = _open_provider(pointer, where)
+    provider, has_hooks = _open_provider(pointer, where, transport)
+    assert has_hooks or not transport
     api = "openai-chat" if pointer.provider == "openai" and pointer.base_url else pointer.provider
     with _setup_errors(where):
         model = infer_model(f"{api}:{pointer.name}", lambda _: provider)
@@ -85,7 +89,9 @@ def _setup_errors(where: str) -> Iterator[None]:
         raise UsageError(f"{where}: {error}") from None
 
 
-def _open_provider(pointer: Pointer, where: str) -> tuple[Provider[Any], bool]:
+def _open_provider(
+    pointer: Pointer, where: str, transport: httpx2.AsyncBaseTransport | None = None
+) -> tuple[Provider[Any], bool]:
     """The provider with its SDK's client, and whether that client has Pinfold's hooks."""
     kind = provider_class(pointer, where)
     takes = inspect.signature(kind).parameters
@@ -104,8 +110,9 @@ def _open_provider(pointer: Pointer, where: str) -> tuple[Provider[Any], bool]:
         )
     # Some SDKs take only a client of the older httpx.
     if "http_client" in takes and re.search("httpx2|HTTPClient", str(takes["http_client"])):
+        network: dict[str, Any] = {"transport": transport} if transport else {"limits": _NO_LIMITS}
         options["http_client"] = with_hooks(
-            create_async_httpx2_client(timeout=httpx2.Timeout(1200, connect=5), limits=_NO_LIMITS)
+            create_async_httpx2_client(timeout=httpx2.Timeout(1200, connect=5), **network)
         )
     with _setup_errors(where):
         provider = kind(**options)

@@ -1,0 +1,1 @@
+"""The batch APIs of OpenAI and Anthropic, and the HTTP requests that go into them."""
