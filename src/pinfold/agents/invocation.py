@@ -17,6 +17,7 @@ from pinfold.agents import conversation
 from pinfold.agents.agent import Agent
 from pinfold.agents.budgets import Spending, unenforceable
 from pinfold.agents.limits import Meter
+from pinfold.agents.tool_actions import ToolActions
 from pinfold.artifacts import code
 from pinfold.documents import UnreadableDocument
 from pinfold.documents.file import check_usable, files_in, hashes_in, restore
@@ -34,7 +35,7 @@ from pinfold.recording.tape import CallFailed, Tape, failure_of
 from pinfold.recording.tools import as_json
 from pinfold.recording.waiting import Pending
 from pinfold.records.encoding import dumps
-from pinfold.records.recording import Failure, Outcome, Reply, Violation, coded
+from pinfold.records.recording import Outcome, Reply, Violation, coded
 
 if TYPE_CHECKING:
     from pinfold.agents.batching import Batching
@@ -108,8 +109,8 @@ class Invocation:
         try:
             await self._gather_context(item)
             verdict = await loop(self).answer()
-            for action, arguments in self.pending_actions:
-                await self._take_action(action, arguments)
+            if self.pending_actions:
+                verdict = await self._take_actions(item, verdict)
             fields = {"status": "accepted", **vars(verdict)}
         except Rejected as rejection:
             fields = {"status": "rejected", "violations": rejection.violations}
@@ -126,13 +127,12 @@ class Invocation:
         fields["fallbacks"] = sorted(self._meter.fallbacks)
         return Outcome(step=self.tape.step, item=item.id, refusals=self.tape.refusals, **fields)
 
-    async def _take_action(self, action: Action, arguments: dict[str, Any]) -> None:
-        cap = self.agent.policy.actions[action.name].max_per_run
-        try:
-            await self.run.actions.take(self.tape, action, arguments, cap)
-        except CallFailed as error:
-            # The policy's tolerance is for answers. One failed effect must fail the run.
-            raise CallFailed(Failure(kind="stopped", message=error.failure.message)) from None
+    async def _take_actions(self, item: Item, verdict: Verdict) -> Verdict:
+        asked = self.pending_actions, self.draft, self.choices
+        actions = ToolActions.of(self.agent, self.tape, item, verdict, *asked)
+        if (verdict := await actions.take(self.run.actions, self.tape, verdict)).violations:
+            raise Rejected(verdict.violations)
+        return verdict
 
     @property
     def variables(self) -> dict[str, Any]:

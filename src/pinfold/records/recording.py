@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue
 from pinfold.records.encoding import Part
 
 Status = Literal["accepted", "rejected", "errored"]
-CallKind = Literal["model", "tool", "retrieval", "action", "now", "random"]
+CallKind = Literal["model", "tool", "retrieval", "action", "approval", "now", "random"]
 
 FLOW = "(flow)"
 """The step of calls that the flow's own code makes, outside any agent."""
