@@ -28,6 +28,7 @@ from pinfold.prefect_api import internals
         ("prefect._internal.concurrency.services:_active_services.add", []),
         ("prefect.client.base:PrefectHttpxSyncClient._send_with_retry", ["send"]),
         ("prefect.client.base:PrefectHttpxAsyncClient._send_with_retry", ["send"]),
+        ("prefect.utilities.timeout:timeout", ["seconds"]),
         ("prefect.server.api.server:create_app", ["ephemeral", "final"]),
     ],
 )

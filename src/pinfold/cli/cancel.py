@@ -11,11 +11,14 @@ def cancel(run: options.RunArg) -> Output:
     from pinfold import cache
     from pinfold.engine import planner
     from pinfold.flows import waiting
+    from pinfold.prefect_api.waiting import wake
+    from pinfold.store import runs
 
     found = options.find_run(run)
     was = found.status
     with cache.scratch() as scratch:
         batches = waiting.cancel(planner.stored_job(found, {}, scratch))
+    wake(runs.load(found.folder.store, found.id))
 
     def render() -> None:
         state = "is cancelled" if was == "waiting" else f"was not waiting, but {was}"

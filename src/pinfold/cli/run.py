@@ -146,12 +146,14 @@ def run(
             asked = job.plan
             if reuse:
                 locked = dvc_pipeline.locked_md5(project, Path(out)) if project and out else None
-                job, attempt = replays.reuse_or_run(job, locked, ready)
+                job, attempt = replays.reuse_or_run(job, locked, ready, wait=wait)
             else:
                 attempt = launcher.run_live(job, ready, wait=wait)
         if metrics and not attempt.end.waiting:
             outputs.write_metrics(attempt.end, metrics)
-        return finish_run(job, attempt, destination, asked=asked)
+        nothing_new = resumed and resumed.start.attempt == attempt.end.attempt and not out
+        delivered = bool(nothing_new and delivery.is_logged(job, attempt.end.attempt))
+        return finish_run(job, attempt, destination, asked=asked, delivered=delivered)
 
 
 def finish_run(
@@ -160,6 +162,8 @@ def finish_run(
     destination: str | None,
     print_results: Callable[[], None] | None = None,
     asked: "Plan | None" = None,
+    *,
+    delivered: bool = False,
     **extra: object,
 ) -> Output:
     """Write a run's results and summarise it. `print_results` replaces the preview of them."""
@@ -170,7 +174,7 @@ def finish_run(
     end = attempt.end
     details = run_details(runs.load(job.store, job.plan.run_id, job.replay), job.bundle.manifest)
     preview = list(islice(outputs.read_results(job.results), _PREVIEW_ITEMS)) if end.results else []
-    delivery.deliver(job, end, destination, asked)
+    written = not delivered and delivery.deliver(job, end, destination, asked)
 
     def render() -> None:
         if preview:
@@ -187,7 +191,7 @@ def finish_run(
             replayed = ", all replayed" if job.replay else ""
             terminal.line(f"  {terminal.format_usage(usage)}{replayed}")
         terminal.indented("\n".join(step_notes(details.steps)))
-        if destination and end.results:
+        if written:
             terminal.line(f"  results in {destination}")
         short = details.run_id[:8]
         steps = [(f"pinfold show {short}", "the exact versions that it used")]
@@ -198,7 +202,10 @@ def finish_run(
         if end.waiting:
             if "approval" in end.waiting.needs:
                 steps.append((f"pinfold approve {short}", "decide what waits for a person"))
-            steps.append((f"pinfold run --resume {short}", "go on with what has come in"))
+            # Only a plain run has its output on record.
+            out = destination if job.plan.purpose != "run" else None
+            flag = f" --out {shlex.quote(out)}" if out else ""
+            steps.append((f"pinfold run --resume {short}{flag}", "go on with what has come in"))
         elif end.counts.errored or not end.results:
             steps.append((f"pinfold run --resume {short}", "try again what did not finish"))
         if not (end.unrecorded_connections or end.waiting):

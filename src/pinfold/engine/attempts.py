@@ -15,6 +15,7 @@ from pinfold.bundles import transfer
 from pinfold.bundles.bundle import activated
 from pinfold.engine import loader, outputs, waiting
 from pinfold.engine.context import RunContext, WorkerFactory
+from pinfold.engine.incremental import holds
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.engine.lineage import Lineage
 from pinfold.engine.steps.items import Items, Results
@@ -72,12 +73,15 @@ class AttemptRunner:
         run = kind(self.job, self.job.replay, self._agents, seal=self._seal)
         return self._run_to_end(run), run
 
-    def attempt(self) -> AttemptResult:
-        """Every ending but a crash is recorded. An interruption is then raised again."""
+    def attempt(self, after: int = 0) -> AttemptResult:
+        """Every ending but a crash is recorded. An interruption is then raised again.
+
+        With `after`, it is refused unless that attempt is still the run's last.
+        """
         job = self.job
         if self.superseded:  # A retry would take the run back from whoever has it now.
             raise self.superseded
-        run = RunContext(job, job.replay or begin(job), self._agents, seal=self._seal)
+        run = RunContext(job, job.replay or begin(job, after), self._agents, seal=self._seal)
         run = run if job.replay else run.with_journal()
         run.live_calls = self.result.end.live_calls if self.result else 0
         try:
@@ -169,7 +173,7 @@ def _warn_of_what_is_dropped(run: RunContext, returned: Lineage) -> None:
         )
 
 
-def begin(job: Job) -> int:
+def begin(job: Job, after: int = 0) -> int:
     """Store all that the run will need, and then its start record. Returns the attempt's number."""
     store, folder = job.store, runs.RunFolder(job.store, job.plan.run_id)
     wheel_path = job.scratch / "pinfold.whl"
@@ -182,6 +186,8 @@ def begin(job: Job) -> int:
         input_files.publishing(store, job.input, job.plan.input),
     ):
         if earlier := folder.attempts():
+            if after not in (0, earlier):
+                raise UsageError(f"run {folder.run_id} was just resumed by another process")
             _check_resumable(runs.load(store, folder.run_id))
             folder.delete_work()
             journal.upload_leftovers(folder)
@@ -206,9 +212,9 @@ def begin(job: Job) -> int:
     return earlier + 1
 
 
-def end_unstarted(job: Job, reason: str) -> None:
+def end_unstarted(job: Job, reason: str, *, after: int) -> None:
     """Add an attempt that is interrupted at once. It imports none of the bundle's code."""
-    run = RunContext(job, begin(job), loader.AgentLoader(job)).with_journal()
+    run = RunContext(job, begin(job, after), loader.AgentLoader(job)).with_journal()
     _end(run, "interrupted", RunFailure(reason, INTERRUPTED))
 
 
@@ -246,6 +252,8 @@ def _end(
     stored: dict[str, Any] = {"earlier": {}, "segments": []}
     if run.journal:
         run.journal.close()
+        if waits:
+            holds.add(job)
         if file:
             job.store.backend.create(folder.results_key(run.attempt), job.results)
         stored["segments"] = segment_names(folder)

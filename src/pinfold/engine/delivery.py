@@ -1,18 +1,21 @@
 """Delivering a run's results to a file or a table, and logging that for incremental runs."""
 
 import json
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import datetime
+from itertools import accumulate, chain, takewhile
 from pathlib import Path
 
 from pinfold.databases.address import TableAddress, fill_channel, is_table
 from pinfold.engine import flow_inputs, outputs, result_rows
 from pinfold.engine.flow_scan import find_steps
-from pinfold.engine.incremental import checkpoints
+from pinfold.engine.id_set import IdSet
+from pinfold.engine.incremental import checkpoints, holds
 from pinfold.engine.job import Job
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.log import logger
 from pinfold.progress import counted
+from pinfold.recording.reader import Recording
 from pinfold.records.deliveries import Delivery
 from pinfold.records.runs import End, Plan
 from pinfold.store import deliveries, runs
@@ -33,38 +36,99 @@ def check(job: Job, destination: str | None) -> None:
             )
 
 
-def deliver(job: Job, end: End, destination: str | None, asked: Plan | None = None) -> None:
-    """`asked` is the plan that `job` stands in for, if it is a reused run."""
-    if not end.results:
-        return
+def deliver(job: Job, end: End, destination: str | None, asked: Plan | None = None) -> bool:
+    """Returns whether the results are now in the destination.
+
+    `asked` is the plan that `job` stands in for, if it is a reused run.
+    """
+    try:
+        return bool(end.results) and _deliver(job, end, destination, asked)
+    finally:
+        if end.attempt > 1 and not (end.waiting or job.replay):
+            holds.release(job)
+
+
+def is_logged(job: Job, attempt: int) -> bool:
+    """Whether that attempt's results are known to have been delivered."""
+    scope, store = holds.scope_of(job.plan, job.settings.model_dump()), job.store
+    keys = store.keys(scope.deliveries) if scope else ()
+    own = (key for key in keys if key.endswith(f"-{job.plan.run_id}.json"))
+    return any(store.read(key, Delivery).attempt == attempt for key in own)
+
+
+def _deliver(job: Job, end: End, destination: str | None, asked: Plan | None) -> bool:
     run, plan = runs.load(job.store, job.plan.run_id, end.attempt), asked or job.plan
     as_of = plan.input.as_of or run.as_of
     table = (
         fill_channel(destination, plan.channel) if destination and is_table(destination) else None
     )
+    written = bool(table)
     try:
         if table:
             _write_table(job, run, TableAddress.parse(table), as_of)
         elif destination:
-            lines = _lines(job, run, versions=job.settings.output_versions)
-            outputs.write_lines(lines, destination, job.store, job.scratch)
+            written = _write_file(job, run, destination, as_of)
     except PinfoldError as error:
         flag = "" if job.plan.purpose == "run" else f" --out {destination}"
         again = f"the results are safe in the store; to deliver them: pinfold run --resume {run.id}"
         error.args = (f"{error}; {again}{flag}",)
         raise
     if plan.purpose != "run" or plan.dry_run:
-        return
+        return written
     done = Delivery(run_id=run.id, attempt=end.attempt, channel=plan.channel, as_of=as_of)
     grouped = any(step.kind == "group" for step in end.steps)
     if job.replay:
         _log_reuse(job, done)
     elif plan.restates or (plan.input.items and not grouped and (table or not plan.skips_output)):
         _log(job, table, done)
+    return written
 
 
-def _lines(job: Job, run: runs.Run, *, versions: bool) -> Iterator[result_rows.ResultLine]:
-    lines = outputs.read_results(job.results)
+def _write_file(job: Job, run: runs.Run, destination: str, as_of: datetime) -> bool:
+    if later := None if job.replay else _later_run(job, run, as_of):
+        logger.warning(
+            f"{destination} keeps the results of run {later.id}, which took a later input while "
+            f"this run waited; once this run has ended: pinfold replay {run.id} --out FILE"
+        )
+        return False
+    waiting = _waiting_lines(job, run) if run.status == "waiting" else ()
+    lines = _lines(job, run, waiting, versions=job.settings.output_versions)
+    outputs.write_lines(lines, destination, job.store, job.scratch)
+    if run.status == "waiting":
+        logger.warning(f'{destination} is not final: some of its items have the status "waiting"')
+    return True
+
+
+def _later_run(job: Job, run: runs.Run, as_of: datetime) -> runs.Run | None:
+    """One that has written the same file from a later input, while this run waited."""
+    ends = map(run.folder.end, range(1, run.start.attempt))
+    if not (job.settings.output and any(end and end.waiting for end in ends)):
+        return None
+    others = (runs.load_unless_damaged(job.store, each) for each in runs.newest(job.store))
+    for other in takewhile(lambda each: each.began_at >= as_of, filter(None, others)):
+        same_file = other.start.settings.get("output") == job.settings.output
+        if same_file and other.end and other.end.results and other.as_of > as_of:
+            return other
+    return None
+
+
+def _waiting_lines(job: Job, run: runs.Run) -> Iterator[result_rows.ResultLine]:
+    """A line for each input item that waits, or a file of the others would pass for the whole."""
+    asked = (each.item.split("/") for each in Recording.of_last_attempt(run).questions("approval"))
+    # What waits for the part `a/1` waits for the input item `a`.
+    waiting = IdSet(item for parts in asked for item in accumulate(parts, "{}/{}".format))
+    done = holds.items_with_results(job.results)
+    empty = {"agent": None, "output": None, "earlier": {}, "violations": [], "error": None}
+    with job.input.open("rb") as file:
+        for item in (json.loads(line)["id"] for line in file):
+            if item in waiting and item not in done:
+                yield {"id": item, "status": "waiting"} | empty
+
+
+def _lines(
+    job: Job, run: runs.Run, more: Iterable[result_rows.ResultLine] = (), *, versions: bool
+) -> Iterator[result_rows.ResultLine]:
+    lines: Iterator[result_rows.ResultLine] = chain(outputs.read_results(job.results), more)
     lines = result_rows.with_columns(lines, job.input, job.settings.output_columns)
     return result_rows.with_versions(lines, run) if versions else lines
 

@@ -47,6 +47,8 @@ class _Search:
     complete: bool = False
     """Whether the last of them took its whole input."""
     passed_over: list[runs.Run] = field(default_factory=list)
+    unfinished: list[runs.Run] = field(default_factory=list)
+    """Those that have items which no run found has finished."""
     flows: set[str] = field(default_factory=set)
     seen: set[str] = field(default_factory=set)
 
@@ -57,12 +59,22 @@ class _Search:
                 break
             if each.channel != self.channel and (self.found or not self.any_channel):
                 continue
+            self.unfinished += [each.run] if self._has_left_items(each.run) else []
             if not (each.run.end and each.run.end.results):
                 self.passed_over += [] if self.found else [each.run]
             elif not each.run.folder.undo_begun():
                 self.channel = each.channel
                 self._add(each)
         return self
+
+    def _has_left_items(self, run: runs.Run) -> bool:
+        """It waits, or the latest run left items to it, and it then got no results for them."""
+        if run.end and run.end.results:
+            return run.status == "waiting"
+        if not (self.found and self.found[0].run.plan.input.skipped):
+            return False
+        resumed = run.start.attempt > 1 and (not run.end or run.end.ended_at > self.found[0].as_of)
+        return run.status == "waiting" or resumed
 
     def _add(self, new: _Candidate) -> None:
         self.found = sorted([*self.found, new], key=attrgetter("as_of"), reverse=True)
@@ -114,7 +126,12 @@ def find_runs(store: Store, source: str, channel: str | None) -> list[runs.Run]:
         hint = "run it first" if known else suggest(flow, search.flows)
         raise UsageError(f'{source}: no run of "{flow}"{where} has results; {hint}')
     latest, *earlier = (each.run for each in search.found)
-    if latest.status != "succeeded":
+    for run in search.unfinished:
+        logger.warning(
+            f"{source} lacks items, or has old versions of them, since run {run.id} is "
+            f"{run.status}, and has not finished them"
+        )
+    if latest.status not in ("succeeded", "waiting"):
         logger.warning(f"{source}: run {latest.id} failed, and only its accepted items are taken")
     base = search.found[-1].as_of
     logged = deliveries.since(store, flow, base, but=search.seen)

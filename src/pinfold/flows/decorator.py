@@ -8,15 +8,17 @@ from typing import Any, overload
 
 import prefect
 from prefect.client.schemas import FlowRun
+from prefect.exceptions import PausedRun
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from pinfold.bundles.project import Project
 from pinfold.engine import inputs, loader
 from pinfold.engine.steps.items import Results
+from pinfold.engine.waiting import WAITING
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.flows import launcher, pull_step
 from pinfold.log import logger
-from pinfold.prefect_api import internals
+from pinfold.prefect_api import internals, waiting
 from pinfold.processes import commands
 
 FlowFunction = Callable[..., Results]
@@ -43,7 +45,10 @@ class _PinfoldFlow(PrefectFlow):
         if pull_step.pulled_job():
             return super().__call__(*args, **kwargs)
         # Another process will do the run, and with it the retries and the hooks.
-        return internals.without_side_effects(self)(*args, **kwargs)
+        try:
+            return internals.without_side_effects(self)(*args, **kwargs)
+        except PausedRun as waits:
+            return internals.result_of(waits.state)
 
 
 def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
@@ -64,7 +69,7 @@ def _declare(function: FlowFunction, options: dict[str, Any]) -> PrefectFlow:
         scheduled_for: datetime | None = None,
         settings: dict[str, Any] | None = None,
         shadow: dict[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    ) -> Any:
         if job := pull_step.pulled_job():  # The pull step has read the parameters already.
             return launcher.run_deployed(job)
         if settings or shadow:
@@ -90,13 +95,20 @@ def _run_shadow(flow: object, flow_run: FlowRun, state: object) -> None:
             logger.warning(f"the shadow experiment stopped, and the run is unaffected: {error}")
 
 
-def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> dict[str, Any]:
+def _run_from_working_tree(function: FlowFunction, options: dict[str, Any]) -> object:
     """This process has the working tree's code, which is not pinned, so another does the run."""
     project = Project.find(Path(inspect.getfile(function)).parent)
     for name in ("input", "out"):
         if options[name]:
             options[name] = inputs.absolute(str(options[name]), Path.cwd())
-    return commands.run("run", function.__name__, options=options, cwd=project.root)
+    try:
+        return commands.run("run", function.__name__, options=options, cwd=project.root)
+    except commands.CommandFailed as stopped:
+        if stopped.exit_status != WAITING:
+            raise
+        run_id = stopped.answer["run_id"]
+        logger.warning(message := f"run {run_id} has not ended: {stopped}")
+        return waiting.paused(run_id, message, stopped.answer)
 
 
 FLOW_SIGNATURE = _declare(lambda items: items, {}).fn

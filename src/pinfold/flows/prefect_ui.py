@@ -14,9 +14,11 @@ from pinfold.log import logger
 
 def show_versions(job: Job) -> None:
     context, plan = FlowRunContext.get(), job.plan
-    if context is None or context.flow_run is None or context.flow_run.run_count > 1:
+    if context is None or context.flow_run is None:
         return
     tags = {*context.flow_run.tags, f"bundle:{plan.bundle_id}", f"run:{plan.run_id}"}
+    if tags == set(context.flow_run.tags):  # An earlier try has shown them.
+        return
     versions = [
         {"kind": file.kind, "name": file.name, "md5": file.md5, "sha256": file.sha256}
         for file in job.bundle.manifest.artifacts

@@ -14,6 +14,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from prefect import get_client, runtime
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 
@@ -27,7 +28,9 @@ from pinfold.engine import attempts, inputs, loader, outputs, planner
 from pinfold.engine.job import INPUT, Job
 from pinfold.environments import overlays
 from pinfold.errors import PinfoldError, UsageError
-from pinfold.prefect_api import internals
+from pinfold.log import logger
+from pinfold.prefect_api import internals, waiting
+from pinfold.processes import commands
 from pinfold.processes.children import Child
 from pinfold.records.encoding import Part
 from pinfold.records.runs import Input, Plan
@@ -60,6 +63,7 @@ def pull(store: str | None = None) -> dict[str, str]:
         flow_run = client.read_flow_run(UUID(runtime.flow_run.id))
         assert flow_run.deployment_id
         deployment = client.read_deployment(flow_run.deployment_id)
+        _cancel_runs_of_cancelled_flow_runs(client)
     if deployment.entrypoint == WATCHER:
         return {"directory": str(Path.cwd())}
     scratch = Path(tempfile.mkdtemp(prefix="pinfold-", dir=Path.cwd()))
@@ -81,6 +85,23 @@ def pull(store: str | None = None) -> dict[str, str]:
     # Prefect hands this on to that program, which imports the flow before Pinfold has a say.
     sys.path[:] = ImportGuard(job.bundle.root).search_path()
     return {"directory": str(job.bundle.root)}
+
+
+def _cancel_runs_of_cancelled_flow_runs(client: SyncPrefectClient) -> None:
+    """Prefect starts no process for one that is cancelled while it waits, so the next does this."""
+    for run_id, flow_run in waiting.cancelled(client):
+        try:
+            store = Store(store_address(None))
+            if not runs.RunFolder(store, run_id).attempts():
+                continue  # It is another store's.
+            assert flow_run.state
+            # Whoever has resumed it since wants it to go on.
+            if runs.load(store, run_id).start.started_at < flow_run.state.timestamp:
+                commands.run("cancel", run_id, options={}, store=store.address)
+                logger.info(f"Cancelled run {run_id}, since its flow run was cancelled")
+            waiting.end_wait(flow_run)
+        except PinfoldError as error:
+            logger.warning(f"run {run_id} could not be cancelled, as its flow run was: {error}")
 
 
 def pulled_job() -> Job | None:
@@ -132,6 +153,10 @@ def _plan_job(
     on_schedule = flow_run.auto_scheduled or creator == "SCHEDULE" or given.get("scheduled_for")
     slot = schedule_slot(deployment, moment) if on_schedule else [str(flow_run.id)]
     run_id, earlier = find_slot_run(store, slot)
+    if waiting.is_woken(flow_run):
+        if not earlier or earlier.id != run_id:
+            raise UsageError(f"run {run_id}, for which this flow run waited, is not in the store")
+        return planner.stored_job(earlier, {}, scratch)
     incremental = (given.get("settings") or {}).get("incremental")
     inputs.check_output(given.get("output"), incremental=bool(incremental))
     if output := given.get("output"):

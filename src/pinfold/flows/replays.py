@@ -3,6 +3,7 @@
 import os
 import sys
 import zipfile
+from dataclasses import replace
 
 from pinfold import hashes
 from pinfold.bundles import transfer
@@ -75,20 +76,27 @@ def _replays_on_its_own_wheel(run: runs.Run, job: Job, problem: str) -> bool:
 
 
 def reuse_or_run(
-    job: Job, results_md5: str | None, wait_for_server: launcher.WaitForServer
+    job: Job, results_md5: str | None, wait_for_server: launcher.WaitForServer, *, wait: bool = True
 ) -> tuple[Job, AttemptResult]:
     """Replay a run that has done this job already. Only where there is none is it done live."""
-    if not (earlier := _find_reusable(job, results_md5)):
-        logger.info("No run has this bundle and input yet, so this one is live")
-        return job, launcher.run_live(job, wait_for_server)
+    found = _ended_attempts(job)
+
+    def live(why: str) -> tuple[Job, AttemptResult]:
+        if waits := _find_waiting(job, found):
+            logger.info(f"Run {waits.id} waits with this bundle and input, so it is resumed")
+        else:
+            logger.info(f"{why}, so this one is live")
+        chosen = replace(job, plan=waits.plan) if waits else job
+        return chosen, launcher.run_live(chosen, wait_for_server, wait=wait)
+
+    if not (earlier := _find_reusable(job, found, results_md5)):
+        return live("No run has this bundle and input yet")
     if earlier.end and earlier.end.unrecorded_connections:
-        logger.info(f"Run {earlier.id} made unrecorded connections, so this one is live")
-        return job, launcher.run_live(job, wait_for_server)
+        return live(f"Run {earlier.id} made unrecorded connections")
     reused = planner.replay_job(earlier, job.settings.model_dump(), job.scratch / "reused")
     result = replay(reused, wait_for_server)
     if result.divergence and result.divergence.refused_connection:
-        logger.info(f"Run {earlier.id} cannot be replayed offline, so this one is live")
-        return job, launcher.run_live(job, wait_for_server)
+        return live(f"Run {earlier.id} cannot be replayed offline")
     if result.divergence:
         raise PinfoldError(
             f"run {earlier.id} no longer replays: {result.divergence.reason}; "
@@ -97,19 +105,38 @@ def reuse_or_run(
     return reused, result
 
 
-def _find_reusable(job: Job, results_md5: str | None) -> runs.Run | None:
-    """A successful run of this bundle on this input: the one with those results, or the first."""
+def _ended_attempts(job: Job) -> list[runs.Run]:
+    """Of the runs of this bundle on this input."""
     plan, store = job.plan, job.store
     markers = store.keys(runs.ended_prefix(plan.flow, plan.bundle_id, plan.input.sha256))
     found = [runs.load(store, runs.listed_run(key), runs.ended_attempt(key)) for key in markers]
     for run in found:
         if run.end is None:
             raise DamageError(f"the end record of run {run.id} is missing; see: pinfold verify")
+    return found
+
+
+def _find_waiting(job: Job, found: list[runs.Run]) -> runs.Run | None:
+    """A run that waits with this very job. A second one would buy and ask for it all again."""
+    same = {"purpose", "actions", "dry_run", "channel"}
+    for run in found:
+        if (
+            run.status == "waiting"
+            and run.plan.model_dump(include=same) == job.plan.model_dump(include=same)
+            and run.start.settings.get("output") == job.settings.output
+            and run.start.attempt == run.folder.attempts()
+        ):
+            return run
+    return None
+
+
+def _find_reusable(job: Job, found: list[runs.Run], results_md5: str | None) -> runs.Run | None:
+    """A successful run: the one with those results, or the first."""
     ranked = [
         ((bool(end.unrecorded_connections), end.results.md5 != results_md5, end.ended_at), run)
         for run in found
         if run.status == "succeeded" and (end := run.end) and end.results
         # A run that took no action cannot stand in for one that is meant to.
-        if run.plan.purpose == "run" and (run.plan.actions or not plan.actions)
+        if run.plan.purpose == "run" and (run.plan.actions or not job.plan.actions)
     ]
     return min(ranked, key=lambda pair: pair[0])[1] if ranked else None

@@ -13,7 +13,7 @@ from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 import prefect
@@ -28,8 +28,12 @@ from prefect.context import (
     serialize_context,
 )
 from prefect.utilities.callables import parameter_schema
+from prefect.utilities.timeout import timeout
 
 from pinfold import log
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _HOOKS = ("completion", "failure", "cancellation", "crashed", "running")
 _BUSY_PAUSES = (0.1, 0.2, 0.3, 0.4, 0.5)
@@ -46,9 +50,29 @@ def without_side_effects(flow: prefect.Flow[..., Any], **options: Any) -> Any:
     """A copy of the flow with no retry, time limit or hook. `with_options` cannot remove those."""
     plain = flow.with_options(retries=0, **options)
     plain.timeout_seconds = None
-    for event in _HOOKS:
-        setattr(plain, f"on_{event}_hooks", [])
+    remove_hooks(plain)
     return plain
+
+
+def remove_hooks(flow: prefect.Flow[..., Any]) -> None:
+    for event in _HOOKS:
+        setattr(flow, f"on_{event}_hooks", [])
+
+
+def move_time_limit(flow: prefect.Flow[..., Any], function: Callable[P, T]) -> Callable[P, T]:
+    """Take the flow's time limit off it, and put it on each call of the function."""
+    seconds, flow.timeout_seconds = flow.timeout_seconds, None
+
+    def limited(*args: P.args, **kwargs: P.kwargs) -> T:
+        with timeout(seconds):
+            return function(*args, **kwargs)
+
+    return limited
+
+
+def result_of(state: Any) -> Any:
+    """The data of a state that a flow has returned. `State.result` refuses one that is paused."""
+    return state.data.result
 
 
 def _stand_in() -> None:

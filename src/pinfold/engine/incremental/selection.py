@@ -6,6 +6,7 @@ from itertools import islice
 
 from pinfold import tables
 from pinfold.databases.address import TableAddress
+from pinfold.engine.incremental import holds
 from pinfold.engine.incremental.checkpoints import current_state
 from pinfold.engine.incremental.state import State
 from pinfold.log import logger
@@ -34,10 +35,14 @@ class PendingRows:
 
     def _filter(self, rows: Iterable[tables.Row], settings: Incremental) -> Iterator[tables.Row]:
         given_up, first = 0, ""
+        # Before the log is read: a run that ends meanwhile is then in one of the two.
+        holders = holds.holders(self._store, settings.scope)
         with current_state(self._store, settings.scope, save=False) as state:
             if settings.scope.table:
                 _compare_with_table(state, TableAddress.parse(settings.scope.table))
             state.drop_void()
+            for run in holders:
+                holds.apply(run, state)
             for row, errors in _with_errors(state, iter(rows)):
                 if errors is not None and errors <= settings.retry_errored:
                     yield row
