@@ -118,7 +118,13 @@ def _waiting_lines(job: Job, run: runs.Run) -> Iterator[result_rows.ResultLine]:
     # What waits for the part `a/1` waits for the input item `a`.
     waiting = IdSet(item for parts in asked for item in accumulate(parts, "{}/{}".format))
     done = holds.items_with_results(job.results)
-    empty = {"agent": None, "output": None, "earlier": {}, "violations": [], "error": None}
+    empty: result_rows.ResultLine = {
+        "output": None,
+        "violations": [],
+        "error": None,
+        "agent": None,
+        "earlier": {},
+    }
     with job.input.open("rb") as file:
         for item in (json.loads(line)["id"] for line in file):
             if item in waiting and item not in done:
