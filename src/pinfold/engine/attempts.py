@@ -18,6 +18,7 @@ from pinfold.engine.context import RunContext, WorkerFactory
 from pinfold.engine.incremental import holds
 from pinfold.engine.job import AttemptResult, Job
 from pinfold.engine.lineage import Lineage
+from pinfold.engine.steps.action import with_decisions
 from pinfold.engine.steps.items import Items, Results
 from pinfold.engine.tally import RunFailure
 from pinfold.environments import snapshot, wheels
@@ -143,7 +144,7 @@ class AttemptRunner:
             raise UsageError(f"the flow {job.plan.flow} must return the Results of an agent")
         if job.plan.purpose != "trial" and not run.waits:
             _warn_of_what_is_dropped(run, results._lineage)
-        return results
+        return with_decisions(run, results)
 
     def _call_function(self) -> object:
         job, function = self.job, loader.function_of(self.flow)
