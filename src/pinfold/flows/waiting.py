@@ -61,7 +61,12 @@ def _attempt(job: Job, attempt: Attempt, after: int) -> Run:
     run = runs.load(job.store, end.run_id, end.attempt)
     # An earlier attempt may have sent batches, though this one asked live.
     if not end.waiting and (job.in_batches or end.attempt > 1):
-        rounds.clean_up(job, run)
+        try:
+            rounds.clean_up(job, run)
+        except PinfoldError as error:
+            logger.warning(
+                f"a provider may still have files: {error}; try: pinfold cancel {run.id}"
+            )
     return run
 
 
