@@ -9,8 +9,9 @@ from datetime import timedelta
 
 import pytest
 
+from harness import erasure
 from harness.batch_endpoint import DROPPED, EXPIRED, LOST, MISSING, BatchEndpoint
-from harness.batched import PROVIDERS, Batched, script
+from harness.batched import Batched, script
 from harness.endpoint import Fail
 from pinfold.engine.batches import collecting, rounds
 from pinfold.errors import UsageError
@@ -21,7 +22,8 @@ from pinfold.models.batches.openai_api import OpenAIBatches
 from pinfold.recording.reader import Recording, segment_names
 from pinfold.store import audit, local
 
-BOTH = pytest.mark.parametrize("api", ["chat", "messages"])
+slow = pytest.mark.slow
+BOTH = pytest.mark.parametrize("api", ["chat", pytest.param("messages", marks=slow)])
 LIVE, HALF = 0.11, 0.055
 
 
@@ -62,7 +64,9 @@ def recorded(run):
     return b"".join(gzip.decompress(run.folder.segment(n)) for n in segment_names(run.folder))
 
 
-@pytest.mark.parametrize("api", PROVIDERS)
+@pytest.mark.parametrize(
+    "api", ["chat", *(pytest.param(api, marks=slow) for api in ("responses", "messages"))]
+)
 def test_two_agents_give_the_live_results_at_half_the_cost_in_the_fewest_rounds(
     project, provider, api
 ):
@@ -83,6 +87,7 @@ def test_two_agents_give_the_live_results_at_half_the_cost_in_the_fewest_rounds(
     assert not checked.problems
 
 
+@slow
 def test_a_stream_that_the_sdk_asks_for_is_answered_from_a_batch(project, provider):
     model = {"name": "claude-sonnet-5-5", "stream": True}
     run = project.start("two", ["1"], "messages", model)
@@ -97,6 +102,7 @@ def test_a_large_step_tries_one_request_live_and_uses_its_answer(project, provid
     assert run.end.usage.cost == total_cost(project) == pytest.approx(LIVE + 3 * HALF)
 
 
+@slow
 def test_a_step_whose_requests_are_refused_live_sends_no_batch(project, provider):
     provider.script = lambda _: Fail(400, message="temperature is out of range")
     run = project.start(
@@ -107,6 +113,7 @@ def test_a_step_whose_requests_are_refused_live_sends_no_batch(project, provider
     assert "temperature is out of range" in run.end.reason
 
 
+@slow
 def test_a_probe_whose_reply_is_lost_is_not_bought_again_until_a_resume(project, provider):
     provider.faults["live"] = [LOST]
     run = project.start("read", numbers(3), batch_probe=3)
@@ -134,7 +141,8 @@ def test_failed_lines_join_the_next_round_for_as_long_as_that_may_help(project, 
     assert amounts(project, project.resume(run)) == [1, 2, 3, 4, None]
 
 
-@BOTH
+@slow
+@pytest.mark.parametrize("api", ["chat", "messages"])
 def test_a_round_is_split_at_the_limits_on_count_and_bytes(project, provider, api, monkeypatch):
     kind, name = (OpenAIBatches, "openai") if api == "chat" else (AnthropicBatches, "anthropic")
     for limit, value in ("max_requests", 3), ("max_bytes", 10_000):
@@ -165,6 +173,7 @@ def test_no_lost_reply_buys_a_request_twice(project, provider, api):
     assert (provider.faults["create"], provider.leftovers) == ([], [])
 
 
+@slow
 def test_a_batch_that_may_be_anothers_is_waited_for_and_left_alone(project, provider, caplog):
     provider.hold = True
     other = project.start("read", ["7", "8"], "messages", wait=False)
@@ -195,7 +204,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize(("api", "seed"), [("chat", 1), ("messages", 2)])
+@pytest.mark.parametrize(("api", "seed"), [("chat", 1), pytest.param("messages", 2, marks=slow)])
 def test_a_process_that_dies_at_any_write_between_attempts_buys_nothing_twice(
     project, provider, api, seed, monkeypatch
 ):
@@ -291,6 +300,7 @@ def test_function_agents_take_part_and_one_that_catches_the_wait_buys_nothing_el
         ("by_capability", "own", "a model of its own cannot use batches", 0),
     ],
 )
+@slow
 def test_what_cannot_take_part_is_refused_by_name(project, provider, flow, text, reason, bought):
     run = project.start(flow, [text])
 
@@ -298,11 +308,13 @@ def test_what_cannot_take_part_is_refused_by_name(project, provider, flow, text,
     assert total_cost(project) == pytest.approx(bought * HALF)
 
 
+@slow
 def test_another_provider_is_refused_before_the_run_begins(project):
     with pytest.raises(UsageError, match=r"default.yaml.*no batch API for the provider ollama"):
         project.start("read", ["1"], "ollama")
 
 
+@slow
 def test_a_file_is_sent_whole_and_is_not_stored_again(project, provider):
     folder = project.pdfs({"a.pdf": "page 1"})
     run = project.start("look", folder)
@@ -311,3 +323,23 @@ def test_a_file_is_sent_whole_and_is_not_stored_again(project, provider):
     assert (run.status, sizes(provider)) == ("succeeded", [1])
     assert content.decode() in json.dumps(provider.requests[0].body)
     assert content not in recorded(run)
+
+
+@slow
+def test_a_request_that_holds_a_secret_goes_live_as_it_is(project, provider, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "Copy each digit")  # It is in the prompt.
+    run = project.start("read", ["1"])
+
+    assert (sizes(provider), "Copy each digit" in json.dumps(provider.live)) == ([], True)
+    assert b"Copy each digit" not in recorded(run)
+
+
+def test_an_erasure_takes_questions_and_answers_and_keeps_their_cost(project, provider):
+    provider.script = lambda asked: {"amount": 918273645 if "Zebulon" in asked.text else 1}
+    project.start("read", ["Zebulon Quirk", "2"])
+    assert erasure.traces(project.store, "918273645")
+
+    erasure.erase(project.store, "id=1")
+
+    assert erasure.traces(project.store, "Zebulon", "918273645") == []
+    assert (erasure.problems(project.store), total_cost(project)) == ([], pytest.approx(2 * HALF))

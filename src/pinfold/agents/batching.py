@@ -116,7 +116,7 @@ class Batching:
 
     def check_repeatable(self, tape: Tape, most_calls: int | None) -> None:
         """Stop an item whose requests change from attempt to attempt: it would buy for ever."""
-        paid = self.recording.paid_answers(tape.step, tape.item) if self.recording else 0
+        paid = self.recording.paid_rounds(tape.step, tape.item) if self.recording else 0
         used = any(call.kind == "model" for call in tape.calls)
         if (paid >= 2 and not used) or (most_calls and paid > most_calls):
             raise _refusal(

@@ -23,7 +23,7 @@ from pinfold.records.impacts import Impact
 from pinfold.records.recording import Reply, Usage
 from pinfold.records.restatements import REHEARSAL
 from pinfold.records.runs import OMITTED_IF_NONE
-from pinfold.store import Store, evidence, runs
+from pinfold.store import Store, batches, evidence, runs
 from pinfold.store.objects import in_parallel
 
 KEYS = ("day", "month", "flow", "channel", "kind")
@@ -148,7 +148,9 @@ def _charges(store: Store, only: RunFilter) -> Iterator[_Charge]:
 
 
 def _unfinished(run: runs.Run) -> bool:
-    return not run.end or run.end.status in ("interrupted", "waiting") or run.end.cut_short
+    if not run.end or run.end.status in ("interrupted", "waiting") or run.end.cut_short:
+        return True
+    return run.end.attempt > 1 and any(each.is_open for each in batches.load(run.folder))
 
 
 def _listed(

@@ -154,8 +154,9 @@ class Recording:
         query = "SELECT attempt, line FROM answers WHERE id = ? ORDER BY paid DESC, batch"
         return [(n, Answer.model_validate_json(line)) for n, line in self._rows(query, question_id)]
 
-    def paid_answers(self, step: str, item: str) -> int:
-        query = "SELECT count(DISTINCT id) FROM answers WHERE step = ? AND item = ? AND paid"
+    def paid_rounds(self, step: str, item: str) -> int:
+        """In how many attempts the item asked something that was then answered and paid for."""
+        query = "SELECT count(DISTINCT attempt) FROM answers WHERE step = ? AND item = ? AND paid"
         return int(self._rows(query, step, item)[0][0])
 
     def replies(self) -> Iterator[tuple[str, Reply]]:

@@ -13,6 +13,8 @@ ANSWERS = "answers"
 """What follows the attempt's number in the name of a segment of answers."""
 
 Api = Literal["chat", "responses", "messages"]
+BatchOutcome = Literal["ended", "refused", "not created", "queue full", "throttled"]
+"""After the first two, each question has its answer. After the others, none has."""
 
 
 class Destination(Part):
@@ -100,10 +102,8 @@ class Doubt(Record):
 
 
 class Closing(Record):
-    outcome: Literal["ended", "refused", "not created", "queue full", "throttled"]
-    """After the first two, each question has its answer. After the others, none has."""
+    outcome: BatchOutcome
     at: datetime
-    reason: str = ""
 
     @property
     def has_answers(self) -> bool:

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
-from typing import Any
 
 from pinfold.engine.job import Job
 from pinfold.errors import require
 from pinfold.models import prices, wire_formats
 from pinfold.models.batches.api import PATHS, BatchApi
 from pinfold.recording.reader import Recording
-from pinfold.records.batches import Answer, Closing, Destination, Result
+from pinfold.records.batches import Answer, BatchOutcome, Closing, Destination, Result
 from pinfold.records.recording import COST_FIELDS, Reply
 from pinfold.secrets import Secrets
 from pinfold.store import batches, rewrites, runs
@@ -54,9 +53,8 @@ class RunBatches(ExitStack):
 
         return OpenAIBatches(pointer, to)
 
-    def close_batch(self, batch: StoredBatch, outcome: Any, reason: str = "") -> None:
-        at = self.job.store.steady_time()
-        batch.close(Closing(outcome=outcome, at=at, reason=self.secrets.clean(reason)))
+    def close_batch(self, batch: StoredBatch, outcome: BatchOutcome) -> None:
+        batch.close(Closing(outcome=outcome, at=self.job.store.steady_time()))
 
     def answer_all(self, batch: StoredBatch, result: Result) -> None:
         self.store_answers(batch, (), result)

@@ -96,7 +96,8 @@ class Sender:
         for each in unsent:
             wanted = reserved + (each.at_most or Amount())
             # As in a live run, one request may begin for as long as anything is left.
-            if not each.budget or _is_within(spent + wanted, each.budget) or not reserved.tokens:
+            needed = spent + wanted if reserved.tokens else spent
+            if not each.budget or _is_below(needed, each.budget):
                 reserved = wanted
                 chosen.append(each)
         if chosen and len(chosen) < len(unsent):
@@ -163,9 +164,8 @@ class Sender:
             run.close_batch(batch, "not created")
             return False
         run.store_answers(batch, [(question.id, result)])
-        run.close_batch(
-            batch, "refused" if error and not isinstance(error, errors.Declined) else "ended"
-        )
+        is_refused = error and not isinstance(error, errors.Declined)  # That is the item's verdict.
+        run.close_batch(batch, "refused" if is_refused else "ended")
         return True
 
     def _send_to(self, to: Destination, unsent: list[_Unsent]) -> bool:
@@ -207,7 +207,7 @@ class Sender:
     def _write(self, to: Destination, unsent: list[_Unsent], path: Path) -> _Draft:
         api, draft = self._run.api(to), _Draft()
         with path.open("wb") as file:
-            size = file.write(api.opening) + len(api.closing)
+            size = file.write(api.head) + len(api.tail)
             for each in unsent:
                 entry = api.entry(f"{each.id}-{draft.token}", self._body(each))
                 entry = (api.separator if draft.questions else b"") + entry
@@ -215,7 +215,7 @@ class Sender:
                     break
                 file.write(entry)
                 draft.questions.append(each)
-            file.write(api.closing)
+            file.write(api.tail)
         return draft
 
     def _body(self, question: _Unsent) -> Any:
@@ -238,24 +238,31 @@ class Sender:
                 raise _Overtaken
             creating = True
             batch.accept(provider_id := api.create(path, uploaded, draft.token))
-        except (errors.TransientError, errors.Throttled) as error:
-            if creating and not isinstance(error, errors.Throttled | errors.Unreachable):
-                warn_once(f"{error}; batch {batch.number} may exist, and will be looked for")
-                batch.doubt()
-            else:
-                warn_once(f"{error}; the batch was not created, and will be sent again")
-                run.close_batch(batch, "throttled")
-            return False
         except errors.ProviderError as error:
-            advice = "; if this endpoint has no batch API, run with --live" * (error.status == 404)
-            run.answer_all(batch, Result(kind="refused", response=f"{error}{advice}"))
-            return True
+            return self._not_confirmed(batch, error, creating=creating)
         except BaseException:
             batch.doubt()
             raise
         requests = counted(len(draft.questions), "request")
         logger.info(f"Sent batch {batch.number}: {requests} for {to.model}, as {provider_id}")
         return True
+
+    def _not_confirmed(
+        self, batch: StoredBatch, error: errors.ProviderError, *, creating: bool
+    ) -> bool:
+        is_passing = isinstance(error, errors.TransientError | errors.Throttled)
+        is_refusal = 400 <= (error.status or 0) < 500 and error.status not in (408, 409)
+        if creating and not (is_refusal or isinstance(error, errors.Unreachable)):
+            warn_once(f"{error}; batch {batch.number} may exist, and will be looked for")
+            batch.doubt()
+        elif is_passing:
+            warn_once(f"{error}; the batch was not created, and will be sent again")
+            self._run.close_batch(batch, "throttled")
+        else:
+            advice = "; if it has no batch API, run with --live" if error.status == 404 else ""
+            self._run.answer_all(batch, Result(kind="refused", response=f"{error}{advice}"))
+            return True
+        return False
 
     def _answer(self, questions: list[_Unsent], result: Result) -> None:
         if questions:
@@ -280,5 +287,5 @@ class Sender:
         raise _Overtaken
 
 
-def _is_within(amount: Amount, budget: Amount) -> bool:
-    return amount.tokens <= (budget.tokens or math.inf) and amount.usd <= (budget.usd or math.inf)
+def _is_below(amount: Amount, budget: Amount) -> bool:
+    return amount.tokens < (budget.tokens or math.inf) and amount.usd < (budget.usd or math.inf)

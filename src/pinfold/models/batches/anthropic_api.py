@@ -21,7 +21,7 @@ _COUNTS = ("processing", "succeeded", "errored", "canceled", "expired")
 
 class AnthropicBatches(BatchApi):
     max_requests, max_bytes = 100_000, 256_000_000
-    opening, separator, closing = b'{"requests":[', b",", b"]}"
+    head, separator, tail = b'{"requests":[', b",", b"]}"
 
     def __init__(self, pointer: Pointer, to: Destination) -> None:
         super().__init__(anthropic, anthropic.Anthropic, pointer, to)

@@ -71,7 +71,7 @@ class BatchApi(ABC):
 
     max_requests: int
     max_bytes: int
-    opening = separator = closing = b""
+    head = separator = tail = b""
     """What a batch's file has before, between and after its entries."""
 
     def __init__(self, sdk: Any, client: Any, pointer: Pointer, to: Destination) -> None:

@@ -24,7 +24,7 @@ def _file_name(token: str) -> str:
 
 class OpenAIBatches(BatchApi):
     max_requests, max_bytes = 50_000, 200_000_000
-    separator = closing = b"\n"
+    separator = tail = b"\n"
 
     def __init__(self, pointer: Pointer, to: Destination) -> None:
         super().__init__(openai, openai.OpenAI, pointer, to)
@@ -37,7 +37,7 @@ class OpenAIBatches(BatchApi):
     def upload(self, file: Path, token: str) -> str:
         with self._errors(), file.open("rb") as content:
             named = (_file_name(token), content)
-            return str(self._writer.files.create(file=named, purpose="batch").id)
+            return str(self._writer.files.create(file=named, purpose="batch").to_dict()["id"])
 
     def create(self, file: Path, uploaded: str | None, token: str) -> str:
         with self._errors():
@@ -47,7 +47,7 @@ class OpenAIBatches(BatchApi):
                 completion_window="24h",
                 metadata={"pinfold": token},
             )
-            return "".join(batch.id)  # A reply without one raises.
+            return str(batch.to_dict()["id"])
 
     def search(self, token: str, requests: int, since: datetime, others: set[str]) -> Search:
         with self._errors():
