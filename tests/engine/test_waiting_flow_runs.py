@@ -1,11 +1,13 @@
 """What Prefect is told of a run that waits. The server is real, and the worker is this process."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
 
 import prefect
 import pytest
+from prefect.exceptions import Abort, CancelledRun, FailedRun
 from prefect.flow_engine import run_flow
 
 import pinfold
@@ -82,7 +84,8 @@ class Scene:
         """As a worker would once the flow run is due."""
         self.client.set_flow_run_state(self.id, prefect.states.Pending(), force=True)
         flow = prefect.Flow(lambda: launcher.run_deployed(self.job), **self.options)
-        run_flow(flow, self.client.read_flow_run(self.id), return_type="state")
+        with suppress(Abort, CancelledRun, FailedRun):
+            run_flow(flow, self.client.read_flow_run(self.id))
         return self.client.read_flow_run(self.id)
 
     def command(self, **options):

@@ -124,7 +124,7 @@ def _summary(end: End) -> dict[str, Any]:
 
 
 def run_deployed(job: Job) -> object:
-    """One try of a deployment's flow run. It returns a Prefect state where the run waits.
+    """One try of a deployment's flow run. A run that waits gives up the worker.
 
     The flow is imported again from the bundle: Prefect has loaded its file under a name of its
     own, which no later undo could import.
@@ -149,7 +149,7 @@ def run_deployed(job: Job) -> object:
             run, problem = found, f". The last look failed: {error}"
         if run.status in ("waiting", "running"):
             message = f"{_news(run)}{problem}. To stop it: pinfold cancel {run.id}"
-            return flow_runs.scheduled(run.id, waiting.next_look(run), message)
+            flow_runs.reschedule(run.id, waiting.next_look(run), message)
         flow_runs.end_wait()
         return _conclude(runner, run)
 

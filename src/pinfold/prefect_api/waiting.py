@@ -6,7 +6,7 @@ will, and is given the run's last state by whoever ends the run.
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import httpx
 from prefect import get_client, states
@@ -14,7 +14,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun, State
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.context import FlowRunContext
-from prefect.exceptions import PrefectException
+from prefect.exceptions import Abort, PrefectException
 
 from pinfold.log import logger
 from pinfold.prefect_api import internals, outages, server
@@ -52,12 +52,16 @@ def is_woken(flow_run: FlowRun | None = None) -> bool:
     return _TAG in (flow_run or _current()).tags
 
 
-def scheduled(run_id: str, at: datetime, message: str) -> State[Any]:
-    """The state for a deployment's flow to return."""
+def reschedule(run_id: str, at: datetime, message: str) -> NoReturn:
+    """Leave a deployment's flow, for a worker to start it again at that time."""
     # Prefect counts no try for a flow run that is `resuming`. After a retry within this process,
     # it gives the flow run to no worker until `retry_type` changes.
     _update(_current(), _TAG, _RUN_TAG + run_id, resuming=True, retry_type="reschedule")
-    return states.Scheduled(name=NAME, scheduled_time=at, message=message)
+    state = states.Scheduled(name=NAME, scheduled_time=at, message=message)
+    with get_client(sync_client=True) as client:
+        _current().state = client.set_flow_run_state(_current().id, state).state
+    # A flow that returned this state would exit with an error, which its worker calls a crash.
+    raise Abort(message)
 
 
 def paused(run_id: str, message: str, result: object = None) -> State[Any]:
@@ -80,7 +84,7 @@ def _final_state(run: Run) -> State[Any]:
     kinds = {"succeeded": states.Completed, "failed": states.Failed, "crashed": states.Crashed}
     reason = f": {run.end.reason}" if run.end and run.end.reason else ""
     message = f"Run {run.id} went on outside this flow run, and its status is {run.status}{reason}"
-    state: State[Any] = kinds.get(run.status, states.Cancelled)(message=message)
+    state: State[Any] = kinds.get(run.status, states.Cancelled)(message=message, data=message)
     return state
 
 
