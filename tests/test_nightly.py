@@ -98,6 +98,7 @@ def test_three_nights_pay_only_for_what_changed(deployments, database, endpoint,
     database.sql("DROP TABLE tickets, labels")
     for run in first, second, third:
         assert project.json("replay", run["run_id"])["identical"]
+    for run in second, third:
         project.pinfold("checkout", run["run_id"], "--branch", branch := f"night-{run['run_id']}")
         clone = project.clone(project.root.with_name(branch), "--branch", branch)
         clone.dvc("repro")

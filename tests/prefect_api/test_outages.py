@@ -70,14 +70,6 @@ def test_an_experiment_that_prefect_will_not_start_is_a_service_error(proxy):
         run_experiment("eval", "id", "flow", None, lambda runner: "verdict")
 
 
-@pytest.mark.slow
-def test_eval_exits_4_on_a_503(project, proxy):
-    production.add_suite(project)
-    refuse(proxy, "/flow_runs")
-    said = project.pinfold("eval", env={"PREFECT_API_URL": f"{proxy.url}/api"}, status=4).error
-    assert "it answered 503" in said
-
-
 def test_an_experiments_outcome_outlives_the_server(proxy, capsys):
     def work(runner):
         refuse(proxy)

@@ -50,17 +50,14 @@ def launch(
         wait_for_server()
         logger.info(title)
         command = _CommandFlow(runner, wait=wait)
-        with outages.flow_run(lambda: bool(command.run or runner.result or runner.superseded)):
+        with outages.flow_run(lambda: bool(command.result or runner.superseded)):
             state = command.flow(return_state=True)
     if runner.superseded:
         raise runner.superseded
-    if command.run:
-        if earlier and command.run.status != "waiting":
-            flow_runs.wake(command.run)
-        return _result_of(runner, command.run)
-    # After an attempt that waits, the failure is that its batches could not be sent.
-    if runner.result and not runner.result.end.waiting:
-        return runner.result
+    if earlier and command.run and command.run.status != "waiting":
+        flow_runs.wake(command.run)
+    if result := command.result:
+        return result
     failure = state.result(raise_on_failure=False)
     raise failure if isinstance(failure, PinfoldError) else PinfoldError(state.message)
 
@@ -79,6 +76,14 @@ class _CommandFlow:
         self.flow, self._attempt = internals.with_function(flow, self._try), runner.attempt
         if runner.job.in_batches:  # The hours that a provider takes are not the flow's.
             self._attempt = internals.move_time_limit(self.flow, runner.attempt)
+
+    @property
+    def result(self) -> AttemptResult | None:
+        """None where the last try broke off, as when its batches could not be sent."""
+        if self.run:
+            return _result_of(self._runner, self.run)
+        last = self._runner.result
+        return last if last and not last.end.waiting else None
 
     def _try(self) -> object:
         job, self.run = self._runner.job, None
