@@ -292,7 +292,7 @@ def test_an_event_tells_of_each_request_and_decision_once_and_of_nothing_in_it(
         refunds.start("refunds", {"secret-a": 512, "secret-b": 612})
     refunds.resume()
     refunds.resume()
-    refunds.decide("secret-a", reason="secret", amount=3000)
+    assert refunds.decide("secret-a", reason="secret", amount=3000).goes_on == approver_has_a_server
     refunds.resume()
     refunds.resume()
 

@@ -179,6 +179,7 @@ class Refunds(Ledgers):
         self.bank.do, self.bank.undo = lambda *effect: self.done.append(effect), self.undone.append
         monkeypatch.setattr(events, "emit", lambda *event: not self.events.append(event))
         monkeypatch.setattr(events, "has_server", lambda: False)
+        monkeypatch.setattr("pinfold.prefect_api.waiting.wake", lambda run: True)
         return self
 
     def start(self, flow, texts, *, actions=True, **settings):

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+import pinfold
+from harness import production
 from harness.projects import REPOSITORY
 from pinfold.errors import ServiceError
 from pinfold.store import Address, decisions
@@ -34,6 +36,15 @@ OF_RELEASES = {
 }
 OF_PEOPLE = {f"{decisions.run_prefix('a')}b/000001.json"}
 OF_GC = {"sweeps/a.json", "erasing/a", "erasures/1-a.json", "rewriting/commit.json"}
+BANK = """
+import os
+
+
+class BANK:
+    def do(*effect):
+        with open(os.environ["BANK"], "a") as file:
+            print(*effect, file=file)
+"""
 
 
 def allowed(operation, keys):
@@ -48,17 +59,21 @@ def allowed(operation, keys):
     return found
 
 
-def test_each_role_writes_and_deletes_only_its_keys(minio_bucket):
+def provision(bucket, url):
     if not shutil.which("mc"):
         pytest.skip("needs mc on PATH")
-    bucket, keys = minio_bucket, OF_RUNS | OF_RELEASES | OF_PEOPLE | OF_GC
-    url = f"{bucket.url}/team/pinfold?endpointurl={bucket.endpoint_url}"
     passwords = {f"{role.upper()}_PASSWORD": f"secret-of-{role}" for role in ROLES} | {
         "ADMIN_USER": os.environ["AWS_ACCESS_KEY_ID"],
         "ADMIN_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
     }
     command = [*ACCESS, "provision", bucket.endpoint_url, "--store", url]
     subprocess.run(command, env=os.environ | passwords, check=True)
+
+
+def test_each_role_writes_and_deletes_only_its_keys(minio_bucket):
+    bucket, keys = minio_bucket, OF_RUNS | OF_RELEASES | OF_PEOPLE | OF_GC
+    url = f"{bucket.url}/team/pinfold?endpointurl={bucket.endpoint_url}"
+    provision(bucket, url)
     bucket.client.put_object(Bucket=bucket.name, Key="team/other", Body=b"")
 
     def rights(role):
@@ -84,3 +99,42 @@ def test_write_once_adds_a_denial_and_nothing_else():
     assert same == plain
     assert denial["Effect"] == "Deny"
     assert "arn:aws:s3:::bucket/*.json" in denial["Resource"]
+
+
+@pytest.mark.slow
+def test_a_worker_waits_for_a_decision_that_only_an_approver_can_store(
+    project, endpoint, prefect_server, minio_bucket, tmp_path, monkeypatch
+):
+    from harness import refunds
+
+    store = f"{minio_bucket.url}/store?endpointurl={minio_bucket.endpoint_url}"
+    provision(minio_bucket, store)
+
+    def become(role):
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{minio_bucket.name}-{role}")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"secret-of-{role}")
+
+    refunds.write_project(project)
+    project.edit("flows/refunds.py", 'BANK = sys.modules.get("pinfold_test_bank")', BANK)
+    endpoint.script = refunds.answer
+    monkeypatch.setenv("PINFOLD_STORE", store)
+    monkeypatch.setenv("BANK", str(bank := tmp_path / "bank"))
+    become("worker")
+    client = pinfold.Client(project.root)
+    amounts = {"ann": 20, "bo": 500, "cy": 600}
+    rows = [{"id": x, "text": f"{x} wants {n}", "flagged": False} for x, n in amounts.items()]
+
+    run = client.run("refunds", rows, wait=False, batch=False)
+
+    assert (run.status, bank.read_text()) == ("waiting", "pay ann 20.0\n")
+    with pytest.raises(pinfold.PinfoldError, match="AccessDenied"):
+        client.approve(run.id, "bo")
+    become("approver")
+    project.pinfold("approve", run.id, "--item=bo", "--set=amount=80")
+    pinfold.Client(store).deny(run.id, "cy", reason="a duplicate")
+    become("worker")
+
+    assert client.run(resume=run.id).status == "succeeded"
+    assert bank.read_text() == "pay ann 20.0\npay bo 80.0\n"
+    assert production.event_about("pinfold.approval.requested", run_id=run.id, new=2)
+    assert production.event_about("pinfold.approval.decided", run_id=run.id, denied=1)

@@ -165,5 +165,9 @@ def _print_decided(report: "ApprovalReport") -> None:
     if decided := report.approved + report.denied:
         _print_decisions(decided)
     steps = [(f"pinfold approve {short}", "what is left")] if report.pending else []
-    resume = f"pinfold run --resume {short}", "go on now; a deployment's run does so by itself"
-    terminal.next_steps(*steps, resume)
+    if report.goes_on:
+        terminal.line("Its deployment goes on by itself.")
+        steps.append((f"pinfold show {short}", "how far it has come"))
+    else:
+        steps.append((f"pinfold run --resume {short}", "go on, unless a deployment will"))
+    terminal.next_steps(*steps)

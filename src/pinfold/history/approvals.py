@@ -82,6 +82,8 @@ class ApprovalReport(Part):
     pending: list[ApprovalRequest] = []
     lost: list[ApprovalRequest] = []
     """Those on which another decision came first."""
+    goes_on: bool = False
+    """Whether a deployment has been woken to carry the decisions out."""
 
     @property
     def error(self) -> PinfoldError | None:
@@ -167,12 +169,17 @@ class Ballot:
         results = in_parallel(add, zip(self._chosen, self._edits, strict=True))
         made = [each for won, each in results if won]
         lost = self._late + [each for won, each in results if not won]
-        if made and has_server:
-            approval_events.decided(
-                run.plan, [x.latest for x in made if x.latest], len(self._others)
-            )
+        more = {"lost": [ApprovalRequest.of(each) for each in lost]}
+        woken = bool(made) and has_server and self._tell_prefect(made)
         report = _report(run, self._waiting, made + self._others)
-        return report.model_copy(update={"lost": [ApprovalRequest.of(each) for each in lost]})
+        return report.model_copy(update=more | {"goes_on": woken})
+
+    def _tell_prefect(self, made: list[OpenRequest]) -> bool:
+        from pinfold.prefect_api.waiting import wake
+
+        stored = [each.latest for each in made if each.latest]
+        approval_events.decided(self._run.plan, stored, len(self._others))
+        return wake(self._run)
 
 
 def _in_order(waiting: WaitingActions) -> list[OpenRequest]:
