@@ -43,7 +43,7 @@ class ActionCall(NamedTuple):
 
 
 @dataclass
-class Intent(ABC):
+class IntendedActions(ABC):
     """What an item is about to set off. A step's and a model's differ in how they are corrected."""
 
     mapped: ClassVar[bool]
@@ -108,7 +108,7 @@ class Approvals:
         self._folder = runs.RunFolder(store, context.run_id)
         self._rollbacks = decisions.RollbackWatch(self._folder)
 
-    async def clear(self, tape: Tape, intent: Intent) -> Clearance:
+    async def clear(self, tape: Tape, intent: IntendedActions) -> Clearance:
         """Raises `Denied`, or `CallFailed`, which is also how an item waits."""
         clearance, names = Clearance(intent.calls), [each.action.name for each in intent.calls]
         if self._attempt == 1 and not any(name in intent.conditions for name in names):
@@ -131,7 +131,11 @@ class Approvals:
             clearance = Clearance(intent.corrected(edit) if edit else intent.calls, edit)
 
     def _uncleared(
-        self, tape: Tape, intent: Intent, calls: Sequence[ActionCall], last: ApprovalResult | None
+        self,
+        tape: Tape,
+        intent: IntendedActions,
+        calls: Sequence[ActionCall],
+        last: ApprovalResult | None,
     ) -> tuple[list[ActionCall], list[ActionCall]]:
         """The calls that need a person's word, and those that would, were their keys not done."""
         new = [x for x in calls if not tape.has("action", x.action.name, as_json(x.arguments))]
@@ -146,7 +150,7 @@ class Approvals:
             return new, []
         return [each for each in held if each not in done], done
 
-    async def _answer(self, intent: Intent, last: ApprovalResult | None) -> JsonValue:
+    async def _answer(self, intent: IntendedActions, last: ApprovalResult | None) -> JsonValue:
         after, refused = (last.number, last.refused) if last else (0, [])
         proposal = await threads.to_thread(partial(self._proposal, intent))
         decision = await threads.to_thread(partial(decisions.latest, self._store, proposal))
@@ -168,7 +172,7 @@ class Approvals:
             result = result.model_copy(update={field: judged})
         return result.model_dump(mode="json")
 
-    def _proposal(self, intent: Intent) -> Proposal:
+    def _proposal(self, intent: IntendedActions) -> Proposal:
         """As its question is stored, so that both have one id."""
         actions = [
             ProposedAction(name=x.action.name, key=self._key(x), arguments=as_json(x.arguments))

@@ -8,7 +8,7 @@ from pydantic import JsonValue, ValidationError
 
 from pinfold import threads
 from pinfold.actions.action import Action
-from pinfold.actions.approvals import ActionCall, Denied, Intent
+from pinfold.actions.approvals import ActionCall, Denied, IntendedActions
 from pinfold.actions.runner import ActionRunner
 from pinfold.agents.agent import Agent
 from pinfold.gate import parsing
@@ -23,7 +23,7 @@ from pinfold.records.recording import Correction, Failure, Violation
 
 
 @dataclass
-class ToolActions(Intent):
+class ToolActions(IntendedActions):
     """They are approved or denied together, since the answer may speak of them all."""
 
     mapped = False

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pydantic import JsonValue
 
 from pinfold import threads
-from pinfold.actions.approvals import ActionCall, Intent
+from pinfold.actions.approvals import ActionCall, IntendedActions
 from pinfold.agents.adapters.functions import FunctionAgent
 from pinfold.agents.agent import Agent
 from pinfold.agents.invocation import Invocation
@@ -26,7 +26,7 @@ _GATHERED = re.compile(r"\b(retrieved|tools|calls)\b")
 
 
 @dataclass
-class HeldItem(Intent):
+class HeldItem(IntendedActions):
     mapped = True
     run: RunContext
 
