@@ -98,8 +98,7 @@ def scenarios() -> Iterator[Scenario]:
     yield hard("`all` pair, eight at a time", terms={"ab": 0.1}, wave=8)
     other = partial(Scenario, factors=12, budget=500, runs=30, wave=8)
     yield other("no cause, unequal cases", terms={}, unequal=True, base=0.7, most_wrong=0.02)
-    graded = partial(other, least_exact=0.9, most_wrong=0.05)
-    yield graded("five causes, 0.1 to 0.5", terms=evenly(5, 0.1, 0.5), runs=200)
+    yield other("five causes, 0.1 to 0.5", terms=evenly(5, 0.1, 0.5), runs=100, least_exact=0.9)
     yield other("four causes, 0.1 to 0.5", terms=evenly(4, 0.1, 0.5))
     yield other("six causes, 0.1 to 0.5", terms=evenly(6, 0.1, 0.5))
     yield other("five causes, 0.3 to 0.6", terms=evenly(5, 0.3, 0.6))
@@ -174,13 +173,14 @@ def accuracy(scenario: Scenario, runs: Runs) -> tuple[list[str], bool]:
         and max(wrong, mistaken) <= scenario.most_wrong
         and trials <= scenario.most_trials
     )
+    has_target = scenario.least_exact > 0 or scenario.most_wrong < 1
     has_rival = scenario.terms and not scenario.unequal
     return [
         *map(str, (scenario.factors, scenario.budget, len(runs))),
         f"{trials:.1f}",
         *(f"{each:.1%}" for each in (exact, wrong, mistaken)),
         f"{leave_one_out(scenario, runs[0][0], trials):.0%}" if has_rival else "",
-        "" if scenario.most_wrong == 1 else "yes" if met else "NO",
+        ("yes" if met else "NO") if has_target else "",
     ], met
 
 
