@@ -42,6 +42,7 @@ has one.
 | 2 | bad usage, configuration or input, or a plan that needs `--yes` |
 | 3 | undecided |
 | 4 | an outside service failed |
+| 5 | the run [waits](waiting.md) for a batch or a person |
 | 130 | interrupted |
 
 | variable | effect |

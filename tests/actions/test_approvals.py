@@ -356,3 +356,40 @@ def test_the_command_and_the_client_need_only_the_store(refunds, monkeypatch):
     refunds.resume()
     assert amounts(refunds.results) == {"a": 150, "b": 160, "c": None, "d": 800}
     assert "waits for no person" in approve().stdout
+
+
+def test_a_denial_neither_fails_the_run_nor_is_tried_again(refunds):
+    refunds.start("escalated", {"a": 500})
+    refunds.decide(deny=True)
+
+    assert (refunds.resume().status, refunds.done) == ("succeeded", [])
+    assert refunds.results["a"]["status"] == "rejected"
+
+
+def test_a_computed_output_is_corrected_through_its_own_gate(refunds):
+    refunds.start("totals", {"a": "80|90"})
+    with pytest.raises(UsageError, match="positive"):
+        refunds.decide("a", amount=0)
+    refunds.decide("a", amount=80)
+
+    assert (refunds.resume().status, refunds.done) == ("succeeded", [("pay", "a", 80)])
+    assert amounts(refunds.results) == {"a": 80}
+    assert refunds.replays()
+
+
+def test_restate_leaves_what_a_person_corrected_and_says_what_now_waits(refunds):
+    refunds.release(refunds.good)
+    refunds.start("refunds", {"corrected": 500, "small": 20})
+    refunds.decide("corrected", amount=150)
+    refunds.resume()
+    refunds.release(refunds.older)
+    refunds.endpoint.script = lambda _: {"amount": 500}
+
+    report = refunds.restate(refunds.older)
+
+    assert (refunds.undone, report.exit_status) == ([20], 5)
+    assert [(each.item, each.detail) for each in report.left] == [
+        ("corrected", "a person corrected it")
+    ]
+    assert "it waits for approval of 1 item" in report.errors[0]
+    assert refunds.restate(refunds.older).runs == []

@@ -19,9 +19,12 @@ from pinfold.bundles.workspace import Origin
 from pinfold.engine import attempts, planner
 from pinfold.flows import waiting
 from pinfold.history import approvals, cases
+from pinfold.history.current_items import CurrentItems
 from pinfold.prefect_api import events
 from pinfold.records.releases import ReleaseEvidence
 from pinfold.releases import moves
+from pinfold.releases.restate.planning import RestatePlan
+from pinfold.releases.restate.restater import Restater
 from pinfold.store import channels, runs
 
 FLOWS = """
@@ -231,3 +234,14 @@ class Refunds(Ledgers):
         with transfer.publishing(pinned.bundle, self.store, None):
             arguments = flow, "production", seen, kind, pinned.bundle.id, origin, "it overpays"
             moves.move_channel(self.store, *arguments, ReleaseEvidence())
+
+    def restate(self, live):
+        def launch(job):
+            with attempts.prepare(job) as runner:
+                return runner.attempt()
+
+        releases = channels.history(self.store, "refunds", "production")
+        items = CurrentItems(self.store, releases, live.bundle.id, None, unfinished=True)
+        return Restater(RestatePlan(self.store, releases, live, items, undoes=True), {}).apply(
+            launch
+        )

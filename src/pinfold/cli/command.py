@@ -28,7 +28,7 @@ GROUPS = {
     "Projects": ["init", "build", "doctor"],
     "Runs": ["run", "cancel", "runs", "show", "diff", "report"],
     "Rebuilding a run": ["replay", "rerun", "checkout"],
-    "Actions": ["undo", "settle"],
+    "Actions": ["approve", "undo", "settle"],
     "Evals": ["eval", "cases"],
     "Releases": ["plan", "promote", "rollback", "restate", "history", "diagnose", "watch"],
     "Scheduling": ["deploy", "serve", "backfill"],

@@ -102,7 +102,7 @@ def watch(
     channel: options.ChannelOpt = "production",
     undo: Annotated[bool, Option("--undo", help="Undo the bad runs' actions.")] = False,
     reprocess: Annotated[
-        bool, Option("--reprocess", help="Run the bad runs' input on the restored bundle.")
+        bool, Option("--reprocess", help="Restate the bad runs' items on the restored bundle.")
     ] = False,
 ) -> Output:
     """Check a channel's runs once, and roll back a release proved bad."""

@@ -261,8 +261,9 @@ def _end(
         stored["earlier"] = {
             name: hashes.sha256(job.store.get(folder.prefix + name)) for name in folder.records()
         }
+    has_new_steps = any(each.kind not in _FORMAT_1_STEPS for each in run.tallies)
     end = End(
-        format=2 if waits or any(each.kind not in _FORMAT_1_STEPS for each in run.tallies) else 1,
+        format=2 if waits or run.waits.earlier or has_new_steps else 1,
         waiting=waits,
         run_id=job.plan.run_id,
         attempt=run.attempt,

@@ -24,6 +24,7 @@ from pinfold.engine.lineage import Computed
 from pinfold.engine.loader import AgentLoader
 from pinfold.engine.tally import StepTally
 from pinfold.errors import ServiceError, UsageError
+from pinfold.gate.verdict import Gate
 from pinfold.models.client import ModelClient, connections_for
 from pinfold.prefect_api import internals
 from pinfold.processes import children
@@ -95,6 +96,8 @@ class RunContext:
         self.computed: list[Computed] = []
         self.output_policies: dict[str, str | None] = {}
         """For each output that `with_output` has computed, the name of its policy."""
+        self.output_gates: dict[str, Gate | None] = {}
+        """And its gate, which a person's correction of it must pass."""
         self.live_calls = 0
         self.stopped = False
         """Whether an item has met something that is no fault of its own, such as a spent budget."""

@@ -10,6 +10,7 @@ from pinfold.bundles.output_fields import EnumeratedFields, values_at
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import PinfoldError, ServiceError
 from pinfold.items import Stop
+from pinfold.records.approvals import is_denial
 from pinfold.records.recording import Failure, Outcome, Usage
 from pinfold.records.runs import ActionCounts, Counts, Escalation, StepKind, StepSummary
 
@@ -68,7 +69,7 @@ class StepTally:
         """Items that an earlier run did beside these, and that a restatement has left alone."""
         self.values: ValueTally | None = None
         self._escalated, self._rescued, self._escalation_usage = IdSet(), IdSet(), Usage()
-        self._stopping = 0
+        self._stopping = self._denied = 0
         self._first_error: Failure | None = None
         self._first_stop: Failure | None = None
 
@@ -78,6 +79,7 @@ class StepTally:
         self._answered_by.update(outcome.answered_by)
         self._fallbacks.update(outcome.fallbacks)
         self._catches.update(outcome.catches)
+        self._denied += is_denial(outcome.violations)
         if self.values and outcome.status == "accepted":
             self.values.add(outcome.output)
         for action, effect in outcome.effects:
@@ -98,6 +100,7 @@ class StepTally:
         """A later step's answer has replaced this stop. None makes up for an action or a budget."""
         failure = stop.failure
         final = self.kind == "action" or (failure and failure.kind == "stopped")
+        final = final or is_denial(stop.violations)
         if not final and self._rescued.add(stop.item):
             self._outages -= bool(failure and failure.kind in ("service", "timeout"))
             self._stopping -= bool(failure and failure.stops_the_run)
@@ -129,7 +132,7 @@ class StepTally:
             kind = ServiceError if stop.kind == "service" else PinfoldError
             return RunFailure(f"{self.name}: {stop.message}", kind.exit_status)
         counts = self.counts
-        failed = counts.rejected + counts.errored - len(self._rescued)
+        failed = counts.rejected + counts.errored - len(self._rescued) - self._denied
         if not failed or failed / (counts.total + self.beside) <= self._tolerance:
             return None
         reason = f"{self.name}: {failed:,} of {counts.total:,} items were not accepted"

@@ -15,6 +15,10 @@ DENIED = "denied"
 """The code of that rule's violation."""
 
 
+def is_denial(violations: list[Violation]) -> bool:
+    return any(each.code == DENIED for each in violations)
+
+
 class ProposedAction(Part):
     name: str
     key: str

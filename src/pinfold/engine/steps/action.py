@@ -16,7 +16,7 @@ from pinfold.engine.steps.base import Predicate, Step, every_item
 from pinfold.engine.steps.decided import Decided
 from pinfold.engine.steps.held_item import HeldItem
 from pinfold.engine.steps.items import Results
-from pinfold.engine.tally import RunFailure, StepTally
+from pinfold.engine.tally import StepTally
 from pinfold.errors import UsageError
 from pinfold.gate.approval import ApprovalConditions
 from pinfold.gate.verdict import Locate
@@ -84,15 +84,11 @@ class ActionHandle:
 
 
 class ActionTally(StepTally):
-    """One failed effect fails the run. Only a person rejects an item here, and that does not."""
+    """One failed effect fails the run."""
 
     def __init__(self, name: str, decided: Decided) -> None:
         super().__init__(name, "action", tolerance=0)
         self.decided = decided
-
-    @property
-    def failure(self) -> RunFailure | None:
-        return super().failure if self.counts.errored else None
 
 
 def with_decisions(run: RunContext, results: Results) -> Results:

@@ -15,6 +15,7 @@ from pinfold.agents.limits import Meter
 from pinfold.agents.runner import Review
 from pinfold.agents.spec_loop import SpecLoop
 from pinfold.engine.context import RunContext
+from pinfold.gate.draft import Draft
 from pinfold.items import Item
 from pinfold.recording import scope
 from pinfold.recording.divergence import Diverged
@@ -33,8 +34,9 @@ class HeldItem(IntendedActions):
     def gate(self) -> GateExcerpt | str:
         if self.source != (last := [*self.item.outputs][-1]):
             return f"the output {last} was computed from it"
-        if self.source in self.run.output_policies:
-            return "with_output computed it"
+        if gate := self.run.output_gates.get(self.source):
+            sees = ["id", *self.fields]
+            return GateExcerpt(output=gate.constraints({}), sees=sees, params=self.params)
         agent = self.run.agents.load(self.source)
         constraints = agent.gate.constraints(self._known_choices(agent))
         return GateExcerpt(output=constraints, sees=agent.spec.sees, params=self.params)
@@ -59,9 +61,14 @@ class HeldItem(IntendedActions):
     async def judge(self, edit: Edit) -> Edit | list[Violation]:
         if isinstance(why := self.gate(), str):
             return _cannot_be_corrected(why)
-        if (answered := await self._replay_agent()) is None:
+        if gate := self.run.output_gates.get(self.source):
+            earlier = {k: each for k, each in self.item.outputs.items() if k != self.source}
+            seen = {"id": self.item.id} | self.item.fields | earlier
+            draft, choices = Draft({}, item=seen, params=self.params), {}
+        elif answered := await self._replay_agent():
+            gate, draft, choices = answered.agent.gate, answered.draft, answered.choices
+        else:
             return _cannot_be_corrected(f"{self.source} gave it for another item, or other fields")
-        gate, draft, choices = answered.agent.gate, answered.draft, answered.choices
         verdict = await threads.to_thread(
             lambda: gate.judge_correction(edit.output, draft, choices)
         )

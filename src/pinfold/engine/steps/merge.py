@@ -10,6 +10,7 @@ from pinfold.errors import UsageError
 from pinfold.items import ItemFile, ItemState, Stop
 from pinfold.log import logger
 from pinfold.progress import counted
+from pinfold.records.approvals import is_denial
 from pinfold.records.recording import GROUP_TOO_LARGE, Status
 
 _SCHEMA = "CREATE TABLE items (id, made_by, position, state, active, PRIMARY KEY (id, made_by))"
@@ -21,7 +22,8 @@ def stopped(run: RunContext, items: ItemFile, status: Status) -> ItemFile:
 
     def can_be_retried(state: ItemState) -> bool:
         lacks_members = any(s.failure and s.failure.code == GROUP_TOO_LARGE for s in state.stops)
-        return state.status == status and not (state.carried or lacks_members)
+        denied = any(is_denial(stop.violations) for stop in state.stops)
+        return state.status == status and not (state.carried or lacks_members or denied)
 
     def handed_on(state: ItemState) -> ItemState:
         if state.waiting:  # It may yet get this status.

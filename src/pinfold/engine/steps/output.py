@@ -73,7 +73,7 @@ class OutputStep(FunctionStep):
             sharing = (name for name, spec in catalog.agents.items() if spec.policy == policy)
             theirs = [x for each in sharing for x in output_fields.of_step(run.job.bundle, each)]
             monitor_check.check_policy(catalog, policy, [*self._enumerated, *theirs])
-        run.output_policies[name] = policy
+        run.output_policies[name], run.output_gates[name] = policy, self._gate
 
     def enumerated_fields(self) -> output_fields.EnumeratedFields:
         return self._enumerated

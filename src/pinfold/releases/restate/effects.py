@@ -16,12 +16,13 @@ from pinfold.engine.borrowing import recording_of
 from pinfold.experiments.impact.preview import ActionRequests, action_requests
 from pinfold.history.current_items import CurrentItems, Source
 from pinfold.recording.item_tree import ItemTree
+from pinfold.records.approvals import Decision
 from pinfold.records.ledger import ActionRequest
 from pinfold.records.recording import FLOW, Failure
 from pinfold.records.releases import Release
 from pinfold.releases.restate.report import ListedAction
 from pinfold.secrets import Secrets
-from pinfold.store import Store, runs
+from pinfold.store import Store, decisions, runs
 from pinfold.store.backend import Missing
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run
@@ -136,8 +137,16 @@ class Effects:
         current, clean = self._items.of_run(run), Secrets.from_env().clean
         tree = cache(lambda: ItemTree(recording_of(run)))
         reshaped = not run.end or any(step.kind in ("split", "group") for step in run.end.steps)
+        made = self._store.read_all(decisions.run_prefix(run.id), Decision)
+        last = {(each.proposal.step, each.proposal.item): each for each in made}.values()
+        corrected = {(a.name, x.proposal.item) for x in last if x.edit for a in x.proposal.actions}
         for taken in actions:
             item = taken.request.item
+            if (taken.request.action, item) in corrected:  # No answer of a model would match it.
+                self._out_of_reach[taken.request.action, taken.request.key] = (
+                    "a person corrected it"
+                )
+                continue
             item = tree().find(item).input_ids()[0] if reshaped else item
             source, same = current.get(item, (None, False))
             # A try-out may have acted on a later version than any that the output has.

@@ -161,7 +161,13 @@ class Restater:
             report.changed_items += _changed_items(work, run, scratch)
         for name, counts in action_counts(end.steps).items():
             report.taken[name] = report.taken.get(name, 0) + counts.taken
-        if end.exit_status:
+        if end.waiting:
+            report.add_error(
+                f"run {run.id} has not ended, so an undone action may lack its replacement: "
+                f"{end.reason}; then: pinfold run --resume {run.id}",
+                end.exit_status,
+            )
+        elif end.exit_status:
             kept = "" if end.results else ", and its results replace none"
             report.add_error(f"run {run.id} {end.status}{kept}: {end.reason}", end.exit_status)
         elif new := _errored_items(run) - _errored_items(work.source.run):
