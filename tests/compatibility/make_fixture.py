@@ -171,12 +171,12 @@ def bare_project(scratch, endpoint, flow, files):
     return project
 
 
-def keep_one_run(target, scratch, name, run):
+def keep_one_run(target, scratch, name, run, attempt=1):
     """Make a fixture of the store of a bare project."""
     store = scratch / "store"
     shutil.copytree(store, target / "store", ignore=shutil.ignore_patterns(".drafts"))
     (target / "runs.json").write_text(json.dumps({name: run}, indent=2) + "\n")
-    shutil.copyfile(store / f"runs/{run}/results-1.jsonl", target / f"results/{run}.jsonl")
+    shutil.copyfile(store / f"runs/{run}/results-{attempt}.jsonl", target / f"results/{run}.jsonl")
     check_names_nothing_here(target, scratch)
 
 
