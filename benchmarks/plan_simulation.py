@@ -43,7 +43,7 @@ def once(seed, size, before, after, moved):
     changed = max(sum(chance(was, *old) - chance(was, *new) for was, old, new in items), 0)
     shift = fmean(chance("a", *new) - chance("a", *old) for _, old, new in items)
     answers = [
-        sampling.Answers(outcome(was), outcome(ask(draw, *old)), outcome(ask(draw, *new)))
+        sampling.SampledCase(outcome(was), outcome(ask(draw, *old)), outcome(ask(draw, *new)))
         for was, old, new in trials.sample(items, size, f"sample {seed}")
     ]
     low, high = sampling.changed(answers, ITEMS).interval

@@ -12,6 +12,9 @@ from pinfold.documents.file import restore
 from pinfold.records.encoding import Part, dumps
 from pinfold.records.recording import Failure, Outcome, Status, Violation
 
+INPUT_SUFFIX = " (input)"
+"""Ends an input item's id in the results, where a part or a group has the same id."""
+
 
 @dataclass(frozen=True)
 class Item:

@@ -165,7 +165,7 @@ def test_an_outage_is_no_change(desk, night):
 
 def test_a_candidate_that_only_repeats_itself_better_changes_nothing():
     same, other = ({"a": frozenset([("label", value)])} for value in "xy")
-    answers = [sampling.Answers(same, other, same)] * 50
+    answers = [sampling.SampledCase(same, other, same)] * 50
 
     assert sampling.changed(answers, 100).model_dump() == {"estimate": 0, "interval": (0, 0)}
     assert [x.shift.estimate for x in sampling.shifts(answers, Counter(), 100, 200)] == [0.5, -0.5]

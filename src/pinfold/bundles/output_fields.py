@@ -12,6 +12,7 @@ from pydantic import JsonValue
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.bundle import Bundle
 from pinfold.records.encoding import dumps
+from pinfold.records.runs import base_name
 
 EnumeratedFields = dict[str, list[str]]
 """By path, such as `label` or `verdict.grade`, the values that the schema declares.
@@ -30,16 +31,12 @@ def of_bundle(bundle: Bundle) -> dict[str, EnumeratedFields]:
 
 def of_step(bundle: Bundle, step: str) -> EnumeratedFields:
     """For a step such as `classify` or `classify#2`. Only an agent's schema is in the bundle."""
-    agent = agent_of(step)
+    agent = base_name(step)
     if agent not in bundle.catalog.agents:
         return {}
     path = bundle.root / path_of("output", agent)
     schema = json.loads(path.read_bytes()) if path.exists() else {}
     return of_schema(schema, bundle.catalog.agents[agent].choices)
-
-
-def agent_of(step: str) -> str:
-    return step.partition("#")[0]
 
 
 def of_schema(schema: _Schema, choices: Iterable[str] = ()) -> EnumeratedFields:

@@ -44,6 +44,14 @@ def materialise(store: Store, bundle_id: str, target: Path) -> Bundle:
     return Bundle(target, manifest)
 
 
+def fetch_specs(store: Store, bundle_id: str, target: Path) -> Bundle:
+    """A bundle to read and not to run: it lacks its indexes and data, which may be large."""
+    manifest = store.manifest(bundle_id)
+    wanted = (file for file in manifest.files if file.kind not in ("index", "data"))
+    in_parallel(lambda file: fetch(store, file, target / file.path), wanted)
+    return Bundle(target, manifest)
+
+
 def fetch(store: Store, blob: Blob, target: Path) -> None:
     cached = _cache_for(store)
     if not _from_cache(blob, target, cached):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pinfold.items import ItemFile
+from pinfold.records.runs import base_name
 
 
 @dataclass(eq=False)
@@ -41,7 +42,7 @@ class Lineage:
     @property
     def earlier(self) -> set[str]:
         """What was computed before the last output. An item that stopped early lacks some of it."""
-        return self.computed.keys() - {step.partition("#")[0] for step in self.last}
+        return self.computed.keys() - {base_name(step) for step in self.last}
 
     def mark_read(self, names: Iterable[str] | None = None) -> None:
         """Those names, or else all: a function of the project may read any."""

@@ -10,7 +10,7 @@ from pinfold import files, hashes, tables
 from pinfold.databases.address import TableAddress, check_place, is_table
 from pinfold.engine.id_set import IdSet
 from pinfold.errors import ServiceError, UsageError
-from pinfold.items import ItemFile, ItemState
+from pinfold.items import INPUT_SUFFIX, ItemFile, ItemState
 from pinfold.records.encoding import dumps
 from pinfold.records.runs import Counts, End, ResultsFile
 from pinfold.store import Address, Store
@@ -36,7 +36,7 @@ def _result_lines(items: ItemFile) -> Iterator[dict[str, Any]]:
     for state in map(ItemState.with_inputs, items.states()):
         if waiting and any(row in waiting for row in state.input_ids):
             continue  # An input item has all its lines, or none.
-        renamed = {"id": f"{state.id} (input)", "inputs": state.input_ids}
+        renamed = {"id": f"{state.id}{INPUT_SUFFIX}", "inputs": state.input_ids}
         yield state.result() | (renamed if state.carried and state.id in taken else {})
 
 

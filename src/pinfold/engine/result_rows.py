@@ -10,6 +10,7 @@ from typing import Any
 
 from pinfold.artifacts.catalog import path_of
 from pinfold.bundles.bundle import Bundle
+from pinfold.items import INPUT_SUFFIX
 from pinfold.recording.item_tree import ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.store.runs import Run
@@ -26,7 +27,7 @@ _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool}
 def input_id(line: Mapping[str, Any]) -> str:
     """The input item that a result is, or is a part of. A group stands for itself."""
     match line.get("inputs"):
-        case [only] if line["id"].startswith(f"{only}/") or line["id"] == f"{only} (input)":
+        case [only] if line["id"].startswith(f"{only}/") or line["id"] == f"{only}{INPUT_SUFFIX}":
             return str(only)
     return str(line.get("parent") or line["id"])
 

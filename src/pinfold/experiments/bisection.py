@@ -1,18 +1,16 @@
 """`pinfold bisect`: the smallest set of changes between two bundles that brings a regression."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pinfold.bundles.bundle import Bundle
-from pinfold.errors import UsageError
 from pinfold.experiments import changes
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.changes import Change
 from pinfold.experiments.evals.suites import Judge
-from pinfold.experiments.factors import Factor, perturb_all
+from pinfold.experiments.factor_groups import SEPARATOR, group_dependent
+from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import TrialRunner
 from pinfold.experiments.variant_trials import VariantRunner
 from pinfold.history.cases import CaseRows
@@ -22,7 +20,6 @@ from pinfold.records.experiments import Attribution
 from pinfold.specs import RunSettings
 from pinfold.store import Store
 
-_SEPARATOR = " + "
 _SCREEN_BATCH = 10
 _ENOUGH_CASES = 5
 
@@ -44,7 +41,7 @@ def bisect(
     def search(runner: TrialRunner) -> dict[str, Any]:
         base = changes.base_variant(good, bad).write(runner.scratch / "base")
         variants = VariantRunner(runner, base, settings, mixes_code=True)
-        factors = _group_dependent(variants, [each.factor for each in found])
+        factors = group_dependent(variants, [each.factor for each in found])
         cases = runner.find_cases([good, bad], judge.cases, settings)
         cases, screened = _screen_cases(variants, factors, cases, judge, budget, seed)
         left = replace(budget, trials=budget.trials - screened)
@@ -54,31 +51,8 @@ def bisect(
     identity = [good.id, bad.id, judge.digest]
     fields = {"flow": flow, "bundle_id": bad.id, "good": good.id}
     record = run_attribution(store, identity, search, kind="bisect", seed=seed, **fields)
-    named = {name for c in record.causes for each in c.factors for name in each.split(_SEPARATOR)}
+    named = {name for c in record.causes for each in c.factors for name in each.split(SEPARATOR)}
     return record, [each for each in found if each.factor.name in named]
-
-
-def _group_dependent(variants: VariantRunner, factors: list[Factor]) -> list[Factor]:
-    """Join changes that only make sense together, such as a new param and its first use."""
-    possible = [each for each in factors if each.perturb]
-    if error := variants.build_error(*possible):
-        raise UsageError(f"the bad bundle cannot run at all here, which needs no search: {error}")
-    groups = [[each] for each in possible]
-    while stuck := next((each for each in groups if variants.build_error(*each)), None):
-        others = [each for each in groups if each is not stuck]
-        needed = list(others)
-        for other in others:
-            without = [each for each in needed if each is not other]
-            if not variants.build_error(*stuck, *(f for group in without for f in group)):
-                needed = without
-        groups = [each for each in others if each not in needed]
-        groups.append([*stuck, *(factor for group in needed for factor in group)])
-    return [*map(_merge, groups), *(each for each in factors if not each.perturb)]
-
-
-def _merge(group: Sequence[Factor]) -> Factor:
-    name = _SEPARATOR.join(each.name for each in group)
-    return replace(group[0], name=name, perturb=partial(perturb_all, group))
 
 
 def _screen_cases(

@@ -20,7 +20,7 @@ from pinfold.history.flow_shape import output_policies
 from pinfold.log import logger
 from pinfold.recording.reader import Recording
 from pinfold.records.diagnoses import Diagnosis, DiagnosisVerdict, TrialSummary
-from pinfold.records.runs import StepSummary
+from pinfold.records.runs import StepSummary, base_name
 from pinfold.store import evidence, runs
 
 _Result = tuple[DiagnosisVerdict, str]
@@ -180,7 +180,7 @@ def _new_rules(same: TrialArm, good: TrialArm, flow: str) -> list[str]:
 
     def is_new(rule: str) -> bool:
         step, _, name = rule.partition(".")
-        agent = step.partition("#")[0]
+        agent = base_name(step)
         return f"{agent if agent in same.bundle.catalog.agents else COMPUTED}.{name}" in added
 
     explained = [rules for rules in lost if rules and all(map(is_new, rules))]

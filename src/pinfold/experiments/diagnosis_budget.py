@@ -9,12 +9,12 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from pinfold.bundles.bundle import Bundle
-from pinfold.bundles.output_fields import agent_of
 from pinfold.experiments.diagnosis_trials import MAX_PAIRS, WAVE_SIZE, DiagnosisTrials
 from pinfold.history.cases import CaseRows
 from pinfold.recording.reader import Recording
 from pinfold.records.diagnoses import DiagnosisVerdict
 from pinfold.records.recording import Outcome, Usage
+from pinfold.records.runs import base_name
 from pinfold.stats.paired import PairedSignTest
 from pinfold.store.runs import Run
 
@@ -36,7 +36,7 @@ class SpentBudget:
 
     def limit_in(self, bundle: Bundle) -> float:
         """Infinite where the bundle has no such budget."""
-        if (agent := agent_of(self.step)) not in bundle.catalog.agents:
+        if (agent := base_name(self.step)) not in bundle.catalog.agents:
             return math.inf
         return getattr(bundle.catalog.policy_of(agent).budget, self.unit) or math.inf
 
@@ -87,7 +87,7 @@ def judge(trials: DiagnosisTrials, budget: SpentBudget) -> BudgetVerdict:
     if costlier and old < min(limit, old_limit):
         return BudgetVerdict("release", f"this bundle burns the budget: {needs}")
     if limit <= old < old_limit:
-        rule = f"{agent_of(budget.step)}.budget.{budget.unit}"
+        rule = f"{base_name(budget.step)}.budget.{budget.unit}"
         return BudgetVerdict("release", f"this bundle lowered the budget: {needs}", [rule])
     if old >= old_limit:
         return BudgetVerdict("input", f"neither bundle has the budget for these items: {needs}")

@@ -19,6 +19,7 @@ from pinfold.experiments.variants import OPENING, Variant, join_sections, split_
 from pinfold.history.flow_shape import output_policies
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import FLOW, Call
+from pinfold.records.runs import base_name
 from pinfold.specs import AgentSpec, Factors, McpServer
 
 _INCLUDE = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
@@ -394,7 +395,7 @@ def _call_factors(calls: Sequence[Call]) -> Iterator[Factor]:
         variant.variation.results[tool] = value
 
     for call in (each for each in calls if not each.failure):
-        agents = {each.step.partition("#")[0] for each in calls if each.name == call.name}
+        agents = {base_name(each.step) for each in calls if each.name == call.name}
         if call.kind == "tool":
             put = partial(set_result, call.name)
             blank = partial(put, _blank(call.response))

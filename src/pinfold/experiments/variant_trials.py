@@ -12,8 +12,16 @@ from pinfold.errors import PinfoldError
 from pinfold.experiments.factors import Factor, perturb_all
 from pinfold.experiments.trials import Trial, TrialRunner
 from pinfold.experiments.variants import Variant
-from pinfold.history.cases import CaseResult, CaseRows, ResultLine, rows_in
+from pinfold.history.cases import (
+    CaseResult,
+    CaseRows,
+    ResultLine,
+    comparable_id,
+    outputs_of,
+    rows_in,
+)
 from pinfold.records.recording import FLOW
+from pinfold.records.runs import base_name
 from pinfold.specs import RunSettings
 
 
@@ -33,7 +41,7 @@ class VariantRunner:
         self._folders = (runner.scratch / "variants" / str(n) for n in itertools.count())
         self._lock = threading.Lock()
 
-    def _build(self, factors: Sequence[Factor]) -> Bundle | BadVariant:
+    def build(self, factors: Sequence[Factor]) -> Bundle | BadVariant:
         names = frozenset(each.name for each in factors)
         with self._lock:
             if names not in self._bundles:
@@ -44,7 +52,7 @@ class VariantRunner:
             return self._bundles[names]
 
     def build_error(self, *factors: Factor) -> str | None:
-        built = self._build(factors)
+        built = self.build(factors)
         return str(built) if isinstance(built, BadVariant) else None
 
     def _write(self, factors: Sequence[Factor]) -> Bundle:
@@ -70,7 +78,7 @@ class VariantRunner:
         cases: Sequence[CaseRows],
         borrows: BorrowedRecording | None = None,
     ) -> Trial:
-        if isinstance(bundle := self._build(factors), BadVariant):
+        if isinstance(bundle := self.build(factors), BadVariant):
             return Trial("", fatal=bundle)
         arguments = (name, bundle, Origin(None, dirty=True), rows_in(cases), self.settings)
         trial = self.runner.trial(*arguments, borrows=borrows)
@@ -87,17 +95,16 @@ def upstream(steps: Sequence[str], factors: Sequence[Factor]) -> frozenset[str]:
     if not reached or any(agents is None or FLOW in agents for agents in reached):
         return frozenset()
     touched = frozenset().union(*filter(None, reached))
-    before = list(itertools.takewhile(lambda step: step.partition("#")[0] not in touched, steps))
+    before = list(itertools.takewhile(lambda step: base_name(step) not in touched, steps))
     # Were no step left to run live, a replayed answer would be counted as a fresh trial.
     return frozenset([FLOW, *before]) if 0 < len(before) < len(steps) else frozenset()
 
 
 def output_fields(line: ResultLine) -> dict[tuple[str, str], Any]:
     """By agent and field. An output that is no object is one field, with its step's name."""
-    outputs = dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
     return {
         (agent, key): value
-        for agent, output in outputs.items()
+        for agent, output in outputs_of(line).items()
         for key, value in (output if isinstance(output, dict) else {agent: output}).items()
     }
 
@@ -111,9 +118,8 @@ def agreement_judge(
     """
 
     def compared(line: ResultLine) -> object:
-        # Among other rows, one may have been renamed for having the id of a part or a group.
         return (
-            line["id"].removesuffix(" (input)"),
+            comparable_id(line),
             line["status"],
             {
                 (agent, key): value

@@ -13,7 +13,7 @@ from typing import Any
 
 from pinfold import cache
 from pinfold.engine import inputs, outputs
-from pinfold.items import group_id
+from pinfold.items import INPUT_SUFFIX, group_id
 from pinfold.records.recording import Status, worst
 from pinfold.records.runs import Counts
 from pinfold.store.runs import Run
@@ -79,6 +79,16 @@ class ResultIndex:
         return CaseResult(case, [self.lines[number] for number in sorted(numbers)])
 
 
+def outputs_of(line: ResultLine) -> dict[str, Any]:
+    """Every output in a results line, by step, in the order that they ran."""
+    return dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
+
+
+def comparable_id(line: ResultLine) -> str:
+    """Its id whatever rows ran beside it: a row is renamed where a part or a group has its id."""
+    return str(line["id"]).removesuffix(INPUT_SUFFIX)
+
+
 def rows_of(line: ResultLine) -> list[str]:
     """The ids of the input rows that a line stands for."""
     return [*line.get("inputs", [line["id"]]), *line.get("left_out", ())]
@@ -89,7 +99,7 @@ def is_of_group(line: ResultLine) -> bool:
     first, *others = line.get("inputs", [line["id"]])
     if "parent" in line:
         return bool(others) or not line["id"].startswith(f"{first}/")
-    return "inputs" in line and line["id"] != f"{first} (input)"
+    return "inputs" in line and line["id"] != f"{first}{INPUT_SUFFIX}"
 
 
 def rows_in(cases: Iterable[CaseRows]) -> list[Row]:

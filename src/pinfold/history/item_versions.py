@@ -20,6 +20,7 @@ from pinfold.recording.reader import Recording
 from pinfold.records.bundles import BundleFile, Kind, Manifest
 from pinfold.records.encoding import Part
 from pinfold.records.recording import Reply, Status, worst
+from pinfold.records.runs import base_name
 from pinfold.specs import AgentSpec, ParamError, Policy
 from pinfold.store import Store
 from pinfold.store.runs import Run, RunFolder
@@ -63,7 +64,7 @@ class VersionFinder:
         used: set[_Name] = {("index", each.name) for each in calls if each.kind == "retrieval"}
         used |= {("model", each.fallback) for each in replies if each.fallback}
         others = {step.name for step in (run.end.steps if run.end else ()) if step.kind != "agent"}
-        for agent in {step.partition("#")[0] for step in touched - others}:
+        for agent in {base_name(step) for step in touched - others}:
             used.update(self._names_of_agent(manifest, agent, run.plan.flow))
         return ItemVersions(
             id=self._item,

@@ -1,11 +1,10 @@
 """A case's outcome as it can be compared: its statuses, and its enumerated or named fields."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from pinfold.bundles import output_fields
 from pinfold.bundles.bundle import Bundle
-from pinfold.history.cases import CaseResult, ResultLine
+from pinfold.history.cases import CaseResult, ResultLine, comparable_id, outputs_of
 
 STATUS = "status"
 
@@ -25,16 +24,11 @@ def enumerated(bundles: Iterable[Bundle], flow: str) -> list[str]:
 
 def by_line(result: CaseResult, fields: Sequence[str]) -> dict[str, frozenset[Value]]:
     """Two results have the same outcome where these are equal."""
-    # Among other rows, one may have been renamed for having the id of a part or a group.
-    return {line["id"].removesuffix(" (input)"): _values(line, fields) for line in result.lines}
+    return {comparable_id(line): _values(line, fields) for line in result.lines}
 
 
 def values(outcome: Mapping[str, frozenset[Value]]) -> frozenset[Value]:
     return frozenset[Value]().union(*outcome.values())
-
-
-def outputs_of(line: ResultLine) -> dict[str, Any]:
-    return dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
 
 
 def _values(line: ResultLine, fields: Sequence[str]) -> frozenset[Value]:

@@ -6,15 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import dropwhile, islice, product
 from operator import add, sub
-from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import JsonValue, computed_field
 
 from pinfold import cache
 from pinfold.bundles import output_fields, transfer
-from pinfold.bundles.bundle import Bundle
-from pinfold.bundles.output_fields import EnumeratedFields, agent_of, values_at
+from pinfold.bundles.output_fields import EnumeratedFields, values_at
 from pinfold.engine.tally import ValueTally
 from pinfold.errors import DamageError, UsageError
 from pinfold.history import cases
@@ -24,8 +22,8 @@ from pinfold.log import logger
 from pinfold.recording.item_tree import ItemTree
 from pinfold.recording.reader import Recording
 from pinfold.records.encoding import Part
-from pinfold.records.runs import StepSummary
-from pinfold.store import Store, runs
+from pinfold.records.runs import StepSummary, base_name
+from pinfold.store import runs
 from pinfold.store.objects import in_parallel
 from pinfold.store.runs import Run
 
@@ -106,14 +104,6 @@ def is_sample(run: Run) -> bool:
     return run.plan.purpose == "run" and run.plan.restates is None
 
 
-def fetch_specs(store: Store, bundle_id: str, target: Path) -> Bundle:
-    """A bundle to read and not to run: it lacks its indexes and data, which may be large."""
-    manifest = store.manifest(bundle_id)
-    wanted = (file for file in manifest.files if file.kind not in ("index", "data"))
-    in_parallel(lambda file: transfer.fetch(store, file, target / file.path), wanted)
-    return Bundle(target, manifest)
-
-
 class ShareReader:
     """Reads the counts in a run's end record, or else counts the outcomes in its recording.
 
@@ -162,7 +152,7 @@ class ShareReader:
         declared, wanted = self._declared(run), {}
         for step in _output_steps(run):
             stored: EnumeratedFields = {field: [] for field in step.values or ()}
-            if fields := stored | declared.get(agent_of(step.name), {}):
+            if fields := stored | declared.get(base_name(step.name), {}):
                 wanted[step.name] = fields
         if wanted:
             recording = Recording.of(run)
@@ -179,7 +169,7 @@ class ShareReader:
     def _declared(self, run: Run) -> dict[str, EnumeratedFields]:
         if (bundle_id := run.plan.bundle_id) not in self._fields:
             with cache.scratch() as scratch:
-                bundle = fetch_specs(run.folder.store, bundle_id, scratch)
+                bundle = transfer.fetch_specs(run.folder.store, bundle_id, scratch)
                 self._fields[bundle_id] = output_fields.of_bundle(bundle)
         return self._fields[bundle_id]
 

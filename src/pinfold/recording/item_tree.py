@@ -16,6 +16,7 @@ from pinfold.records.recording import (
     Usage,
     worst,
 )
+from pinfold.records.runs import base_name
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +66,7 @@ class ItemTree:
         """The parts that a join went on without."""
         readers = {"split": self._add_parts, "group": self._add_group, "join": self._add_join}
         for number, step in enumerate(self.steps):
-            if read := readers.get(step.partition("#")[0]):
+            if read := readers.get(base_name(step)):
                 for outcome in recording.outcomes(step):
                     # An agent or a field may have such a name too, but not such an output.
                     output = outcome.output if isinstance(outcome.output, dict) else {}
@@ -158,5 +159,5 @@ class ItemTree:
         outcomes = self.outcomes(node)
         if outcomes and outcomes[-1].status != "accepted":
             return outcomes[-1].status
-        ends_in_parts = outcomes and outcomes[-1].step.partition("#")[0] == "split"
+        ends_in_parts = outcomes and base_name(outcomes[-1].step) == "split"
         return worst(map(self.status, node.parts if ends_in_parts else ()))

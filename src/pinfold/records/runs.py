@@ -161,6 +161,11 @@ class Escalation(Part):
     usage: Usage
 
 
+def base_name(step: str) -> str:
+    """A step's name without the number of a repeated use: `classify` for `classify#2`."""
+    return step.partition("#")[0]
+
+
 class StepSummary(Part):
     name: str
     kind: StepKind

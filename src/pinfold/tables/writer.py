@@ -59,7 +59,7 @@ def _write_csv(path: Path, rows: Rows) -> None:
 
 def csv_cell(value: JsonValue) -> str:
     if not isinstance(value, str):
-        return "" if value is None else _json(value)
+        return "" if value is None else compact_json(value)
     # A spreadsheet would run it, and a model's output is not to be trusted with that.
     is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value
@@ -81,7 +81,7 @@ def _plain_type(kinds: set[type]) -> type | None:
 
 def _parquet_cell(value: JsonValue, kind: type | None) -> JsonValue:
     if value is not None and kind is None:
-        value = _json(value)
+        value = compact_json(value)
     return _utf8(value).decode() if isinstance(value, str) else value
 
 
@@ -110,10 +110,10 @@ def _kind(value: JsonValue) -> type:
 
 
 def _line(row: dict[str, JsonValue]) -> bytes:
-    return _utf8(_json(row) + "\n")
+    return _utf8(compact_json(row) + "\n")
 
 
-def _json(value: JsonValue) -> str:
+def compact_json(value: JsonValue) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 

@@ -12,6 +12,7 @@ from pinfold.log import logger
 from pinfold.progress import counted
 from pinfold.records.approvals import is_denial
 from pinfold.records.recording import GROUP_TOO_LARGE, Status
+from pinfold.records.runs import base_name
 
 _SCHEMA = "CREATE TABLE items (id, made_by, position, state, active, PRIMARY KEY (id, made_by))"
 _TWICE = "SELECT id FROM items WHERE active GROUP BY id HAVING count(*) > 1"
@@ -80,7 +81,7 @@ def merge(run: RunContext, ours: ItemFile, theirs: ItemFile, last: Collection[st
             logger.warning(
                 f"merge accepts {counted(count, 'item')} that the earlier step {step} had "
                 "rejected; to leave such items rejected, give the second try "
-                f'where=lambda item: "{step.partition("#")[0]}" in item.outputs'
+                f'where=lambda item: "{base_name(step)}" in item.outputs'
             )
         return ItemFile.write(run.new_file(), in_order())
 
@@ -114,7 +115,7 @@ def _makes_up_for(run: RunContext, accepted: ItemState, failed: ItemState) -> bo
         return True
     more = accepted.fields.keys() - failed.fields.keys()
     steps = (run.tally_of(stop.step) for stop in failed.stops)
-    return all(step.kind == "field" and step.name.partition("#")[0] in more for step in steps)
+    return all(step.kind == "field" and base_name(step.name) in more for step in steps)
 
 
 def _outranks(theirs: ItemState, ours: ItemState) -> bool:

@@ -17,7 +17,7 @@ from pinfold.bundles.project import Project
 from pinfold.errors import UsageError
 from pinfold.experiments.trials import TrialCaseResult, TrialResults
 from pinfold.gate.expressions import Condition, ConditionError
-from pinfold.history.cases import CaseResult, ResultLine
+from pinfold.history.cases import CaseResult, ResultLine, outputs_of
 from pinfold.items import Item, ItemPart
 from pinfold.records.recording import Call, Reply, Usage
 
@@ -28,7 +28,7 @@ VARIABLES = ("case", "output", "outputs", *RECORDED)
 
 
 @dataclass(frozen=True)
-class Answer:
+class AcceptedResult:
     """One accepted result of a case. Its properties are what expectations see."""
 
     case: dict[str, Any]
@@ -52,8 +52,7 @@ class Answer:
 
     @property
     def outputs(self) -> dict[str, Any]:
-        line = self.line
-        return dict(line["earlier"]) | ({line["agent"]: line["output"]} if line["agent"] else {})
+        return outputs_of(self.line)
 
     @property
     def output(self) -> Any:
@@ -94,8 +93,8 @@ class Answer:
         return [call for _, _, calls in steps for call in calls]
 
 
-class Expect(Protocol):
-    def values(self, answer: Answer) -> dict[str, Any]:
+class CompiledExpectation(Protocol):
+    def values(self, answer: AcceptedResult) -> dict[str, Any]:
         """Fetch what it needs, which may take the store or a model."""
 
     def holds(self, values: dict[str, Any]) -> bool: ...
@@ -130,7 +129,7 @@ class CelExpectation:
     def __init__(self, condition: Expression) -> None:
         self.condition = condition
 
-    def values(self, answer: Answer) -> dict[str, Any]:
+    def values(self, answer: AcceptedResult) -> dict[str, Any]:
         return answer.values(self.condition.variables)
 
     def holds(self, values: dict[str, Any]) -> bool:
@@ -152,7 +151,7 @@ class PythonExpectation:
                 "calls, retrieved and usage"
             ) from None
 
-    def values(self, answer: Answer) -> dict[str, Any]:
+    def values(self, answer: AcceptedResult) -> dict[str, Any]:
         return answer.values(["case", *self._wanted]) | {"result": answer.item}
 
     def holds(self, values: dict[str, Any]) -> bool:

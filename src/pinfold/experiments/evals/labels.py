@@ -5,7 +5,7 @@ from typing import Any
 
 from pinfold.artifacts.variables import Shape
 from pinfold.errors import UsageError
-from pinfold.experiments.evals.expectations import Answer, Expression
+from pinfold.experiments.evals.expectations import AcceptedResult, Expression
 from pinfold.experiments.evals.suite_rows import SuiteRows
 from pinfold.gate.expressions import ConditionError
 from pinfold.history.cases import CaseResult
@@ -35,10 +35,10 @@ class Labeller:
         """A case that is not accepted has no prediction, and so counts against its recall."""
         if result.reasons:
             return [LabelPair(actual=self.actual(self._rows.of_case(result.case)), predicted=None)]
-        answers = (Answer(self._rows.of_line(line), line, result) for line in result.lines)
+        answers = (AcceptedResult(self._rows.of_line(line), line, result) for line in result.lines)
         return [LabelPair(actual=self.actual(x.case), predicted=self._predict(x)) for x in answers]
 
-    def _predict(self, answer: Answer) -> str | None:
+    def _predict(self, answer: AcceptedResult) -> str | None:
         try:
             return self._text(self._predicted.value(answer.values(self._predicted.variables)))
         except (ConditionError, UsageError) as error:

@@ -11,7 +11,12 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
 from pinfold.engine.outputs import failure_reason
 from pinfold.errors import ServiceError, UsageError, suggest
-from pinfold.experiments.evals.expectations import VARIABLES, Answer, CelExpectation, Expression
+from pinfold.experiments.evals.expectations import (
+    VARIABLES,
+    AcceptedResult,
+    CelExpectation,
+    Expression,
+)
 from pinfold.experiments.evals.judge_bundles import JudgeFiles
 from pinfold.experiments.evals.suite_rows import SuiteRows
 from pinfold.experiments.trials import Trial, TrialResults, TrialRunner
@@ -69,7 +74,7 @@ class ModelJudge:
         own = (each for (of, _), each in self._usage.copy().items() if of == runner.experiment)
         return sum(own, Usage())
 
-    def ask(self, answers: Sequence[Answer]) -> None:
+    def ask(self, answers: Sequence[AcceptedResult]) -> None:
         """Put results of one trial to the judge, all in one trial of its own."""
         if not answers:
             return
@@ -85,7 +90,7 @@ class ModelJudge:
         self._usage[runner.experiment, trial.run_id] = trial.usage
         asked |= dict.fromkeys((row.id for row in rows), trial)
 
-    def ruling(self, answer: Answer) -> Ruling:
+    def ruling(self, answer: AcceptedResult) -> Ruling:
         self.ask([answer])
         name, item = self.files.name, answer.line["id"]
         trial = self._asked[answer.trial][item]
@@ -100,7 +105,7 @@ class ModelJudge:
             )
         return Ruling(line["output"], trial.run_id)
 
-    def _row(self, answer: Answer) -> tables.Row:
+    def _row(self, answer: AcceptedResult) -> tables.Row:
         """It keeps the columns that the flow had, seen or not, so that an erasure finds it."""
         sees, case = self.files.spec.sees, self._shown(answer.case)
         fields = {k: v for k, v in case.items() if k in sees or not self._suite.withholds(k)}
@@ -131,10 +136,10 @@ class ModelExpectation(CelExpectation):
         verdict: Shape = None if fields is None else dict.fromkeys(fields)
         self.condition.check_names({**self._scope, "verdict": verdict})
 
-    def values(self, answer: Answer) -> dict[str, Any]:
+    def values(self, answer: AcceptedResult) -> dict[str, Any]:
         return super().values(answer) | {"verdict": self.judge.ruling(answer).verdict}
 
-    def judgement(self, name: str, answer: Answer, *, holds: bool) -> Judgement:
+    def judgement(self, name: str, answer: AcceptedResult, *, holds: bool) -> Judgement:
         human = _ANSWERS[_word(answer.case.get(self._human))] if self._human else None
         run_id = self.judge.ruling(answer).run_id
         return Judgement(expectation=name, holds=holds, human=human, run_id=run_id)

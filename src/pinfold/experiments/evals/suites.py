@@ -15,7 +15,7 @@ from pinfold.documents.file import files_in, is_absent
 from pinfold.engine import inputs
 from pinfold.errors import UsageError, suggest
 from pinfold.experiments.evals import expectations, judge_sources, model_judges
-from pinfold.experiments.evals.expectations import Answer, Expect, Expression
+from pinfold.experiments.evals.expectations import AcceptedResult, CompiledExpectation, Expression
 from pinfold.experiments.evals.judge_bundles import JudgeFiles
 from pinfold.experiments.evals.labels import Labeller
 from pinfold.experiments.evals.model_judges import ModelExpectation, ModelJudge
@@ -51,7 +51,7 @@ class Judge:
     sources: list[Path]
     """The suite's file, and the files of its Python and its model judges."""
     has_own_cases: bool
-    _expectations: Mapping[str, Expect]
+    _expectations: Mapping[str, CompiledExpectation]
 
     def faults(self, result: CaseResult) -> list[str]:
         """Why a case does not pass. It names no expected value. A judge's outage is raised."""
@@ -102,11 +102,11 @@ class Judge:
         found = self._expectations.items()
         return {name: each for name, each in found if isinstance(each, ModelExpectation)}
 
-    def _answers(self, result: CaseResult) -> list[Answer]:
+    def _answers(self, result: CaseResult) -> list[AcceptedResult]:
         lines = [] if result.reasons else result.lines
-        return [Answer(self.rows.of_line(line), line, result) for line in lines]
+        return [AcceptedResult(self.rows.of_line(line), line, result) for line in lines]
 
-    def _fault(self, name: str, answer: Answer) -> str | None:
+    def _fault(self, name: str, answer: AcceptedResult) -> str | None:
         expectation = self._expectations[name]
         values = expectation.values(answer)  # A failure of the store or a judge is not a miss.
         try:
@@ -258,7 +258,7 @@ def _expectations(
     spec: Suite,
     scope: dict[str, Shape],
     models: Mapping[str, ModelJudge],
-) -> Iterator[tuple[str, Expect]]:
+) -> Iterator[tuple[str, CompiledExpectation]]:
     for name, each in spec.expect.items():
         where = document.where("expect", name)
         match each:

@@ -8,7 +8,7 @@ from pinfold.bundles import diff
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import PinfoldError
 from pinfold.experiments import changes
-from pinfold.experiments.bisection import _SEPARATOR, _group_dependent, _merge
+from pinfold.experiments.factor_groups import SEPARATOR, group_dependent, merge_factors
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.impact.preview import AffectedItem, Preview, preview
 from pinfold.experiments.trials import TrialRunner
@@ -46,7 +46,7 @@ class CauseFinder:
             alone = {each.factor.name: affected for each in found}
         diffs, edited = {each.factor.name: each.diff for each in found}, self._edited(before)
         for name, items in alone.items():
-            parts = name.split(_SEPARATOR)
+            parts = name.split(SEPARATOR)
             self._diffs.setdefault(name, "\n".join(diffs[each] for each in parts))
             so_far = self._items.get(name, 0)
             self._items[name] = None if items is None or so_far is None else so_far + len(items)
@@ -76,7 +76,7 @@ class CauseFinder:
         try:
             return {
                 each.name: self._try(variants, each, previews)
-                for each in _group_dependent(variants, factors)
+                for each in group_dependent(variants, factors)
             }
         except PinfoldError as error:
             logger.warning(f"the changes could not be tried one by one: {error}")
@@ -85,7 +85,7 @@ class CauseFinder:
     def _try(
         self, variants: VariantRunner, factor: Factor, previews: Mapping[Source, Preview]
     ) -> _Affected | None:
-        if not (factor.perturb and isinstance(bundle := variants._build([factor]), Bundle)):
+        if not (factor.perturb and isinstance(bundle := variants.build([factor]), Bundle)):
             return None
         touched = {source: each.affected for source, each in previews.items() if each.affected}
         return _by_item({s: preview(self.runner, bundle, s, only) for s, only in touched.items()})
@@ -116,7 +116,7 @@ def _by_file(found: Sequence[changes.Change]) -> list[Factor]:
     files = defaultdict[str, list[Factor]](list)
     for change in found:
         files[change.paths[0]].append(change.factor)
-    return [_merge(each) if each[0].perturb else each[0] for each in files.values()]
+    return [merge_factors(each) if each[0].perturb else each[0] for each in files.values()]
 
 
 def _shortened(text: str) -> str:

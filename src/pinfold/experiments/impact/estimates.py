@@ -8,6 +8,7 @@ from pinfold.bundles.bundle import Bundle
 from pinfold.models import prices
 from pinfold.records.encoding import dumps
 from pinfold.records.recording import Call, Reply, Usage
+from pinfold.records.runs import base_name
 from pinfold.store.runs import Run
 
 _CHARACTERS_PER_TOKEN = 4
@@ -29,7 +30,7 @@ class CallEstimator:
         old = [each for each in recorded if each.kind == "model" and not each.failure]
         # The agent's own model is asked after an embedder, and before a judge. It may be another.
         own = next((x.name for x in old if "embed" not in cast(dict[str, Any], x.request)), None)
-        agent = self._agents.get(step.partition("#")[0])
+        agent = self._agents.get(base_name(step))
         renamed = {own: agent.model} if agent else {}
         total = Usage()
         for was, new in zip_longest(old, unasked):

@@ -20,7 +20,7 @@ from pinfold.store import Store, evidence, runs
 
 
 @dataclass(frozen=True)
-class Planned:
+class ImpactPlan:
     impact: Impact
     affected: dict[str, list[str]]
     """By run, the ids of its affected items."""
@@ -34,11 +34,11 @@ def plan(
     *,
     causes: bool = True,
     sample: SampleSpec | None = None,
-) -> Planned:
+) -> ImpactPlan:
     """Only `sample` calls a model. The plan is not stored."""
     plan_id = runs.new_id()
 
-    def work(runner: TrialRunner) -> Planned:
+    def work(runner: TrialRunner) -> ImpactPlan:
         @cache
         def bundle(bundle_id: str) -> Bundle:
             return transfer.materialise(store, bundle_id, runner.scratch / bundle_id)
@@ -55,10 +55,10 @@ def plan(
             more |= {"sample": sampler.ask(found), "usage": runner.usage}
             more["notes"] = _errors(found) + sampler.notes
         affected = {s.run.id: list(each.affected) for s, each in found.items() if each.affected}
-        return Planned(_impact(plan_id, live, candidate, items, found, more), affected)
+        return ImpactPlan(_impact(plan_id, live, candidate, items, found, more), affected)
 
     if all(each.run.plan.bundle_id == candidate.id for each in items.sources):
-        return Planned(_impact(plan_id, live, candidate, items, {}, {}), {})
+        return ImpactPlan(_impact(plan_id, live, candidate, items, {}, {}), {})
     return run_experiment("plan", plan_id, live.flow, store, work)
 
 

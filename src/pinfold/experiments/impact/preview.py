@@ -59,7 +59,7 @@ class Preview:
     """Why the bundle cannot run on these items at all. All are affected then."""
 
 
-def groups(source: Source, bundle: Bundle) -> bool:
+def has_groups(source: Source, bundle: Bundle) -> bool:
     """Whether an item's result may depend on the run's other items."""
     steps = source.run.end.steps if source.run.end else ()
     did = any(step.kind == "group" for step in steps)
@@ -77,7 +77,9 @@ def preview(
             return Preview()
     wanted = source.items if only is None else set(only)
     with cache.scratch() as scratch:
-        rows = inputs.stored_rows(run, scratch) if groups(source, bundle) else source.rows(wanted)
+        rows = (
+            inputs.stored_rows(run, scratch) if has_groups(source, bundle) else source.rows(wanted)
+        )
         changes = {"bundle_id": bundle.id, "actions": False, "purpose": "trial", "restates": None}
         plan = run.plan.model_copy(
             update=changes | {"input": inputs.snapshot("plan", rows, scratch / INPUT)}
@@ -225,8 +227,7 @@ class _PreviewContext(RunContext):
         found = set()
         for line in lines:
             if owners := tuple(each for each in cases.rows_of(line) if each in self._items):
-                # Among other rows, one may have been renamed for having the id of a part.
-                own = {"id": line["id"].removesuffix(" (input)"), "inputs": owners}
+                own = {"id": cases.comparable_id(line), "inputs": owners}
                 found.add((owners, hashes.digest(line | own)))
         return found
 

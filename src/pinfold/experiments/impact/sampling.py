@@ -38,7 +38,7 @@ class SampleSpec:
     settings: RunSettings
 
 
-class Answers(NamedTuple):
+class SampledCase(NamedTuple):
     """One case's outcome on record, and afresh under each bundle."""
 
     recorded: _Outcome
@@ -111,7 +111,7 @@ class Sampler:
         known = {
             f"{agent}.{name}"
             for line in lines
-            for agent, output in outcomes.outputs_of(line).items()
+            for agent, output in cases.outputs_of(line).items()
             for name in (output if isinstance(output, dict) else ())
         }
         for name in self._spec.fields:
@@ -153,7 +153,7 @@ class Sampler:
         drawn: Mapping[Source, Sequence[CaseResult]],
         tried: Mapping[Source, Sequence[Trial]],
         fields: Sequence[str],
-    ) -> list[Answers]:
+    ) -> list[SampledCase]:
         """An outage says nothing about a bundle, so the cases that met one are left out."""
         answers, outages = [], []
         for source, results in drawn.items():
@@ -163,7 +163,9 @@ class Sampler:
                     outages.append(outage.message)
                     continue
                 fresh = (trial.results.of(result.case) for trial in tried[source])
-                answers.append(Answers(*(outcomes.by_line(x, fields) for x in (result, *fresh))))
+                answers.append(
+                    SampledCase(*(outcomes.by_line(x, fields) for x in (result, *fresh)))
+                )
         if not answers:
             raise ServiceError(f"no sampled item got an answer from both bundles: {outages[0]}")
         if outages:
@@ -187,13 +189,13 @@ def _cost(tried: Sequence[Trial], scale: float) -> float | None:
     return None if None in costs else round(sum(filter(None, costs)) * scale, 10)
 
 
-def changed(answers: Sequence[Answers], affected: int) -> Estimate:
+def changed(answers: Sequence[SampledCase], affected: int) -> Estimate:
     differs = ((x.candidate != x.recorded, x.current != x.recorded) for x in answers)
     return _estimate(change.excess(differs, affected))
 
 
 def shifts(
-    answers: Sequence[Answers], recorded: Counter[Value], affected: int, total: int
+    answers: Sequence[SampledCase], recorded: Counter[Value], affected: int, total: int
 ) -> list[ExpectedShift]:
     """The values whose share moves, the largest move first. Unaffected cases stay as they are."""
     given = [(outcomes.values(x.candidate), outcomes.values(x.current)) for x in answers]

@@ -42,7 +42,7 @@ class ReleaseComparison:
         self._runs, flow = {run.id: run for run in (*before, *made)}, self._live.flow
         with cache.scratch() as scratch:
             specs = (
-                shares.fetch_specs(store, x.bundle_id, scratch / x.bundle_id) for x in releases
+                transfer.fetch_specs(store, x.bundle_id, scratch / x.bundle_id) for x in releases
             )
             self._monitors = ReleaseMonitors(*(BundleMonitors.read(each, flow) for each in specs))
         reader = ShareReader(self._monitors.in_results)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from pinfold.bundles import output_fields
 from pinfold.bundles.bundle import Bundle
-from pinfold.bundles.output_fields import EnumeratedFields, agent_of
+from pinfold.bundles.output_fields import EnumeratedFields
 from pinfold.history.flow_shape import output_policies, shape_of_flow
 from pinfold.history.shares import RESULTS, StepField
+from pinfold.records.runs import base_name
 
 COMPUTED = "(computed)"
 """Stands for any `with_output` step, whose name only a run tells."""
@@ -52,7 +53,7 @@ class ReleaseMonitors:
         return [*self.live.limits.items(), *self.good.limits.items()]
 
     def policy_key(self, key: StepField) -> StepField:
-        agent = agent_of(key.step)
+        agent = base_name(key.step)
         is_agent = agent in self.live.agents or agent in self.good.agents
         return key._replace(step=agent if is_agent else COMPUTED)
 

@@ -12,6 +12,7 @@ from pinfold.history.erasure.field_match import InputLine
 from pinfold.history.erasure.terms import Terms, is_distinctive, is_searchable, values_in, words_in
 from pinfold.items import group_id
 from pinfold.records.recording import FLOW, GROUP_TOO_LARGE
+from pinfold.records.runs import base_name
 from pinfold.store.runs import Run
 
 _PART = re.compile(r"(.+)/\d+", re.DOTALL)
@@ -110,7 +111,7 @@ class Derivation:
             if entry["entry"] != "outcome" or entry["step"] == FLOW:
                 continue
             step, item = self._steps.setdefault(entry["step"], len(self._steps)), entry["item"]
-            kind = entry["step"].partition("#")[0]
+            kind = base_name(entry["step"])
             output = entry["output"] if isinstance(entry["output"], dict) else {}
             too_large = (entry["failure"] or {}).get("code") == GROUP_TOO_LARGE
             if kind == "group" and (too_large or output.keys() == {"members"}):

@@ -33,7 +33,7 @@ Wanted = Callable[[Source, str], ActionRequests | None]
 """What an item asks for under the channel's bundle. None while that is not known."""
 
 
-class Asked(NamedTuple):
+class RequestedActions(NamedTuple):
     """What a run's input items asked for. That of a group is its first member's."""
 
     by_item: dict[str, ActionRequests]
@@ -42,7 +42,7 @@ class Asked(NamedTuple):
     expects, and hands on to another step."""
 
     @classmethod
-    def of(cls, run: Run) -> "Asked":
+    def of(cls, run: Run) -> "RequestedActions":
         recording, asked = recording_of(run), cls(defaultdict(dict), {})
         tree = ItemTree(recording)
         handled = {step.name for step in (run.end.steps if run.end else ()) if step.escalation}
@@ -85,7 +85,9 @@ class Effects:
 
     def __init__(self, store: Store, live: Release, items: CurrentItems) -> None:
         self._store, self._live, self._items = store, live, items
-        self._before = {s: Asked.of(s.run).by_item for s in items.sources if s.run.plan.actions}
+        self._before = {
+            s: RequestedActions.of(s.run).by_item for s in items.sources if s.run.plan.actions
+        }
         self.in_effect: list[ItemAction] = []
         self.outdated: set[ActionKey] = set()
         """Those of the `overtaken` whose own run the channel's bundle would do otherwise."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 from pinfold import hashes
 from pinfold.engine.planner import PinnedBundle
 from pinfold.experiments.impact import planning
-from pinfold.experiments.impact.preview import ActionRequests, Preview, groups, preview
+from pinfold.experiments.impact.preview import ActionRequests, Preview, has_groups, preview
 from pinfold.experiments.trials import TrialRunner, run_experiment
 from pinfold.history.current_items import CurrentItems, Source
 from pinfold.recording import journal
@@ -90,7 +90,7 @@ class RestatePlan:
             file = None  # It was moved, or is on another machine.
         # What `pinfold undo` has reversed counts as done nowhere, until another run has it.
         affected = set(source.items if run.folder.undo_begun() else found.affected)
-        return SourceWork(source, found, groups(source, self.pinned.bundle), file, affected)
+        return SourceWork(source, found, has_groups(source, self.pinned.bundle), file, affected)
 
     def wanted(self, source: Source, item: str) -> ActionRequests | None:
         """What the item asks for under the channel's bundle. None while that is not known."""

@@ -26,7 +26,7 @@ from pinfold.recording.reader import Recording
 from pinfold.records.recording import Usage
 from pinfold.records.runs import action_counts
 from pinfold.releases.restate import jobs
-from pinfold.releases.restate.effects import Asked, ItemAction
+from pinfold.releases.restate.effects import ItemAction, RequestedActions
 from pinfold.releases.restate.planning import RestatePlan
 from pinfold.releases.restate.report import RestatedRun, RestateReport
 from pinfold.releases.restate.work import SourceWork
@@ -113,7 +113,7 @@ class Restater:
             status = trial.fatal.exit_status
         else:
             self._count(rehearsal := runs.load(self._store, trial.run_id))
-            asked, work.rehearsal = Asked.of(rehearsal), rehearsal
+            asked, work.rehearsal = RequestedActions.of(rehearsal), rehearsal
             failures = asked.failures | trial.failures
             errors = {item: failures[item].message for item in items.intersection(failures)}
             work.answers = {x: None if x in errors else asked.by_item.get(x, {}) for x in items}
@@ -173,7 +173,7 @@ class Restater:
         elif new := _errored_items(run) - _errored_items(work.source.run):
             report.add_error(f"run {run.id} has {counted(len(new), 'item')} that errored only now")
         if end.results and run.plan.actions:
-            asked = Asked.of(run)
+            asked = RequestedActions.of(run)
             work.answers |= {
                 x: asked.by_item.get(x, {}) for x in work.items - asked.failures.keys()
             }

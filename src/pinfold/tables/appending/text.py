@@ -12,7 +12,7 @@ from pinfold.errors import UsageError
 from pinfold.tables import delimited, grid, json_rows, limits
 from pinfold.tables.decoding import open_text
 from pinfold.tables.rows import column_name
-from pinfold.tables.writer import csv_cell
+from pinfold.tables.writer import compact_json, csv_cell
 
 Fields = dict[str, JsonValue]
 
@@ -31,7 +31,7 @@ _FIGURES = re.compile(r"[+-][\d ().,-]*")
 def as_text(value: JsonValue) -> str:
     if isinstance(value, str | None):
         return value or ""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return compact_json(value)
 
 
 def new_columns(header: Iterable[str], rows: list[Fields]) -> list[str]:
