@@ -158,7 +158,7 @@ def _serve(line):
 def _describe(provider):
     """Each batch's requests, megabytes and status. The mock fails one that is not lawful."""
     sent = provider.batches.values()
-    return [(each.size, round(each.file.stat().st_size / 1e6), each.status) for each in sent]
+    return [(each.size, round(each.bytes / 1e6), each.status) for each in sent]
 
 
 def _is_lawful(sent, requests):

@@ -14,7 +14,7 @@ from harness.batch_endpoint import DROPPED, EXPIRED, LOST, MISSING, BatchEndpoin
 from harness.batched import Batched, script
 from harness.endpoint import Fail
 from pinfold.engine.batches import collecting, rounds
-from pinfold.errors import UsageError
+from pinfold.errors import DamageError, UsageError
 from pinfold.history import totals
 from pinfold.history.run_filter import RunFilter
 from pinfold.models.batches.anthropic_api import AnthropicBatches
@@ -332,6 +332,17 @@ def test_a_request_that_holds_a_secret_goes_live_as_it_is(project, provider, mon
 
     assert (sizes(provider), "Copy each digit" in json.dumps(provider.live)) == ([], True)
     assert b"Copy each digit" not in recorded(run)
+
+
+def test_answers_that_the_store_has_lost_are_damage_and_are_not_bought_again(project, provider):
+    job = project.job("read", ["1"])
+    run = project.drive(job, wait=False)
+    assert rounds.advance(job, run)
+    project.store.backend.delete(run.folder.segments("0001-answers")[0].key)
+
+    with pytest.raises(DamageError, match=r"answers.* is missing"):
+        project.resume(run)
+    assert sizes(provider) == [1]
 
 
 def test_an_erasure_takes_questions_and_answers_and_keeps_their_cost(project, provider):

@@ -39,6 +39,7 @@ class Batch:
     path: str
     file: Path
     size: int
+    bytes: int
     fields: dict = field(default_factory=dict)
     status: str = "in_progress"
     created_at: float = field(default_factory=time.time)
@@ -193,7 +194,7 @@ class BatchEndpoint(Endpoint):
 
     def create_openai(self, asked):
         shown, path = self.files[asked["input_file_id"]]
-        batch = Batch(f"batch_{next(self.ids)}", asked["endpoint"], path, 0, asked)
+        batch = Batch(f"batch_{next(self.ids)}", asked["endpoint"], path, 0, shown["bytes"], asked)
         ids, kinds = set(), set()
         with path.open("rb") as lines:
             for line in map(json.loads, lines):
@@ -230,7 +231,7 @@ class BatchEndpoint(Endpoint):
         ):
             raise Refused(400, "the batch is not lawful")
         (path := self.new_file()).write_text(_jsonl(requests))
-        batch = Batch(f"msgbatch_{next(self.ids)}", "/v1/messages", path, len(requests))
+        batch = Batch(f"msgbatch_{next(self.ids)}", "/v1/messages", path, len(requests), len(data))
         self.batches[batch.id] = batch
         return self.show(batch)
 

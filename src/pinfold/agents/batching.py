@@ -18,7 +18,7 @@ from pinfold.recording import waiting
 from pinfold.recording.reader import Recording
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.records.batches import Amount, Answer, BatchRequest, Destination
-from pinfold.records.recording import COST_FIELDS, Failure, Reply
+from pinfold.records.recording import COST_FIELDS, Failure, Reply, Unknown
 from pinfold.secrets import Secrets
 from pinfold.specs import Pointer, Policy
 
@@ -179,8 +179,9 @@ def _at_most(
     read = max(characters, len(json.dumps(body))) // _CHARACTERS_PER_TOKEN
     written = next(filter(None, map(body.get, MAX_TOKENS_FIELDS)), _ASSUMED_OUTPUT_TOKENS)
     usd = prices.estimate(pointer, read, written, prices.BATCH)
-    unpriced = Reply(unknown=prices.missing_price(pointer)) if usd is None else Reply()
-    for policy in policies:
+    for policy in policies if usd is None else ():
+        missing = "price.tiers.batch" if pointer.price else "price"
+        unpriced = Reply(unknown=Unknown(missing=missing, model=pointer.name))
         if failure := budgets.unenforceable(policy, step, unpriced):
             raise CallFailed(failure)
     return Amount(tokens=read + written, usd=usd or 0)

@@ -104,6 +104,8 @@ class Doubt(Record):
 class Closing(Record):
     outcome: BatchOutcome
     at: datetime
+    segments: list[str] = []
+    """Where its answers were stored. An erasure may rename them."""
 
     @property
     def has_answers(self) -> bool:

@@ -2,10 +2,11 @@
 
 import gzip
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from pinfold.records.batches import ANSWERS, Answer, Closing, Doubt, Intent, Receipt
+from pinfold import hashes
+from pinfold.records.batches import ANSWERS, Answer, BatchOutcome, Closing, Doubt, Intent, Receipt
 from pinfold.records.encoding import R, Record, encode
 from pinfold.store.runs import RunFolder, segment_prefix
 
@@ -18,6 +19,7 @@ class StoredBatch:
     number: int
     names: set[str]
     """The records that it is known to have."""
+    _segments: list[str] = field(default_factory=list)
 
     @cached_property
     def intent(self) -> Intent:
@@ -51,8 +53,9 @@ class StoredBatch:
     def doubt(self) -> Doubt:
         return self._add("doubt", Doubt(at=self.folder.store.steady_time()))
 
-    def close(self, closing: Closing) -> None:
-        self._add("closing", closing)
+    def close(self, outcome: BatchOutcome) -> None:
+        at = self.folder.store.steady_time()
+        self._add("closing", Closing(outcome=outcome, at=at, segments=self._segments))
 
     def mark_cancelled(self) -> None:
         self._add("cancelled", Record())
@@ -66,8 +69,9 @@ class StoredBatch:
         lines, size, header = list[bytes](), 0, encode(Record())
 
         def flush() -> None:
-            data = b"\n".join([header, *lines, b""])
-            self.folder.add_segment(stem, gzip.compress(data, compresslevel=5, mtime=0))
+            data = gzip.compress(b"\n".join([header, *lines, b""]), compresslevel=5, mtime=0)
+            self.folder.add_segment(stem, data)
+            self._segments.append(f"{stem}-{hashes.sha256(data)}.jsonl.gz")
             lines.clear()
 
         for answer in answers:

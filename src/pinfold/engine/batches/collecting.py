@@ -70,15 +70,16 @@ def _follow(run: RunBatches, batch: StoredBatch, *, cancel: bool) -> Progress | 
         return progress
     if progress.queue_full:
         warn_once(f"the batch queue for {intent.to.model} is full; sending less at a time")
-        run.close_batch(batch, "queue full")
+        batch.close("queue full")
     elif progress.failure:
         reason = f"the batch {provider_id} for {intent.to.model} failed: {progress.failure}"
         run.answer_all(batch, Result(kind="refused", response=reason))
     else:
         lines = api.results(provider_id)
-        run.store_answers(batch, ((name.partition("-")[0], each) for name, each in lines))
-        run.close_batch(batch, "ended")
-        logger.info(f"Batch {batch.number} has ended: {counted(len(intent.questions), 'request')}")
+        paid = run.store_answers(batch, ((name.partition("-")[0], each) for name, each in lines))
+        batch.close("ended")
+        requests = counted(len(intent.questions), "request")
+        logger.info(f"Batch {batch.number} has ended, with {paid:,} of {requests} answered")
     return None
 
 
@@ -107,7 +108,7 @@ def _search(run: RunBatches, batch: StoredBatch) -> None:
             f"pinfold run {run.job.plan.flow} --input run:{run_id}"
         )
     elif settled and not batch.has_now("receipt"):
-        run.close_batch(batch, "not created")
+        batch.close("not created")
 
 
 def _cannot_read(

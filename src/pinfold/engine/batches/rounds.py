@@ -29,6 +29,7 @@ def advance(job: Job, run: Run) -> bool:
     assert run.end.waiting
     waits, attempt = run.end.waiting, run.start.attempt
     with RunBatches(job) as stored:
+        stored.check_answers_present()
         if now() >= waits.deadline:
             running = collecting.follow(stored, cancel=True)
             return not running or now() >= waits.deadline + _OVERTIME

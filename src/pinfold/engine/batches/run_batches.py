@@ -1,5 +1,6 @@
-"""One run's dealings with the providers of its batches: their clients, and storing what came."""
+"""A run's stored batches, the clients for their providers, and the storing of their answers."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
@@ -8,11 +9,12 @@ from pinfold.engine.job import Job
 from pinfold.errors import require
 from pinfold.models import prices, wire_formats
 from pinfold.models.batches.api import PATHS, BatchApi
-from pinfold.recording.reader import Recording
-from pinfold.records.batches import Answer, BatchOutcome, Closing, Destination, Result
+from pinfold.recording.reader import Recording, segment_names
+from pinfold.records.batches import Answer, Destination, Result
 from pinfold.records.recording import COST_FIELDS, Reply
 from pinfold.secrets import Secrets
 from pinfold.store import batches, rewrites, runs
+from pinfold.store.backend import Missing
 from pinfold.store.batches import StoredBatch
 
 _NO_LINE = Result(kind="failed", response="the batch ended with no line for this request")
@@ -53,26 +55,24 @@ class RunBatches(ExitStack):
 
         return OpenAIBatches(pointer, to)
 
-    def close_batch(self, batch: StoredBatch, outcome: BatchOutcome) -> None:
-        batch.close(Closing(outcome=outcome, at=self.job.store.steady_time()))
-
     def answer_all(self, batch: StoredBatch, result: Result) -> None:
         self.store_answers(batch, (), result)
-        self.close_batch(batch, "ended")
+        batch.close("ended")
 
     def store_answers(
         self, batch: StoredBatch, results: Iterable[tuple[str, Result]], rest: Result = _NO_LINE
-    ) -> None:
-        """`results` are by question. The batch's other questions get `rest`."""
+    ) -> int:
+        """Returns how many are paid for. `results` are by question, and the others get `rest`."""
         rewrites.check_none(self.job.store, self.folder.run_id)
         # What comes after an erasure may be about an erased item, so only its cost is kept.
         erased = bool(self.folder.start(1).erasures)
         asked, left = self.asked_in(batch.intent.attempt), dict.fromkeys(batch.intent.questions)
 
-        cancelled = batch.has_now("cancelled")
+        cancelled, kinds = batch.has_now("cancelled"), Counter[str]()
 
         def answer(question: str, result: Result) -> Answer:
             del left[question]
+            kinds[result.kind] += 1
             if cancelled and result.kind == "failed":
                 result = Result(kind="withdrawn")
             step, item = asked.place_of(question)
@@ -92,6 +92,14 @@ class RunBatches(ExitStack):
             yield from (answer(question, rest) for question in list(left))
 
         batch.add_answers(answers())
+        return kinds["answered"]
+
+    def check_answers_present(self) -> None:
+        """Without one, each attempt would ask a question that no batch may take again."""
+        present = set(segment_names(self.folder))
+        for closing in filter(None, (each.closing for each in self.all)):
+            if lost := set(closing.segments) - present:
+                raise Missing(f"{self.folder.prefix}recording/{min(lost)}")
 
     def _paid(self, batch: StoredBatch, body: str) -> Reply:
         to, is_probe = batch.intent.to, batch.intent.probe is not None

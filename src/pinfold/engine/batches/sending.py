@@ -147,10 +147,11 @@ class Sender:
         run, body = self._run, self._body(question)
         api = run.api(question.to)
         batch = self._begin([question], probe=question.step)
+        logger.info(f"Trying one request of {question.step} live, as batch {batch.number}")
         try:
             result = api.ask_live(body)
         except errors.Unreachable:
-            run.close_batch(batch, "not created")
+            batch.close("not created")
             return False
         except errors.ProviderError:
             result = LOST_PROBE
@@ -161,11 +162,11 @@ class Sender:
         if result.kind == "failed":
             error = errors.classify(question.to.model, result.status, result.response, {})
         if isinstance(error, errors.TransientError | errors.Throttled):
-            run.close_batch(batch, "not created")
+            batch.close("not created")
             return False
         run.store_answers(batch, [(question.id, result)])
         is_refused = error and not isinstance(error, errors.Declined)  # That is the item's verdict.
-        run.close_batch(batch, "refused" if is_refused else "ended")
+        batch.close("refused" if is_refused else "ended")
         return True
 
     def _send_to(self, to: Destination, unsent: list[_Unsent]) -> bool:
@@ -257,7 +258,7 @@ class Sender:
             batch.doubt()
         elif is_passing:
             warn_once(f"{error}; the batch was not created, and will be sent again")
-            self._run.close_batch(batch, "throttled")
+            batch.close("throttled")
         else:
             advice = "; if it has no batch API, run with --live" if error.status == 404 else ""
             self._run.answer_all(batch, Result(kind="refused", response=f"{error}{advice}"))

@@ -9,6 +9,7 @@ from pinfold import hashes
 from pinfold.history.erasure import reasons, run_files
 from pinfold.history.erasure.derivation import Derivation
 from pinfold.history.erasure.terms import Terms
+from pinfold.log import logger
 from pinfold.recording.reader import segment_names
 from pinfold.records.batches import Answer
 from pinfold.records.encoding import encode, seal
@@ -17,7 +18,7 @@ from pinfold.records.ledger import ActionRequest, requests_prefix
 from pinfold.records.recording import COST_FIELDS, FLOW, Call, Reply
 from pinfold.records.runs import Counts, End, Input, ResultsFile, StepSummary
 from pinfold.secrets import map_strings
-from pinfold.store import runs
+from pinfold.store import batches, runs
 from pinfold.store.objects import in_parallel
 from pinfold.store.rewrites import Rewrite
 
@@ -42,6 +43,13 @@ class RunRewriter:
         """Each action and item among the calls, by whether the call is erased."""
 
     def rewrite(self, record: str, at: datetime) -> RunErasure:
+        if self._run.start.attempt > 1 and not all(
+            b.is_cleaned for b in batches.load(self._folder)
+        ):
+            logger.warning(
+                f"a provider may still have a batch of run {self._run.id}, with these items; to "
+                f"delete it there: pinfold cancel {self._run.id}"
+            )
         segments = {name: self._segment(name) for name in segment_names(self._folder)}
         note = RunErasure(
             record=record,
