@@ -42,7 +42,7 @@ def judged(ledgers, monkeypatch):
         return ledgers.grade(json.loads(request.text)) if is_judge else flow_model(request)
 
     # Here a judge's bundle shares a process with the flow's, which has other code.
-    call, lock = TrialRunner._call, threading.Lock()
+    call, lock = TrialRunner.call, threading.Lock()
 
     def call_afresh(*arguments):
         with lock:
