@@ -174,7 +174,9 @@ def test_a_correction_that_the_whole_gate_refuses_is_put_before_a_person_again(r
 
 def test_of_two_who_decide_at_once_one_wins_and_the_other_is_told(refunds):
     run = refunds.start("refunds", {"a": 500})
-    first, second = (approvals.Ballot(run, approvals.Choice(deny=x)) for x in (True, False))
+    first, second = (
+        approvals.Ballot(run, approvals.DecisionRequest(deny=x)) for x in (True, False)
+    )
 
     assert (len(first.cast().denied), (late := second.cast()).approved) == (1, [])
     assert "a was already denied by approver@desk" in str(late.error)
@@ -196,12 +198,12 @@ def test_a_decision_covers_only_what_was_shown(refunds, monkeypatch):
     assert (refunds.resume().status, refunds.done) == ("waiting", [])
     assert (shown.output["amount"], refunds.pending["a"].output["amount"]) == (101, 500)
     with pytest.raises(UsageError, match="what you saw may have changed"):
-        approvals.Ballot(refunds.stored, approvals.Choice(requests={shown.request_id}))
+        approvals.Ballot(refunds.stored, approvals.DecisionRequest(requests={shown.request_id}))
 
 
 def test_no_decision_is_taken_once_the_wait_is_over(refunds, monkeypatch):
     deadline = refunds.start("aside", {"a": 500}).end.waiting.deadline
-    ballot = approvals.Ballot(refunds.stored, approvals.Choice())
+    ballot = approvals.Ballot(refunds.stored, approvals.DecisionRequest())
     with monkeypatch.context() as patch:
         patch.setattr(refunds.store, "steady_time", lambda: deadline + timedelta(seconds=1))
         patch.setattr(waiting, "now", lambda: deadline)

@@ -21,11 +21,11 @@ from pinfold.artifacts import code, import_guard
 from pinfold.bundles import project as projects
 from pinfold.bundles.bundle import Bundle, activated
 from pinfold.bundles.workspace import Origin
-from pinfold.deploy import events
 from pinfold.documents.file import File
 from pinfold.engine import attempts, executor, planner
 from pinfold.experiments import trials
 from pinfold.experiments.evals import evaluation, suites
+from pinfold.prefect_api import events
 from pinfold.specs import RunSettings
 from pinfold.store import Address, Store, runs
 

@@ -216,7 +216,7 @@ class Refunds(Ledgers):
         return {each.item: each for each in approvals.list_requests(self.stored).pending}
 
     def decide(self, item=None, *, deny=False, reason=None, **changes):
-        choice = approvals.Choice(item, frozenset(), deny, changes, reason)
+        choice = approvals.DecisionRequest(item, frozenset(), deny, changes, reason)
         return approvals.Ballot(self.stored, choice).cast()
 
     def replays(self):

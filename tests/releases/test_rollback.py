@@ -10,9 +10,9 @@ from harness.services import free_port
 from pinfold import hashes
 from pinfold.bundles.bundle import Bundle
 from pinfold.bundles.workspace import Origin
-from pinfold.deploy import events
 from pinfold.engine.planner import PinnedBundle
 from pinfold.errors import DamageError, UsageError
+from pinfold.prefect_api import events
 from pinfold.records.bundles import BundleFile, Manifest
 from pinfold.releases import lineage, promotion
 from pinfold.releases.moves import ChannelConflict, MoveRefused

@@ -6,11 +6,11 @@ import pytest
 
 from harness.endpoint import Raw
 from harness.reviews import MONITOR, SOFT, Reviews, texts
-from pinfold.deploy import events
 from pinfold.errors import ServiceError
 from pinfold.experiments.shifts import comparison
 from pinfold.history import compare, shares
 from pinfold.history.references import Reference
+from pinfold.prefect_api import events
 from pinfold.records.encoding import now
 from pinfold.records.restatements import Restatement
 from pinfold.releases import recovery

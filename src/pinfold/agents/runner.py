@@ -16,9 +16,17 @@ from pinfold.records.recording import Failure, Outcome, Violation
 
 
 async def run_agent(agent: Agent, item: Item, tape: Tape, run: RunResources) -> Outcome:
+    return (await invoke(agent, item, tape, run))[0]
+
+
+async def invoke(
+    agent: Agent, item: Item, tape: Tape, run: RunResources
+) -> tuple[Outcome, Invocation]:
+    """The outcome, and the invocation with all that the agent gathered on the way."""
     meter = Meter(agent.policy)
     review = Review(agent.judges, tape, run, meter)
-    return await Invocation(agent, tape, run, meter, review.violations).outcome(item, _loop)
+    invocation = Invocation(agent, tape, run, meter, review.violations)
+    return await invocation.outcome(item, _loop), invocation
 
 
 def _loop(invocation: Invocation) -> AgentLoop:

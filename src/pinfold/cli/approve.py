@@ -47,7 +47,7 @@ def approve(
         listing = approvals.list_requests(found)
         return Output(listing, lambda: _print_listing(listing, found.status))
     ballot = approvals.Ballot(
-        found, approvals.Choice(item, frozenset(requests or ()), deny, changes, reason)
+        found, approvals.DecisionRequest(item, frozenset(requests or ()), deny, changes, reason)
     )
 
     def print_plan(chosen: "list[ApprovalRequest]") -> None:
@@ -65,12 +65,12 @@ def approve(
 
 
 def _parse(values: list[str]) -> dict[str, str]:
-    from pinfold.history.edits import Typed
+    from pinfold.history.edits import CommandLineValue
 
     pairs = [each.partition("=") for each in values]
     if not all(name and equals for name, equals, _ in pairs):
         raise UsageError("--set takes FIELD=VALUE, such as: --set amount=80")
-    return {name: Typed(value) for name, _, value in pairs}
+    return {name: CommandLineValue(value) for name, _, value in pairs}
 
 
 def _counted(requests: "list[ApprovalRequest]") -> str:
@@ -100,7 +100,7 @@ def _print_listing(report: "ApprovalReport", status: str) -> None:
             (f"{decide} --deny --reason TEXT", "deny it"),
         ]
     if decided := report.approved + report.denied:
-        terminal.heading("Decided")
+        terminal.heading("DecidedItems")
         _print_decisions(decided)
         steps.append((f"pinfold run --resume {short}", "go on with what is decided"))
     if steps:

@@ -19,7 +19,13 @@ from pinfold.client import input_rows, results
 from pinfold.engine import inputs
 from pinfold.errors import PinfoldError, UsageError
 from pinfold.history import listing, totals
-from pinfold.history.approvals import ApprovalReport, ApprovalRequest, Ballot, Choice, list_requests
+from pinfold.history.approvals import (
+    ApprovalReport,
+    ApprovalRequest,
+    Ballot,
+    DecisionRequest,
+    list_requests,
+)
 from pinfold.history.item_versions import ItemVersions
 from pinfold.history.queries import RunSummary, run_summary
 from pinfold.history.run_filter import RunFilter, Since, parse_since
@@ -189,9 +195,9 @@ class Client:
     def _decide(self, run: str, what: Requests, **verdict: Any) -> ApprovalReport:
         found = runs.find(self._store, run)
         if isinstance(what, str | int):
-            choice = Choice(item=str(what), **verdict)
+            choice = DecisionRequest(item=str(what), **verdict)
         elif ids := {x.request_id for x in ([what] if isinstance(what, ApprovalRequest) else what)}:
-            choice = Choice(requests=ids, **verdict)
+            choice = DecisionRequest(requests=ids, **verdict)
         else:
             return ApprovalReport(run_id=found.id, pending=self.approvals(found.id))
         if (report := Ballot(found, choice).cast()).error:

@@ -35,7 +35,7 @@ class ConditionError(Exception):
 
 class Condition:
     def __init__(self, source: str, where: str) -> None:
-        self.source, self._where = source, where
+        self.source, self.where = source, where
         try:
             written = cel.compile(source)
         except ValueError as error:
@@ -60,7 +60,7 @@ class Condition:
         looped = set(_LOOP_VARIABLE.findall(code))
         for name in sorted(self.variables - looped - _TYPES - _NAMESPACES - set(scope)):
             if not name.startswith("@"):
-                raise UsageError(f'{self._where}: "{name}" is undefined; {suggest(name, scope)}')
+                raise UsageError(f'{self.where}: "{name}" is undefined; {suggest(name, scope)}')
         for path in _PATH.findall(code):
             first, *rest = path.split(".")
             shape = None if first in looped else scope.get(first)
@@ -68,17 +68,19 @@ class Condition:
                 if not isinstance(shape, Mapping):
                     break
                 if key not in shape:
-                    raise UsageError(f'{self._where}: there is no "{path}"; {suggest(key, shape)}')
+                    raise UsageError(f'{self.where}: there is no "{path}"; {suggest(key, shape)}')
                 shape = shape[key]
 
-    def holds(self, values: Mapping[str, Any]) -> bool:
+    def value(self, values: Mapping[str, Any]) -> Any:
         used = {name: values[name] for name in self.variables if name in values}
         try:
-            answer = self._program.execute(cel.Context(variables=used, functions=self._functions))
+            return self._program.execute(cel.Context(variables=used, functions=self._functions))
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # A panic in the Rust evaluator is no `Exception`.
             raise ConditionError(type(error).__name__) from None
-        if not isinstance(answer, bool):
+
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        if not isinstance(answer := self.value(values), bool):
             raise ConditionError("it gives neither true nor false")
         return answer

@@ -97,7 +97,7 @@ class ApprovalReport(Part):
 
 
 @dataclass(frozen=True)
-class Choice:
+class DecisionRequest:
     """Which requests, and what to make of them. With no `item` or `requests`, it is all."""
 
     item: str | None = None
@@ -122,7 +122,7 @@ def list_requests(run: Run) -> ApprovalReport:
 class Ballot:
     """A choice that has been checked against what waits. `cast` stores it, for just these."""
 
-    def __init__(self, run: Run, choice: Choice) -> None:
+    def __init__(self, run: Run, choice: DecisionRequest) -> None:
         if choice.deny and choice.changes:
             raise UsageError("a denied item cannot be corrected; leave out one of the two")
         self._run, self._choice, self._waiting = run, choice, WaitingActions(_still_waiting(run))
@@ -222,7 +222,7 @@ def _still_waiting(run: Run) -> Run:
 
 
 def _check_found(
-    run: Run, choice: Choice, requests: list[OpenRequest], named: list[OpenRequest]
+    run: Run, choice: DecisionRequest, requests: list[OpenRequest], named: list[OpenRequest]
 ) -> None:
     see = f"see: pinfold approve {run.id}"
     if unknown := choice.requests - {each.id for each in named}:

@@ -14,7 +14,7 @@ from pinfold.gate import approval, parsing
 from pinfold.records.approvals import ApprovalQuestion, Edit, Proposal
 
 
-class Typed(str):
+class CommandLineValue(str):
     """A value from the command line. It is read as JSON, unless the field holds text."""
 
 
@@ -77,7 +77,7 @@ def _names(value: object) -> list[str]:
 
 
 def _like(old: JsonValue, value: Any, path: str) -> Any:
-    if isinstance(value, Typed):
+    if isinstance(value, CommandLineValue):
         value = str(value)
         with suppress(ValueError):
             value = value if isinstance(old, str) else json.loads(value)

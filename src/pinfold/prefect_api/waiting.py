@@ -57,7 +57,7 @@ def reschedule(run_id: str, at: datetime, message: str) -> NoReturn:
     # Prefect counts no try for a flow run that is `resuming`. After a retry within this process,
     # it gives the flow run to no worker until `retry_type` changes.
     _update(_current(), _TAG, _RUN_TAG + run_id, resuming=True, retry_type="reschedule")
-    state = states.Scheduled(name=NAME, scheduled_time=at, message=message)
+    state: State[Any] = states.Scheduled(name=NAME, scheduled_time=at, message=message)
     with get_client(sync_client=True) as client:
         _current().state = client.set_flow_run_state(_current().id, state).state
     # A flow that returned this state would exit with an error, which its worker calls a crash.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from pinfold.bundles.workspace import Origin
-from pinfold.deploy import events
 from pinfold.errors import PinfoldError
+from pinfold.prefect_api import events
 from pinfold.records.encoding import now
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.secrets import Secrets

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from pinfold.deploy import events
 from pinfold.errors import DamageError, PinfoldError
 from pinfold.experiments.shifts.comparison import ReleaseComparison
 from pinfold.history import cases, shares
 from pinfold.log import logger
+from pinfold.prefect_api import events
 from pinfold.records.diagnoses import Diagnosis
 from pinfold.records.releases import Release, ReleaseEvidence
 from pinfold.records.runs import Counts

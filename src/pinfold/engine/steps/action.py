@@ -13,7 +13,7 @@ from pinfold.agents.tool_actions import corrections_of
 from pinfold.engine.context import RunContext
 from pinfold.engine.executor import ItemResult
 from pinfold.engine.steps.base import Predicate, Step, every_item
-from pinfold.engine.steps.decided import Decided
+from pinfold.engine.steps.decided import DecidedItems
 from pinfold.engine.steps.held_item import HeldItem
 from pinfold.engine.steps.items import Results
 from pinfold.engine.tally import StepTally
@@ -86,7 +86,7 @@ class ActionHandle:
 class ActionTally(StepTally):
     """One failed effect fails the run."""
 
-    def __init__(self, name: str, decided: Decided) -> None:
+    def __init__(self, name: str, decided: DecidedItems) -> None:
         super().__init__(name, "action", tolerance=0)
         self.decided = decided
 
@@ -107,7 +107,7 @@ class ActionStep(Step):
         self._where: Predicate = every_item
         self._conditions: dict[str, ApprovalConditions] = {}
         self._params = run.job.bundle.manifest.flow_params(run.job.plan.flow)
-        self.decided = Decided()
+        self.decided = DecidedItems()
 
     def map(self, items: ItemFile, where: Predicate = every_item) -> ItemFile:
         def selects(item: Item) -> bool:

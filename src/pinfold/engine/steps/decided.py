@@ -16,7 +16,7 @@ class _Change(NamedTuple):
     corrected: JsonValue
 
 
-class Decided:
+class DecidedItems:
     """The items that wait, were denied or were corrected."""
 
     def __init__(self) -> None:

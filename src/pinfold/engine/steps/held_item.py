@@ -8,12 +8,9 @@ from pydantic import JsonValue
 
 from pinfold import threads
 from pinfold.actions.approvals import ActionCall, IntendedActions
-from pinfold.agents.adapters.functions import FunctionAgent
 from pinfold.agents.agent import Agent
 from pinfold.agents.invocation import Invocation
-from pinfold.agents.limits import Meter
-from pinfold.agents.runner import Review
-from pinfold.agents.spec_loop import SpecLoop
+from pinfold.agents.runner import invoke
 from pinfold.engine.context import RunContext
 from pinfold.gate.draft import Draft
 from pinfold.items import Item
@@ -22,6 +19,7 @@ from pinfold.recording.divergence import Diverged
 from pinfold.recording.tape import Tape
 from pinfold.records.approvals import APPROVAL, Edit, GateExcerpt
 from pinfold.records.recording import Violation
+from pinfold.records.runs import base_name
 
 _GATHERED = re.compile(r"\b(retrieved|tools|calls)\b")
 
@@ -77,17 +75,13 @@ class HeldItem(IntendedActions):
     async def _replay_agent(self) -> Invocation | None:
         """The gate needs what the agent retrieved and looked up, and only its tape has that."""
         run, item, agent = self.run, self.item, self.run.agents.load(self.source)
-        steps = [each.name for each in run.tallies if each.name.partition("#")[0] == self.source]
+        steps = [each.name for each in run.tallies if base_name(each.name) == self.source]
         outcomes = (run.recordings[0].outcome(step, item.id) for step in reversed(steps))
         if not (outcome := next((x for x in outcomes if x and x.status == "accepted"), None)):
             return None
         tape = Tape(outcome.step, item.id, run.recordings[0].calls_of(outcome), None, outcome)
-        meter = Meter(agent.policy)
-        invocation = Invocation(
-            agent, tape, run, meter, Review(agent.judges, tape, run, meter).violations
-        )
         with scope.enter(tape=tape, recorded=False), suppress(Diverged):
-            again = await invocation.outcome(item, FunctionAgent if agent.function else SpecLoop)
+            again, invocation = await invoke(agent, item, tape, run)
             tape.check()
             return invocation if again.status == "accepted" else None
         return None

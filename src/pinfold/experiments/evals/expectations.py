@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-import cel
 import numpy as np
 
 from pinfold.artifacts import code
@@ -105,24 +104,15 @@ class Expression(Condition):
 
     def __init__(self, source: str, where: str, scope: Mapping[str, Shape]) -> None:
         super().__init__(source, where)
-        self.where = where
         self.check_names(scope)
 
     def value(self, values: Mapping[str, Any]) -> Any:
         try:
-            context = cel.Context(variables=dict(values), functions=self._functions)
-            return self._program.execute(context)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # A panic in the Rust evaluator is no `Exception`.
+            return super().value(values)
+        except ConditionError:
             # An output's fields are known only now. If one is misspelt, say so.
             self.check_names({name: shape_of(value) for name, value in values.items()})
-            raise ConditionError(type(error).__name__) from None
-
-    def holds(self, values: Mapping[str, Any]) -> bool:
-        if not isinstance(answer := self.value(values), bool):
-            raise ConditionError("it gives neither true nor false")
-        return answer
+            raise
 
 
 class CelExpectation:
