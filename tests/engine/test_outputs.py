@@ -33,10 +33,11 @@ def test_reprocessing_an_old_run_keeps_a_newer_ones_output(project, endpoint):
         project.items(texts)
         project.pinfold("run", "--channel", "production", status=status)
 
-    [mended] = project.json("watch", "--reprocess")["mended"]
+    older, _ = project.json("watch", "--reprocess")["mended"]
 
-    assert project.json("show", mended["reprocessed_as"])["counts"]["accepted"] == 8
-    assert len(project.lines(LATEST)) == 2
+    # The newer run has later versions of the other two.
+    assert project.json("show", older["reprocessed_as"])["counts"]["accepted"] == 6
+    assert [line["output"]["label"] for line in project.lines(LATEST)] == ["positive"] * 2
 
 
 def test_a_bad_argument_is_refused_before_any_call(project, endpoint):
