@@ -39,9 +39,12 @@ class Killer:
     def __init__(self, chance):
         self.chance, self.points = chance, Counter()
         self._pid, self._left, self._lock = 0, 0, threading.Lock()
+        self._kind = "any"
 
     def on_request(self, kind, moment):
         with self._lock:
+            if self._kind not in (kind, "any"):
+                return
             self._left -= 1
             if self._left == 0 and self._pid:
                 self.points[f"{moment} {'a read' if kind == 'other' else kind}"] += 1
@@ -49,11 +52,13 @@ class Killer:
 
     def run(self, work, *, kill):
         """Whether the child lived to the end."""
-        at_provider = self.chance.random() < 0.5
+        kind = self.chance.choice(["create", "any", None])
+        at_provider, most = kind is not None, 2 if kind == "create" else 12
         writes = self.chance.randint(1, 14) if kill and not at_provider else -1
         with tempfile.TemporaryDirectory() as cache:
             with self._lock:
-                self._left = self.chance.randint(1, 12) if kill and at_provider else -1
+                self._kind = kind
+                self._left = self.chance.randint(1, most) if kill and at_provider else -1
                 if not (pid := os.fork()):
                     _child(work, cache, writes)
                 self._pid = pid

@@ -179,7 +179,8 @@ def test_a_worker_that_joins_a_resumed_run_late_counts_this_attempt_once(make, t
     early.add("it", reply)
     early.sync()
 
-    job = SimpleNamespace(store=store, settings=RunSettings(), replay=0, borrows=None, fallbacks={})
+    job = SimpleNamespace(store=store, settings=RunSettings(), replay=0, fallbacks={})
+    job.borrowed, job.in_batches = None, False
     job.plan = SimpleNamespace(run_id=folder.run_id, flow="", bundle_id="", channel="production")
     job.plan.actions = False
     job.bundle = SimpleNamespace(id="", catalog=make("spec", POLICIES["budget.tokens"]).catalog)
