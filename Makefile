@@ -39,7 +39,7 @@ lint: .venv/.dev
 
 # Each in turn, even after one has missed its target. For some alone: make bench BENCHMARKS=storage
 BENCHMARKS ?= throughput latency slots quotas outage straggler bundles listings growth storage \
-  round_trips documents nightly item_history workers faults eval_simulation monitor_simulation diagnosis_simulation \
+  round_trips documents nightly item_history workers batches faults eval_simulation monitor_simulation diagnosis_simulation \
   shift_simulation attribution_simulation plan_simulation
 bench: .venv/.dev $(PEERS)/.venv/.done
 	@$(BIN)/python -m compileall -q -x templates src

@@ -16,6 +16,7 @@ from harness.endpoint import Fail
 from pinfold.engine.batches import collecting, rounds
 from pinfold.errors import DamageError, UsageError
 from pinfold.history import totals
+from pinfold.history.queries import run_details
 from pinfold.history.run_filter import RunFilter
 from pinfold.models.batches.anthropic_api import AnthropicBatches
 from pinfold.models.batches.openai_api import OpenAIBatches
@@ -305,7 +306,7 @@ def test_what_cannot_take_part_is_refused_by_name(project, provider, flow, text,
     run = project.start(flow, [text])
 
     assert (run.status, reason in run.end.reason) == ("failed", True)
-    assert total_cost(project) == pytest.approx(bought * HALF)
+    assert total_cost(project) == run_details(run).usage.cost == pytest.approx(bought * HALF)
 
 
 @slow

@@ -118,7 +118,7 @@ class Bench:
     async def _answer(self, models, recorded, recorder, together):
         store = Store(Address(str(self.root / "store")))
         actions = action_runner(store)
-        run = SimpleNamespace(models=models, actions=actions, spending=Spending())
+        run = SimpleNamespace(models=models, actions=actions, spending=Spending(), batching=None)
 
         async def one(number, fields):
             own = [call for call in recorded if call.item == str(number)]

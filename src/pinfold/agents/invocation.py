@@ -91,7 +91,7 @@ class Invocation:
     ) -> None:
         assert review or not agent.judges
         self.agent, self.tape, self.run = agent, tape, run
-        self._batching: Batching | None = getattr(run, "batching", None)
+        self._batching = run.batching
         self._meter, self._review = meter or Meter(agent.policy), review
         self.draft = Draft({}, params=agent.params)
         self.choices: dict[str, list[JsonValue]] = {}

@@ -16,7 +16,7 @@ from pinfold.records.encoding import Part
 from pinfold.records.recording import Call, Outcome, Usage
 from pinfold.records.runs import ActionCounts, Counts, Plan, StepSummary, action_counts
 from pinfold.records.waiting import Waiting
-from pinfold.store import liveness
+from pinfold.store import batches, liveness
 from pinfold.store.runs import Run, RunStatus
 
 MOST_RELATIVES = 1000
@@ -142,8 +142,10 @@ def run_details(run: Run, manifest: Manifest | None = None) -> RunDetails:
     manifest = manifest or run.folder.store.manifest(run.plan.bundle_id)
     summary, start, environment = run_summary(run), run.start, run.start.environment
     versions = {name: each.version for name, each in environment.distributions.items()}
+    # A batch may have answered a request that no step then took.
+    of_steps = None if start.attempt > 1 and batches.load(run.folder) else summary.usage
     return RunDetails(
-        **dict(summary, usage=summary.usage or _recorded_usage(run)),
+        **dict(summary, usage=of_steps or _recorded_usage(run)),
         prefect_run_id=start.prefect_run_id,
         params=manifest.flow_params(run.plan.flow),
         settings=start.settings,

@@ -35,7 +35,7 @@ def run_page(run: Run, links: PageLinks) -> str:
         run=run,
         manifest=manifest,
         steps=steps,
-        usage=finished.usage if finished else recording.usage(),
+        usage=finished.usage if finished and not recording.used_batches else recording.usage(),
         items=packed,
         shares=list(_share_tables(with_earlier(run))),
         reshaped=any(step.kind in ("split", "group") for step in steps),
