@@ -309,7 +309,7 @@ def test_an_erased_run_is_rerun_forked_compared_and_read_but_not_resumed_or_reus
 
     with pytest.raises(UsageError, match=f"cannot be resumed.*--input run:{run.id}"):
         ledgers.attempt(planner.resume_job(run, {}, ledgers.scratch()))
-    assert replays._find_reusable(planner.stored_job(run, {}, ledgers.scratch()), None) is None
+    assert replays._ended_attempts(planner.stored_job(run, {}, ledgers.scratch())) == []
     rerun = ledgers.attempt(planner.rerun_job(run, {}, ledgers.scratch(), actions=False))
     fork = ledgers.attempt(forks.job(run, [], ["prompt:read#manners"], None, ledgers.scratch())[0])
     for each in rerun, fork, ledgers.run("escalated", f"run:{run.id}"):
