@@ -9,7 +9,7 @@ from harness.projects import REPOSITORY
 DATA = REPOSITORY / "src/pinfold/templates/minimal/data"
 
 
-@pytest.mark.cold
+@pytest.mark.slow
 @pytest.mark.usefixtures("prefect_server")
 def test_the_tutorials_mistake_is_rolled_back_unaided_and_then_repaired(endpoint, tmp_path):
     with (DATA / "cases.csv").open(newline="") as file:

@@ -104,7 +104,7 @@ def experimenting(folder, endpoint):
     record("fork", run, "--without", "rule:reply.soon")
     record("shadow", run, "--share", 1, *sources)
     tone = ["--factor", "prompt:reply#tone"]
-    record("ablate --run", "--run", run, "--item", "A1", *sources, *tone, "--seed", 1)
+    record("ablate --run", "--run", run, "--item", "A1", *sources, *tone, "--seed", 1, "--thorough")
     record("factors", "--run", run)
     return record.finished
 

@@ -16,6 +16,11 @@ CHANGED_ON_PURPOSE = {
     # Without `--env`, a bundle now gets its lock's packages. `--env current` is as it was.
     f'pinfold {command}: lost --env defaults to "current"'
     for command in ("run", "replay", "rerun")
+} | {
+    # A judge is one more form of a check or an expectation. The others need neither key.
+    f"{place}.*: now requires .{key}"
+    for place in ("policy.checks", "suite.expect")
+    for key in ("judge", "require")
 }
 
 

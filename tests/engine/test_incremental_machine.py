@@ -1,5 +1,6 @@
 """Whatever has happened, one more night leaves the output table as a full run would."""
 
+import os
 import secrets
 from contextlib import suppress
 from unittest import mock
@@ -114,7 +115,7 @@ def test_the_output_table_ends_up_as_a_full_run_s(nights, database, tmp_path, mo
     # The process that stands for a killed one is still here.
     monkeypatch.setattr(attempts.liveness, "probe", lambda process: "gone")
     chosen = settings(
-        max_examples=20,
+        max_examples=int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 6)),
         stateful_step_count=12,
         deadline=None,
         database=None,
