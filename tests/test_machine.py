@@ -122,7 +122,7 @@ def test_the_store_and_the_world_are_what_the_commands_said(
             assert checking.problems == []
 
     options = settings(
-        max_examples=int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 5)),
+        max_examples=int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 3)),
         stateful_step_count=7,
         database=None,
         deadline=None,

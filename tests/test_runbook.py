@@ -1,11 +1,14 @@
 import re
 import shlex
 
+import pytest
+
 from harness import production
 from harness.production import MISTAKE, PROMPT, filed
 from harness.projects import REPOSITORY
 
 
+@pytest.mark.slow
 def test_the_runbook_leads_from_a_bad_release_to_a_good_state(project, endpoint):
     endpoint.script = production.script
     production.add_action(project)

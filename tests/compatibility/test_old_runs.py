@@ -9,7 +9,7 @@ from compatibility.stored_release import FIXTURES, StoredRelease
 from compatibility.support_desk import is_for_label
 from harness import other_pinfold
 
-pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.cold]
+pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 @pytest.fixture
@@ -36,6 +36,7 @@ def without_messages(results):
     return lines
 
 
+@pytest.mark.slow
 def test_the_store_is_whole_and_its_runs_and_releases_are_listed(old):
     assert old.json("verify")["problems"] == []
 
@@ -52,6 +53,7 @@ def test_the_store_is_whole_and_its_runs_and_releases_are_listed(old):
     assert second["previous"] == first["bundle_id"]
 
 
+@pytest.mark.slow
 def test_a_run_and_an_items_steps_are_shown(old):
     first = old.runs["first"]
     assert "8 accepted, 12 rejected, 1 errored" in old.pinfold("show", first).stdout
@@ -69,6 +71,7 @@ def test_a_run_and_an_items_steps_are_shown(old):
     assert (cut_off["step"], cut_off["status"]) == ("reply", None)
 
 
+@pytest.mark.slow
 def test_the_evidence_reaches_factors_and_the_report(old):
     factors = old.json("factors", "--channel", "production")["factors"]
     tested = {each["factor"]: each["ablation"]["state"] for each in factors if each["tested"]}
@@ -82,6 +85,7 @@ def test_the_evidence_reaches_factors_and_the_report(old):
     assert [each for each in [*old.runs.values(), evaluation, ablation] if each not in pages] == []
 
 
+@pytest.mark.cold
 def test_every_ended_run_replays_to_its_recorded_bytes(old, endpoint):
     ended = [run for run in stored_runs(old) if run != old.runs["crashed"]]
     assert len(ended) > len(old.runs)
@@ -94,6 +98,7 @@ def test_every_ended_run_replays_to_its_recorded_bytes(old, endpoint):
     assert old.world_log() == []
 
 
+@pytest.mark.cold
 def test_a_run_that_a_later_gate_would_judge_differently_replays_on_its_own_wheel(old, endpoint):
     run, strict = old.runs["second"], "    json_object(text)\n"
     later = other_pinfold.edited(
@@ -109,6 +114,7 @@ def test_a_run_that_a_later_gate_would_judge_differently_replays_on_its_own_whee
     assert (endpoint.requests, old.world_log()) == ([], [])
 
 
+@pytest.mark.slow
 def test_the_crashed_run_resumes_and_pays_only_for_what_it_had_not_recorded(old, endpoint):
     run = old.runs["crashed"]
     resumed = old.json("run", "--resume", run, "--out", "resumed.jsonl")
@@ -133,6 +139,7 @@ def test_the_crashed_run_resumes_and_pays_only_for_what_it_had_not_recorded(old,
     assert old.json("verify", run)["problems"] == []
 
 
+@pytest.mark.slow
 def test_a_fork_asks_only_what_its_change_reaches(old, endpoint, command_variables):
     change = "prompt:reply#tone=Be formal."
     fork = old.json("fork", old.runs["first"], "--set", change, "--out", "forked.jsonl")
@@ -151,6 +158,7 @@ def test_a_fork_asks_only_what_its_change_reaches(old, endpoint, command_variabl
     assert old.json("replay", fork["run_id"])["identical"]
 
 
+@pytest.mark.slow
 def test_undo_reverses_each_action_that_a_run_took(old):
     # A1 was archived by the first run, so the second has only B1's two actions.
     assert old.json("undo", old.runs["second"], "--yes")["remaining"] == []

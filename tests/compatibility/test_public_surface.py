@@ -24,6 +24,7 @@ CHANGED_ON_PURPOSE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("prefect_server")
 @pytest.mark.parametrize("section", sorted({name for each in SNAPSHOTS.values() for name in each}))
 def test_all_that_a_release_made_public_is_still_there(section, tmp_path, endpoint):

@@ -45,6 +45,7 @@ def test_each_kind_of_schedule_keeps_its_local_time_as_the_clocks_change(project
         assert times == ["2025-03-29T05:00:00+00:00", "2025-03-30T04:00:00+00:00"], name
 
 
+@pytest.mark.slow
 def test_a_backfill_runs_each_time_once_and_a_source_is_given_that_time(
     project, deployments, tmp_path
 ):

@@ -1,5 +1,7 @@
 """Which file a run's results go to, and which they must leave alone."""
 
+import pytest
+
 from harness import production
 from harness.production import MISTAKE, PROMPT
 
@@ -24,6 +26,7 @@ def test_a_trial_by_hand_leaves_the_configured_output_and_its_input_alone(projec
     assert project.read("one.csv") == rows
 
 
+@pytest.mark.slow
 def test_reprocessing_an_old_run_keeps_a_newer_ones_output(project, endpoint):
     endpoint.script = production.script
     production.release(_with_an_output(project))

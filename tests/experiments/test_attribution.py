@@ -287,6 +287,7 @@ def test_an_undecided_ablation_goes_on_as_it_says(two_agents, endpoint):
     assert further["trials"] == len(endpoint.requests) == 3
 
 
+@pytest.mark.slow
 def test_one_item_of_a_run_is_explained_with_no_labels(two_agents, endpoint):
     only = [f"--factor={each}" for each in ("prompt:second#*", "result:*", "rule:*")]
     item = ["--run", "latest", "--item", "1", "--seed", 1]
@@ -304,6 +305,7 @@ def test_one_item_of_a_run_is_explained_with_no_labels(two_agents, endpoint):
     assert (down["verdict"], down["causes"]) == ("undecided", [])
 
 
+@pytest.mark.slow
 def test_shadows_add_up_for_a_bundle_and_show_what_was_never_tested(two_agents, endpoint):
     project = two_agents
     project.items(range(20))

@@ -77,6 +77,7 @@ def test_an_outage_is_the_environment_while_it_lasts_and_transient_after(project
     assert len(endpoint.requests) == 16
 
 
+@pytest.mark.slow
 def test_an_outage_of_what_only_the_new_release_uses_is_not_its_fault(project, endpoint):
     project.point_at(endpoint, name="newer")
     production.add_suite(project)
@@ -107,6 +108,7 @@ def test_a_new_rule_raises_an_alarm_and_stands(project):
     assert production.event_about("pinfold.alarm", run_id=failed, new_rules=["classify.wary"])
 
 
+@pytest.mark.slow
 def test_an_old_rule_under_another_name_is_not_new(project):
     project.append(POLICY, "rules: {calm: \"output.label != 'negative'\"}")
     release(project)
@@ -134,6 +136,7 @@ def test_a_bundle_that_fails_on_import_is_rolled_back(project, tmp_path, monkeyp
     assert seen["rollback"]["bundle_id"] == good
 
 
+@pytest.mark.slow
 def test_two_watchers_that_see_the_pass_rate_fall_roll_back_once(project, tmp_path, monkeypatch):
     project.edit(POLICY, "0.2", "1")
     release_with(project, MISTAKE)

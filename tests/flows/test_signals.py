@@ -57,6 +57,7 @@ def test_a_build_ends_with_the_command_that_began_it(project, cold, tmp_path):
     eventually(lambda: not building.is_running() or building.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
 def test_a_run_called_from_python_is_interrupted_and_not_killed(project, stall, cold):
     source = """if True:
         import signal

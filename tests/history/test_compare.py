@@ -1,3 +1,5 @@
+import pytest
+
 from harness.endpoint import Say
 from pinfold import retrieval
 from pinfold.bundles import builder, diff
@@ -18,6 +20,7 @@ def plan(customer: str) -> str:
 '''
 
 
+@pytest.mark.slow
 def test_a_diff_parts_what_the_team_changed_from_what_drifted(project, endpoint):
     project.write("tasks/tools.py", TOOL)
     project.append(

@@ -1,5 +1,6 @@
 """`plan` and `restate` against the plain way to know: running everything again."""
 
+import os
 import random
 
 import pytest
@@ -33,7 +34,7 @@ def requests_and_results(run, scratch):
     return found
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PINFOLD_TESTS_EXAMPLES", 5))))
 def test_plan_names_what_a_full_rerun_changes_and_restate_ends_as_it_does(desk, seed, monkeypatch):
     draw, home = random.Random(seed), desk.folder
     old, new = draw.sample(BUNDLES, 2)

@@ -36,7 +36,7 @@ def approve(
     reason: Annotated[str | None, Option(metavar="TEXT", help="Why. It is stored.")] = None,
     yes: options.YesOpt = False,
 ) -> Output:
-    """List the actions that wait for a person, or approve, deny or correct them."""
+    """List, approve, deny or correct the actions that wait."""
     from pinfold.history import approvals
 
     named = item is not None or bool(requests)

@@ -39,7 +39,7 @@ def plan(
     ] = False,
     env: options.EnvOpt = None,
 ) -> Output:
-    """Say which of a channel's recent items a bundle would affect, and at what cost."""
+    """Say which recent items a bundle would affect, and the cost."""
     from pinfold import cache
     from pinfold.engine import planner
     from pinfold.experiments.impact import planning

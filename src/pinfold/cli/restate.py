@@ -28,7 +28,7 @@ def restate(
     concurrency: options.ConcurrencyOpt = None,
     env: options.EnvOpt = None,
 ) -> Output:
-    """Redo the past items that a channel's bundle affects, and their actions."""
+    """Redo the past items and actions that a release affects."""
     from pinfold import cache
     from pinfold.bundles.project import Project
     from pinfold.flows import launcher
