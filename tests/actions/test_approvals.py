@@ -395,3 +395,15 @@ def test_restate_leaves_what_a_person_corrected_and_says_what_now_waits(refunds)
     ]
     assert "it waits for approval of 1 item" in report.errors[0]
     assert refunds.restate(refunds.older).runs == []
+
+
+def test_a_later_run_of_a_corrected_item_says_that_its_output_is_not_the_one_acted_on(
+    refunds, caplog
+):
+    refunds.start("refunds", {"a": 500})
+    refunds.decide("a", amount=150)
+    first = refunds.resume()
+
+    refunds.start("refunds", {"a": 500})
+
+    assert f"a person corrected pay for the item a in run {first.id}" in caplog.text

@@ -24,13 +24,14 @@ from pinfold.actions.slots import RequestSlots
 from pinfold.documents.file import hashes_in
 from pinfold.errors import ServiceError
 from pinfold.items import Item
+from pinfold.log import logger
 from pinfold.recording.journal import Journal
 from pinfold.recording.tape import CallFailed, Tape
 from pinfold.recording.tools import as_json
 from pinfold.records.ledger import ActionRequest, LedgerEntry, requests_prefix
 from pinfold.records.recording import ActionResult, Failure
 from pinfold.secrets import Secrets, map_strings
-from pinfold.store import Store, runs
+from pinfold.store import Store, decisions, runs
 from pinfold.store.backend import Missing
 from pinfold.store.fencing import Fence, Fenced
 from pinfold.threads import in_thread
@@ -88,6 +89,7 @@ class ActionRunner:
         self._owner = Owner(context.run_id, attempt)
         self.approvals = Approvals(store, context, attempt, secrets, live=fence is not None)
         self._context_of = cache(self._read_context)
+        self._corrected_in = cache(partial(decisions.corrected, store))
         self._flush_answers: Callable[[], None] = lambda: None
         self._slots: dict[str, RequestSlots] = {}
         self._running: set[Future[JsonValue]] = set()
@@ -152,7 +154,7 @@ class ActionRunner:
         while True:
             busy = history.is_busy()
             if history.last and history.last.state == "done":
-                return self._found_done(key, history.last, item)
+                return self._found_done(action, key, history.last, item)
             if self._stopping.is_set():
                 raise _stopped("the run is ending")
             if busy:
@@ -185,10 +187,15 @@ class ActionRunner:
         last = KeyHistory.of(self._store, action.name, key).last
         if not (last and last.state == "done"):
             raise _stopped(f'the key "{key}" has just been undone, so it needs approval; resume')
-        return self._found_done(key, last, item)
+        return self._found_done(action, key, last, item)
 
-    def _found_done(self, key: str, entry: LedgerEntry, item: str) -> ActionResult:
+    def _found_done(self, action: Action, key: str, entry: LedgerEntry, item: str) -> ActionResult:
         if entry.run_id != self._owner.run_id:
+            if (action.name, item) in self._corrected_in(entry.run_id):
+                logger.warning(
+                    f"a person corrected {action.name} for the item {item} in run {entry.run_id}; "
+                    "that stays in effect, but this run's results have the model's own output"
+                )
             other = self._context_of(entry.run_id)
             elsewhere = other and other.channel != self._context.channel
             channel = (other.channel or "") if other and elsewhere else None

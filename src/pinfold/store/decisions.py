@@ -27,6 +27,15 @@ def decided(store: Store, run_id: str) -> set[str]:
     return {key.split("/")[2] for key in store.keys(run_prefix(run_id))}
 
 
+def corrected(store: Store, run_id: str) -> set[tuple[str, str]]:
+    """Each action, with its item, whose arguments a person has corrected in the run."""
+    made = store.read_all(run_prefix(run_id), Decision)
+    last = {(each.proposal.step, each.proposal.item): each for each in made}.values()
+    return {
+        (a.name, each.proposal.item) for each in last if each.edit for a in each.proposal.actions
+    }
+
+
 def latest(store: Store, proposal: Proposal) -> Decision | None:
     if not (key := max(store.keys(_prefix(proposal)), default=None)):
         return None

@@ -16,7 +16,6 @@ from pinfold.engine.borrowing import recording_of
 from pinfold.experiments.impact.preview import ActionRequests, action_requests
 from pinfold.history.current_items import CurrentItems, Source
 from pinfold.recording.item_tree import ItemTree
-from pinfold.records.approvals import Decision
 from pinfold.records.ledger import ActionRequest
 from pinfold.records.recording import FLOW, Failure
 from pinfold.records.releases import Release
@@ -139,9 +138,7 @@ class Effects:
         current, clean = self._items.of_run(run), Secrets.from_env().clean
         tree = cache(lambda: ItemTree(recording_of(run)))
         reshaped = not run.end or any(step.kind in ("split", "group") for step in run.end.steps)
-        made = self._store.read_all(decisions.run_prefix(run.id), Decision)
-        last = {(each.proposal.step, each.proposal.item): each for each in made}.values()
-        corrected = {(a.name, x.proposal.item) for x in last if x.edit for a in x.proposal.actions}
+        corrected = decisions.corrected(self._store, run.id)
         for taken in actions:
             item = taken.request.item
             if (taken.request.action, item) in corrected:  # No answer of a model would match it.
