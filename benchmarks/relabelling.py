@@ -38,7 +38,7 @@ def relabel(path):
 
 def main(data):
     queries = read(data / "test.csv")
-    with rigged(timed=False) as rig, Endpoint() as endpoint:
+    with rigged() as rig, Endpoint() as endpoint:
         endpoint.script = nearest
         project = configured(rig.folder / "banking77", data, queries)
         project.point_at(endpoint)
