@@ -27,7 +27,7 @@ from harness.endpoint import BreakOff, Endpoint, Fail, Raw, Say
 from harness.projects import REPOSITORY
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
-from pinfold.experiments import factors
+from pinfold.experiments import factor_discovery
 from pinfold.gate import guarantees
 from pinfold.recording.divergence import Diverged
 
@@ -136,7 +136,7 @@ def test_the_prompts_and_indexes_in_a_functions_code_are_checked_and_become_fact
         assert building.refusal(project).startswith(message)
     project.write("tasks/parts.py", parts)
     bundle = Bundle(project.root / "build/bundle", building.build(project))
-    names = [each.name for each in factors.discover(bundle, "classify")]
+    names = [each.name for each in factor_discovery.discover(bundle, "classify")]
     found = [each for each in names if each.startswith(("prompt:", "index:"))]
     assert found == ["prompt:tone#kind", "index:examples"]
     promised = " ".join(guarantees.describe(bundle.catalog, bundle.root, ["classify"])["classify"])

@@ -6,7 +6,7 @@ from harness.judged import JUDGE, POLICY, Judged
 from pinfold.bundles import transfer
 from pinfold.engine import attempts, planner
 from pinfold.errors import UsageError
-from pinfold.experiments import changes, factors, forks
+from pinfold.experiments import changes, factor_discovery, factors, forks
 from pinfold.experiments.impact import planning
 from pinfold.gate import guarantees
 from pinfold.history.current_items import CurrentItems
@@ -203,7 +203,7 @@ def test_guarantees_call_a_verdict_an_opinion(shop):
 
 
 def test_an_ablation_leaves_a_judge_alone_unless_it_is_named(shop):
-    found = factors.discover(shop.good.bundle, "judged")
+    found = factor_discovery.discover(shop.good.bundle, "judged")
     own = {each.name: each for each in found if each.reaches_judge}
     assert set(own) == {"prompt:plausible#task", "model:second", "param:second.temperature"}
     assert all(each.loosens_gate and each.agents == {"careful"} for each in own.values())
@@ -238,7 +238,7 @@ def test_each_flow_runs_one_agent_with_the_model_and_prompt_that_its_params_choo
 
 
 def test_factors_and_changes_follow_the_params(shop):
-    found = {each.name: each.how for each in factors.discover(shop.good.bundle, "chosen")}
+    found = {each.name: each.how for each in factor_discovery.discover(shop.good.bundle, "chosen")}
     assert found == {
         "prompt:strong": "removed",
         "step:chosen": "the only step",

@@ -12,7 +12,7 @@ from harness.projects import REPOSITORY
 from pinfold.agents import mcp
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
-from pinfold.experiments import factors
+from pinfold.experiments import factor_discovery, factors
 from pinfold.experiments.variants import Variant
 from pinfold.gate import guarantees
 
@@ -105,7 +105,7 @@ def test_a_served_tool_is_a_factor_and_is_named_in_the_guarantees(recorded, tmp_
     promised = guarantees.describe(bundle.catalog, bundle.root, ["classify"])["classify"]
     assert "The model can ask for no tool but define." in promised
     variant = Variant(bundle)
-    factors.find(factors.discover(bundle, "classify"), "tool:define").perturb(variant)
+    factors.find(factor_discovery.discover(bundle, "classify"), "tool:define").perturb(variant)
     assert variant.write(tmp_path).catalog.agents["classify"].mcp["glossary"].tools == []
 
 

@@ -3,7 +3,7 @@ import pytest
 from pinfold.bundles import builder
 from pinfold.bundles.bundle import Bundle
 from pinfold.errors import UsageError
-from pinfold.experiments import changes, factors, variant_trials
+from pinfold.experiments import changes, factor_discovery, factors, variant_trials
 from pinfold.experiments.variants import Variant, join_sections, split_sections
 from pinfold.records.bundles import Flow, Manifest
 from pinfold.records.recording import FLOW
@@ -54,7 +54,7 @@ def test_a_section_begins_at_a_heading_outside_code():
 
 
 def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
-    found = {each.name: each.how for each in factors.discover(_bundle(tmp_path), "f")}
+    found = {each.name: each.how for each in factor_discovery.discover(_bundle(tmp_path), "f")}
     assert found == {
         **{f"prompt:first#{slug}": "removed" for slug in ("tone", "tone-2", "évian-still")},
         "prompt:first": "removed",
@@ -74,7 +74,7 @@ def test_every_kind_of_factor_is_found_with_nothing_declared(tmp_path):
 
 def test_a_prompt_with_no_heading_is_one_factor(tmp_path):
     base = _bundle(tmp_path / "base", FILES | {"artifacts/prompts/second.md": "Do it.\nNow.\n"})
-    [factor] = factors.select(factors.discover(base, "f"), Factors(), ["prompt:sec*"])
+    [factor] = factors.select(factor_discovery.discover(base, "f"), Factors(), ["prompt:sec*"])
     assert factor.name == "prompt:second"
     changed = _varied(base, tmp_path / "set", factor.set_to("Be brief."))
     assert changed.catalog.prompts["second"].strip() == "Be brief."
@@ -82,7 +82,7 @@ def test_a_prompt_with_no_heading_is_one_factor(tmp_path):
 
 
 def test_the_text_above_the_first_heading_is_a_factor_where_it_is_named(tmp_path):
-    found = factors.discover(base := _bundle(tmp_path / "base"), "f")
+    found = factor_discovery.discover(base := _bundle(tmp_path / "base"), "f")
     assert "prompt:first" not in [f.name for f in factors.select(found, Factors(), ["prompt:*"])]
     [opening] = factors.select(found, Factors(), ["prompt:first"])
     changed = _varied(base, tmp_path / "set", opening.set_to("Hello"))
@@ -93,7 +93,7 @@ def test_the_text_above_the_first_heading_is_a_factor_where_it_is_named(tmp_path
 
 def test_perturbations_made_together_each_do_their_own_part(tmp_path):
     base = _bundle(tmp_path / "base")
-    found = factors.discover(base, "f")
+    found = factor_discovery.discover(base, "f")
     names = [
         "prompt:first#tone",
         "prompt:first#tone-2",
@@ -120,7 +120,9 @@ def test_perturbations_made_together_each_do_their_own_part(tmp_path):
 
 def test_values_that_differ_are_described_differently_however_long(tmp_path):
     [step] = [
-        each for each in factors.discover(_bundle(tmp_path), "f") if each.name == "step:first"
+        each
+        for each in factor_discovery.discover(_bundle(tmp_path), "f")
+        if each.name == "step:first"
     ]
     empty, a, b = (step.set_to(value).how for value in ("", "x" * 500 + "a", "x" * 500 + "b"))
 
@@ -130,7 +132,7 @@ def test_values_that_differ_are_described_differently_however_long(tmp_path):
 
 
 def test_users_narrow_the_factors_and_declare_alternatives(tmp_path):
-    found = factors.discover(_bundle(tmp_path), "f")
+    found = factor_discovery.discover(_bundle(tmp_path), "f")
     declared = Factors(
         only=["step:*", "tool:*"], skip=["step:second"], alternatives={"step:first": {"x": "a"}}
     )
@@ -143,7 +145,7 @@ def test_users_narrow_the_factors_and_declare_alternatives(tmp_path):
 
 
 def test_only_steps_before_the_perturbation_are_borrowed_and_never_all(tmp_path):
-    found = factors.discover(_bundle(tmp_path), "f")
+    found = factor_discovery.discover(_bundle(tmp_path), "f")
 
     def borrowed(*names):
         return variant_trials.upstream(["first", "second"], [factors.find(found, n) for n in names])

@@ -10,7 +10,7 @@ from pinfold.bundles import transfer
 from pinfold.bundles.bundle import Bundle
 from pinfold.engine import planner
 from pinfold.errors import UsageError, suggest
-from pinfold.experiments import factors, forks, variant_trials
+from pinfold.experiments import factor_discovery, factors, forks, variant_trials
 from pinfold.experiments.cause_search import CauseSearch, SearchSpec, TrialBudget, run_attribution
 from pinfold.experiments.evals.suites import Judge
 from pinfold.experiments.trials import Trial, TrialRunner, sample
@@ -89,7 +89,7 @@ def ablate(
     seed: int,
 ) -> Attribution:
     flow, bundle, source = target.flow, target.bundle, target.source
-    chosen = factors.select(factors.discover(bundle, flow, target.calls), declared, only)
+    chosen = factors.select(factor_discovery.discover(bundle, flow, target.calls), declared, only)
     if name := min({*must_vary} - {each.name for each in chosen}, default=None):
         raise UsageError(f"{name} is set, but not among the factors to vary; add: --factor {name}")
     logger.info(f"Varying {counted(len(chosen), 'factor')}: {budget.describe(bundle, flow)}")

@@ -11,7 +11,7 @@ from pinfold.bundles.bundle import activated
 from pinfold.engine import inputs, planner
 from pinfold.engine.job import BorrowedRecording, Job
 from pinfold.errors import UsageError, suggest
-from pinfold.experiments import factors
+from pinfold.experiments import factor_discovery, factors
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.variants import Variant
 from pinfold.history import cases
@@ -79,7 +79,7 @@ def job(
         rows = cases.rows_in(each.case for each in cases_with(run, item, scratch))
         snapshot = inputs.snapshot(f"run:{run.id}", rows, parent.input)
         plan = plan.model_copy(update={"input": snapshot})
-    known = factors.discover(parent.bundle, plan.flow, calls_of(run, item))
+    known = factor_discovery.discover(parent.bundle, plan.flow, calls_of(run, item))
 
     def named(name: str) -> Factor:
         kind, _, rest = name.partition(":")
@@ -87,7 +87,7 @@ def job(
         if kind == "document" and item is None and document:
             if index not in (indexes := parent.bundle.catalog.indexes):
                 raise UsageError(f'no index is "{index}"; {suggest(index, indexes)}')
-            return factors.document_factor(index, document)
+            return factor_discovery.document_factor(index, document)
         return factors.find(known, name)
 
     changes = [named(name).set_to(value) for name, value in settings]

@@ -5,7 +5,7 @@ from collections import Counter
 from pinfold import cache
 from pinfold.bundles.project import Project
 from pinfold.engine import planner
-from pinfold.experiments import factors, forks
+from pinfold.experiments import factor_discovery, factors, forks
 from pinfold.experiments.cause_search import effect_record
 from pinfold.experiments.evals import suites
 from pinfold.history import references
@@ -46,7 +46,7 @@ def list_factors(
         flow = run.plan.flow if run else planner.choose_flow(flow, bundle.manifest.flows)
         calls = forks.calls_of(run, item) if run and item else []
         declared = suites.declared_factors(project, flow)
-        chosen = factors.select(factors.discover(bundle, flow, calls), declared)
+        chosen = factors.select(factor_discovery.discover(bundle, flow, calls), declared)
     ablated = _ablation_effects(store, flow, bundle.id)
     shadows = {each.id: each for each in evidence.for_bundle(store, Shadow, flow, bundle.id)}
     cells = Counter(

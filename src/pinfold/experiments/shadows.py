@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pinfold import hashes
 from pinfold.engine.job import BorrowedRecording
-from pinfold.experiments import ablation, factors
+from pinfold.experiments import ablation, factor_discovery, factors
 from pinfold.experiments.cause_search import TrialBudget
 from pinfold.experiments.factors import Factor
 from pinfold.experiments.trials import TrialRunner, concurrently, run_experiment
@@ -38,7 +38,7 @@ def shadow(
             return earlier
     target = ablation.run_input(run, {}, None, fields, scratch)
     bundle, steps = target.bundle, target.source.steps if target.source else ()
-    candidates = factors.select(factors.discover(bundle, plan.flow), Factors(), only)
+    candidates = factors.select(factor_discovery.discover(bundle, plan.flow), Factors(), only)
     generator = random.Random(seed)
     # The target may be a sample of a large run, and the share is of the whole.
     chance = share * cases.count(run).total / len(target.cases)
