@@ -121,6 +121,20 @@ def ledgers(built_ledgers, tmp_path):
 
 
 @pytest.fixture(scope="module")
+def built_reviews(tmp_path_factory, shared_endpoint):
+    from harness.reviews import Reviews
+
+    with Reviews(tmp_path_factory.mktemp("reviews"), shared_endpoint) as reviews:
+        yield reviews
+
+
+@pytest.fixture
+def reviews(built_reviews, tmp_path):
+    """A flow that labels reviews, with the shares of its labels monitored."""
+    return built_reviews.reset(tmp_path)
+
+
+@pytest.fixture(scope="module")
 def built_desk(tmp_path_factory, shared_endpoint):
     from harness.desk import Desk
 

@@ -3,22 +3,11 @@
 import pytest
 
 from harness.erasure import erase, problems, traces
-from harness.reviews import Reviews, texts
+from harness.reviews import texts
 from pinfold.artifacts.catalog import Catalog
 from pinfold.errors import UsageError
 from pinfold.history import shares
 from pinfold.store import runs
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory, shared_endpoint):
-    with Reviews(tmp_path_factory.mktemp("reviews"), shared_endpoint) as reviews:
-        yield reviews
-
-
-@pytest.fixture
-def reviews(built, tmp_path):
-    return built.reset(tmp_path)
 
 
 def test_a_monitor_of_no_enumerated_field_stops_the_build(reviews):

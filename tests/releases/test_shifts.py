@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from harness.endpoint import Raw
-from harness.reviews import MONITOR, SOFT, Reviews, texts
+from harness.reviews import MONITOR, SOFT, texts
 from pinfold.errors import ServiceError
 from pinfold.experiments.shifts import comparison
 from pinfold.history import compare, shares
@@ -16,17 +16,6 @@ from pinfold.records.restatements import Restatement
 from pinfold.releases import recovery
 from pinfold.report import site
 from pinfold.store import runs
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory, shared_endpoint):
-    with Reviews(tmp_path_factory.mktemp("reviews"), shared_endpoint) as reviews:
-        yield reviews
-
-
-@pytest.fixture
-def reviews(built, tmp_path):
-    return built.reset(tmp_path)
 
 
 @pytest.fixture
